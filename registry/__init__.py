@@ -1,0 +1,1 @@
+"""What an adapter may touch, what it does touch, and where it is kept."""

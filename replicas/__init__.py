@@ -1,0 +1,1 @@
+"""One pipeline stage: decoder, scheduler, KV cache, slot pool, sampler and transport."""
