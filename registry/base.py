@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from lorafleet.registry.errors import SetupError, some
 from lorafleet.registry.model import ModelSpec
-from lorafleet.registry.sites import EMBEDDING, HEAD, list_modules
+from lorafleet.registry.sites import EMBEDDING, HEAD, list_sites
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
@@ -87,10 +87,10 @@ class BaseWeights:
         self.spec = spec
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for module in list_modules(spec):
-            self.shapes[f"{module.path}.weight"] = module.weight_shape
-            if module.bias:
-                self.shapes[f"{module.path}.bias"] = (module.outputs,)
+        for site in list_sites(spec):
+            self.shapes[f"{site.path}.weight"] = site.weight_shape
+            if site.bias:
+                self.shapes[f"{site.path}.bias"] = (site.outputs,)
         if spec.tied:
             del self.shapes[f"{HEAD}.weight"]
 
@@ -117,7 +117,7 @@ class BaseWeights:
         shard_of, shapes = {}, {}
         try:
             for shard in _shards(self.files.folder(WEIGHT_FILES)):
-                with safe_open(shard, "pt") as file:
+                with safe_open(shard, "pt", backend="pread") as file:
                     for name in file.keys():  # noqa: SIM118 (not a mapping)
                         if not name.endswith("rotary_emb.inv_freq"):  # follows from the config
                             shard_of[name] = shard
@@ -143,7 +143,7 @@ class BaseWeights:
 
 
 def _read_tensor(shard: Path, name: str) -> torch.Tensor:
-    with safe_open(shard, "pt") as file:
+    with safe_open(shard, "pt", backend="pread") as file:
         tensor: torch.Tensor = file.get_tensor(name)
         return tensor
 

@@ -3,10 +3,11 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
-from lorafleet.registry.base import BaseWeights, ModelFiles, RandomWeights
+from lorafleet.registry.base import TOKENIZER_FILES, BaseWeights, ModelFiles, RandomWeights
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.model import DTYPES, ModelSpec
 from lorafleet.registry.sites import Site, list_sites, stage_layers
@@ -27,6 +28,10 @@ class Deployment:
     stages: int = 1
     strict: bool = False
     random_weights: bool = False
+    extra_vocab: int = 256
+    saved_module_slots: int = 1
+    tokenizer_files: ModelFiles | None = None  # the model's own, unless given
+    names: tuple[str, ...] = ()  # what the base is called, to compare with an adapter's config
 
     def __post_init__(self) -> None:
         if self.stages > self.spec.layers:
@@ -58,6 +63,10 @@ class Deployment:
     def base(self) -> BaseWeights:
         return (RandomWeights if self.random_weights else BaseWeights)(self.spec, self.files)
 
+    @property
+    def tokenizer_folder(self) -> Path:
+        return (self.tokenizer_files or self.files).folder()
+
     @cached_property
     def base_identity(self) -> str:
         """Reads all the weights. The value travels with this object when it is pickled."""
@@ -67,5 +76,10 @@ class Deployment:
     def fingerprint(self) -> str:
         """Names all that a plan and a packed file depend on, other than the adapter."""
         sites = [(site.path, site.inputs, site.outputs) for site in self.served.values()]
-        facts = (PACK_FORMAT, self.base_identity, self.dtype_name, self.max_rank, sites)
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+        limits = (self.max_rank, self.extra_vocab, self.saved_module_slots > 0)
+        facts = (PACK_FORMAT, self.base_identity, self.spec.tied, self.dtype_name, limits, sites)
+        digest = hashlib.sha256(repr(facts).encode())
+        for name in TOKENIZER_FILES:
+            if (path := self.tokenizer_folder / name).is_file():
+                digest.update(path.read_bytes())
+        return digest.hexdigest()[:24]

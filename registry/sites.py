@@ -35,6 +35,11 @@ class Site:
         return self.path.rpartition(".")[2]
 
     @property
+    def is_end(self) -> bool:
+        """The embedding and the head: a row for each token, and one weight on a tied base."""
+        return self.kind in ("embedding", "head")
+
+    @property
     def weight_shape(self) -> tuple[int, ...]:
         if self.kind == "norm":
             return (self.outputs,)
@@ -43,7 +48,7 @@ class Site:
         return (self.outputs, self.inputs)
 
 
-def list_modules(spec: ModelSpec) -> list[Site]:
+def list_sites(spec: ModelSpec) -> list[Site]:
     """Every module that has weights, in the order of computation."""
     hidden, inner, traits = spec.hidden, spec.intermediate, spec.traits
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
@@ -52,7 +57,9 @@ def list_modules(spec: ModelSpec) -> list[Site]:
     def norm(path: str, layer: int, width: int) -> Site:
         return Site(path, "norm", layer, width, width, path)
 
-    def linears(parent: str, layer: int, group: str, inputs: int, bias: bool, **outputs: int) -> list[Site]:
+    def linears(
+        parent: str, layer: int, group: str, inputs: int, bias: bool, **outputs: int
+    ) -> list[Site]:
         return [
             Site(f"{parent}.{name}", "linear", layer, inputs, width, f"{parent}.{group}", bias)
             for name, width in outputs.items()
@@ -64,11 +71,22 @@ def list_modules(spec: ModelSpec) -> list[Site]:
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         modules += [
             norm(f"{layer}.input_layernorm", i, hidden),
-            *linears(attn, i, "qkv_proj", hidden, traits.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+            *linears(
+                attn,
+                i,
+                "qkv_proj",
+                hidden,
+                traits.qkv_bias,
+                q_proj=queries,
+                k_proj=keys,
+                v_proj=keys,
+            ),
             *(norm(f"{attn}.{name}", i, spec.head_dim) for name in head_norms),
             *linears(attn, i, "o_proj", queries, traits.o_bias, o_proj=hidden),
             norm(f"{layer}.post_attention_layernorm", i, hidden),
-            *linears(mlp, i, "gate_up_proj", hidden, traits.mlp_bias, gate_proj=inner, up_proj=inner),
+            *linears(
+                mlp, i, "gate_up_proj", hidden, traits.mlp_bias, gate_proj=inner, up_proj=inner
+            ),
             *linears(mlp, i, "down_proj", inner, traits.mlp_bias, down_proj=hidden),
         ]
     return [
@@ -76,11 +94,6 @@ def list_modules(spec: ModelSpec) -> list[Site]:
         norm(FINAL_NORM, spec.layers, hidden),
         Site(HEAD, "head", spec.layers, hidden, spec.vocab, HEAD),
     ]
-
-
-def list_sites(spec: ModelSpec) -> list[Site]:
-    """The modules that an adapter can change."""
-    return [module for module in list_modules(spec) if module.kind != "norm"]
 
 
 def stage_layers(layers: int, stages: int) -> list[range]:

@@ -13,9 +13,7 @@ _RANGE = re.compile(r"([0-9]+)-([0-9]+)")
 
 def split_entries(values: Sequence[str]) -> tuple[str, ...]:
     """Splits at spaces and commas. A `re:` entry runs to the next space, commas included."""
-    return tuple(
-        entry for value in values for entry in re.findall(r"re:\S*|[^\s,]+", value)
-    )
+    return tuple(entry for value in values for entry in re.findall(r"re:\S*|[^\s,]+", value))
 
 
 def select_sites(sites: Sequence[Site], entries: Sequence[str]) -> list[Site]:

@@ -1,0 +1,30 @@
+"""What one adapter may cost. docs/adapters.md states these; each is well above real needs."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+UPLOAD_BYTES = 16 * GIB
+UNPACKED_BYTES = 32 * GIB
+FILES = 10_000
+TENSORS = 200_000
+KEY_LENGTH = 512
+CONFIG_BYTES = MIB
+CONFIG_DEPTH = 16
+TOKENIZER_BYTES = 64 * MIB
+PATTERN_SECONDS = 5.0  # for all of a config's regular expressions together
+PATTERN_LENGTH = 65_536
+
+TEMPLATE_BYTES = 256 << 10
+TEMPLATE_SECONDS = 2.0
+TEMPLATE_MEMORY = 512 * MIB
+TEMPLATE_GROWTH = MIB  # characters that a template may add to four times its input
+
+FETCH_SECONDS = 1800.0
+FETCH_MEMORY = 4 * GIB
+READ_SECONDS = 120.0
+READ_SECONDS_PER_GIB = 60.0  # of the adapter and of the base, which DoRA reads whole
+
+DISK_FLOOR = GIB  # never taken by uploads: Redis stops when it cannot append to its log
+
+# More trainable tokens than this take a slot of the kind that holds whole saved modules.
+TOKEN_ROWS = 256

@@ -1,0 +1,176 @@
+"""Gives every tensor of a file its site, or refuses the adapter. Only names and shapes are read."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.errors import Code, Refusal, brief, foremost
+from lorafleet.registry.keys import Key, Role, parse_key
+from lorafleet.registry.selection import Selection
+from lorafleet.registry.sites import Site
+from lorafleet.registry.tensors import TensorFile
+
+_FACTORS: dict[Role, Role] = {"embedding_a": "a", "embedding_b": "b"}
+_CLASSIFIER_HEADS = ("score", "classifier", "qa_outputs")
+_UNGATHERED = (
+    "It was saved from one process of a ZeRO or FSDP run. Gather the full state dict, then save."
+)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that has not been read yet."""
+
+    key: str
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
+@dataclass
+class Placed:
+    """What an adapter holds for one site. An embedding's factors have the roles `a` and `b` too."""
+
+    site: Site
+    saved_as: str
+    tensors: dict[Role, Stored] = field(default_factory=dict)
+    scale: float = 1.0
+    token_ids: list[int] = field(default_factory=list)
+
+    @property
+    def rank(self) -> int:
+        return self.tensors["a"].shape[0] if "a" in self.tensors else 0
+
+
+class Placement:
+    def __init__(self, tensors: TensorFile, selection: Selection, deployment: Deployment) -> None:
+        self.modules: dict[str, Placed] = {}
+        self.renamed: dict[str, str] = {}
+        self.training_only: list[str] = []
+        self._tensors, self._selection, self._deployment = tensors, selection, deployment
+
+        keys = {name: parse_key(name) for name in tensors.shapes}
+        self._has_lora = any("lora_" in name for name in keys)
+        refusals = _gather(partial(self._place, name, key) for name, key in keys.items())
+        if not refusals:  # a refused tensor would also be missed by its module
+            refusals = _gather(partial(self._complete, m) for m in self.modules.values())
+        if refusals:
+            raise foremost(refusals)
+
+    def _place(self, name: str, key: Key | None) -> None:
+        def refuse(code: Code, cause: str) -> Refusal:
+            return Refusal(code, f"The tensor {brief(name, 520)} {cause}")
+
+        shape = self._tensors.shapes[name]
+        flat = key and _FACTORS.get(key.role, key.role) in ("a", "b") and len(shape) == 1
+        if flat or 0 in shape or "_flat_param" in name:
+            raise refuse("invalid_adapter", f"is empty or flattened: {list(shape)}. {_UNGATHERED}")
+        if key and key.path in _CLASSIFIER_HEADS:
+            raise refuse(
+                "unsupported", "is a classifier's head. Train as CAUSAL_LM, to generate the label."
+            )
+        site = self._deployment.sites.get(key.path) if key else None
+        if key is None or site is None:
+            example = next(s for s in self._deployment.sites.values() if s.kind == "linear")
+            raise refuse(
+                "unknown_module",
+                f"names no module of this {self._deployment.spec.layers}-layer model, whose keys "
+                f"look like base_model.model.{example.path}.lora_A.weight. Was it trained on "
+                "another base?",
+            )
+        if key.role == "training":
+            self.training_only.append(name)
+            return
+        role = self._role(key, site, refuse)
+        if not self._tensors.is_float(name):
+            dtype = self._tensors.dtypes[name]
+            raise refuse("unsupported", f"is {dtype}. Save it as float32, bfloat16 or float16.")
+        module = self.modules.setdefault(site.path, Placed(site, key.saved_as))
+        if role in module.tensors:
+            raise refuse(
+                "invalid_adapter",
+                f"repeats {module.tensors[role].key}. Save one adapter, under one set of names.",
+            )
+        module.tensors[role] = Stored(name, shape, partial(self._tensors.read, name))
+        if name != key.canonical:
+            self.renamed[name] = key.canonical
+
+    def _role(self, key: Key, site: Site, refuse: Callable[[Code, str], Refusal]) -> Role:
+        """The tensor's role at this site, if PEFT would load it there under this config."""
+        selection, config, role = self._selection, self._selection.config, key.role
+        if role in ("weight", "bias") and selection.saves(key.saved_as, site):
+            if site.kind == "linear":
+                raise refuse(
+                    "unsupported",
+                    "replaces a whole projection. modules_to_save may hold the head, the "
+                    "embedding and norms; train a LoRA on this module.",
+                )
+            if role == "weight":
+                return role
+        if role in ("weight", "copy") and site.is_end:
+            return "copy"
+        if role == "weight" and site.kind == "linear" and not self._has_lora:
+            raise refuse(
+                "invalid_adapter",
+                "is a full weight: this is a merged model, not an adapter. Send what "
+                "save_pretrained writes before merge_and_unload.",
+            )
+        adapted = selection.adapts(key.saved_as, site)
+        asked, option = {
+            "bias": (config.bias == "all" or (config.bias == "lora_only" and adapted), "bias"),
+            "tokens": (bool(selection.tokens(key.saved_as, site)), "trainable_token_indices"),
+            "weight": (False, "modules_to_save"),
+            "copy": (False, "modules_to_save"),
+            "magnitude": (adapted and config.use_dora, "use_dora"),
+            "b_bias": (adapted and config.lora_bias, "lora_bias"),
+        }.get(role, (adapted, "target_modules, exclude_modules and layers_to_transform"))
+        fits = {
+            "a": site.kind in ("linear", "head"),
+            "b": site.kind in ("linear", "head"),
+            "b_bias": site.kind in ("linear", "head"),
+            "embedding_a": site.kind == "embedding",
+            "embedding_b": site.kind == "embedding",
+            "bias": site.bias,
+            "tokens": site.is_end,
+        }.get(role, True)
+        if not fits:
+            raise refuse(
+                "unknown_module", f"has no place in {site.path}. Was it trained on another base?"
+            )
+        if not asked:
+            raise refuse(
+                "unknown_module",
+                f"is not asked for by the config (see {option}), so PEFT would drop it. Send the "
+                "config that was saved with these weights.",
+            )
+        return _FACTORS.get(role, role)
+
+    def _complete(self, module: Placed) -> None:
+        config, held = self._selection.config, module.tensors
+        if "tokens" in held:
+            module.token_ids = self._selection.tokens(module.saved_as, module.site)
+        if not held.keys() & {"a", "b", "magnitude", "b_bias"}:
+            return
+        needed: dict[Role, str] = {"a": "lora_A", "b": "lora_B"}
+        if config.use_dora:
+            needed["magnitude"] = "lora_magnitude_vector, which use_dora needs"
+        if config.lora_bias and module.site.kind != "embedding":
+            needed["b_bias"] = "lora_B.bias, which lora_bias needs"
+        for role, name in needed.items():
+            if role not in held:
+                raise Refusal("invalid_adapter", f"{module.saved_as} lacks {name}. Save it again.")
+        module.scale = self._selection.scale(module.saved_as)
+
+
+def _gather(checks: Iterable[Callable[[], None]]) -> list[Refusal]:
+    refusals = []
+    for check in checks:
+        try:
+            check()
+        except Refusal as refusal:
+            if refusal.code == "too_large":  # nothing outranks it
+                raise
+            refusals.append(refusal.with_traceback(None))
+    return refusals

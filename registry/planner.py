@@ -1,0 +1,168 @@
+"""Makes the plan of an adapter's files. `check`, registration and replanning all come here."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from lorafleet.registry import limits, packed
+from lorafleet.registry.config import CONFIG, canonical, parse_config, refuse_other_formats
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.documents import read_object
+from lorafleet.registry.ends import is_wide, resolve_ends
+from lorafleet.registry.errors import Refusal, brief, foremost
+from lorafleet.registry.forms import form_names, reduce_module
+from lorafleet.registry.placement import Placed, Placement
+from lorafleet.registry.plan import PLAN, Module, Notice, Plan, Refused, kinds
+from lorafleet.registry.selection import Selection
+from lorafleet.registry.shapes import check_ranks, check_shapes
+from lorafleet.registry.sites import Site
+from lorafleet.registry.tensors import WEIGHTS, open_tensors
+from lorafleet.registry.text import TEXT, Text, check_tokens_fit, read_text_files
+
+Sink = Callable[[Site, dict[packed.Part, torch.Tensor]], None]
+
+
+def make_plan(upload: Path, deployment: Deployment, output: Path | None = None) -> Plan:
+    """Plans the files in `upload`. With `output`, writes the packed form and the plan there."""
+    plan = Plan(upload_bytes=sum(file.stat().st_size for file in upload.iterdir()))
+    try:
+        if output is None:
+            _fill(plan, upload, deployment, lambda site, parts: None)
+        else:
+            _pack(plan, upload, deployment, output)
+    except Refusal as refusal:
+        plan.refused = Refused(refusal.code, refusal.message)
+    if output is not None:
+        if plan.refused:
+            (output / packed.WEIGHTS).unlink()
+        (output / PLAN).write_bytes(msgspec.json.encode(plan))
+    return plan
+
+
+def _pack(plan: Plan, upload: Path, deployment: Deployment, output: Path) -> None:
+    with packed.PackedWriter(output) as writer:
+        text = _fill(plan, upload, deployment, writer.add)
+    assert plan.digest is not None
+    manifest = packed.Manifest(plan.digest, deployment.fingerprint, plan.vocab, writer.sites)
+    (output / packed.MANIFEST).write_bytes(msgspec.json.encode(manifest))
+    (output / TEXT).write_bytes(msgspec.json.encode(text))
+
+
+def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> Text:
+    document = read_object(upload / CONFIG, limits.CONFIG_BYTES)
+    refuse_other_formats(document)
+    plan.digest = _digest(upload, document)
+
+    # Each file is judged before any verdict, since a later file's fault may take precedence.
+    refusals: list[Refusal] = []
+
+    def attempt(step: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return step(*arguments)
+        except Refusal as refusal:
+            refusals.append(refusal)
+
+    config = attempt(parse_config, document)
+    tensors = attempt(open_tensors, upload)
+    text: Text = attempt(read_text_files, upload, deployment)
+    if config is not None and tensors is not None:
+        selection = attempt(Selection, config, deployment.spec.tied)
+        placement = selection and attempt(Placement, tensors, selection, deployment)
+    if refusals:
+        raise foremost(refusals)
+
+    modules, plan.renamed = placement.modules, placement.renamed
+    plan.vocab = check_shapes(modules, selection, deployment)
+    resolve_ends(modules, selection, deployment, plan.vocab)
+    plan.wide = any(is_wide(m) for path, m in modules.items() if path in deployment.served)
+    if plan.wide and not deployment.saved_module_slots:
+        raise Refusal(
+            "unsupported",
+            "The adapter replaces the embedding or the head, and this deployment has no room for "
+            "that. Ask for --saved-module-slots 1, or train a LoRA on those modules.",
+        )
+    check_tokens_fit(text, plan.vocab)
+    check_ranks(modules, deployment)
+
+    for path, site in deployment.sites.items():
+        if module := modules.get(path):
+            reduced, applied = (
+                reduce_module(module, deployment, plan.vocab),
+                path in deployment.served,
+            )
+            size = sum(packed.part_bytes(p, t.shape, t.dtype) for p, t in reduced.parts.items())
+            forms = form_names(module)
+            plan.modules.append(
+                Module(
+                    path, site.layer, module.rank, forms, reduced.effect, applied, size * applied
+                )
+            )
+            if applied:
+                sink(site, reduced.parts)
+    plan.warnings = _warnings(modules, placement, selection, deployment)
+    _refuse_if_nowhere(plan, deployment)
+    return text
+
+
+def _digest(upload: Path, config: dict[str, Any]) -> str:
+    hashes = {CONFIG: hashlib.sha256(canonical(config)).hexdigest()}
+    for path in upload.iterdir():
+        if path.name != CONFIG:
+            with path.open("rb") as file:
+                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    if WEIGHTS[0] in hashes:
+        hashes.pop(WEIGHTS[1], None)  # it is not read
+    listing = "".join(f"{digest}  {name}\n" for name, digest in sorted(hashes.items()))
+    return f"sha256:{hashlib.sha256(listing.encode()).hexdigest()}"
+
+
+def _refuse_if_nowhere(plan: Plan, deployment: Deployment) -> None:
+    applied = plan.applied
+    if applied and (any(module.effect for module in applied) or not plan.has_effect):
+        return
+    own = f"It changes {kinds(plan.lost or [module.path for module in plan.modules])}"
+    raise Refusal(
+        "applies_nowhere",
+        f"The adapter would apply nowhere. {own if plan.modules else 'It holds no tensors'}; this "
+        f"deployment serves {kinds([*deployment.served])}. Train on those modules, or ask for "
+        "other --lora-target-modules.",
+    )
+
+
+def _warnings(
+    modules: dict[str, Placed], placement: Placement, selection: Selection, deployment: Deployment
+) -> list[Notice]:
+    warnings = []
+    missing = [
+        path
+        for path, site in deployment.sites.items()
+        if path not in modules
+        and (
+            selection.adapts(path, site)
+            or selection.saves(path, site)
+            or selection.tokens(path, site)
+        )
+    ]
+    if missing:
+        message = f"The config names {kinds(missing)}, for which the file has no tensors."
+        warnings.append(Notice("missing_tensors", f"{message} They act as in the base model."))
+    if placement.training_only:
+        message = f"{len(placement.training_only)} tensors serve only training, and are not used."
+        warnings.append(Notice("training_tensors", message))
+    trained_on = selection.config.base_model_name_or_path
+    if trained_on and _last_part(trained_on) not in map(_last_part, deployment.names):
+        message = (
+            f"The config names the base {brief(trained_on)}, which is not this model's name. The "
+            "shapes fit; make sure that it is the same model."
+        )
+        warnings.append(Notice("base_model_name", message))
+    return warnings
+
+
+def _last_part(name: str) -> str:
+    return re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()

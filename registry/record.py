@@ -1,0 +1,55 @@
+"""A name's entry in the catalogue: its versions, and which of them gets the traffic."""
+
+import re
+
+import msgspec
+
+_PART = r"[A-Za-z0-9][A-Za-z0-9._-]*"
+_NAME = re.compile(rf"{_PART}(/{_PART})*")
+NAME_RULE = (
+    "A name is 1 to 128 letters, digits, '.', '_', '-' and '/', and each part between slashes "
+    "starts with a letter or digit."
+)
+
+
+def is_name(text: str) -> bool:
+    return len(text) <= 128 and _NAME.fullmatch(text) is not None
+
+
+class Version(msgspec.Struct):
+    digest: str
+    created: int
+    upload_bytes: int
+    # Each set of lost modules that the owner has agreed to, one for each deployment.
+    agreed: list[list[str]]
+
+    def allows(self, lost: list[str]) -> bool:
+        return any(set(lost) <= set(modules) for modules in self.agreed)
+
+
+class Record(msgspec.Struct):
+    """It outlives its versions, so that their numbers are never used again."""
+
+    last_version: int = 0
+    versions: dict[int, Version] = {}
+    traffic: dict[int, int] = {}
+    past_digests: list[str] = []  # of deleted versions
+
+    @property
+    def current(self) -> int | None:
+        """The version with the most traffic."""
+        return max(self.traffic, key=self.traffic.__getitem__, default=None)
+
+    def find(self, digest: str) -> int | None:
+        return next((n for n, version in self.versions.items() if version.digest == digest), None)
+
+    def add(self, version: Version) -> int:
+        self.last_version += 1
+        self.versions[self.last_version] = version
+        return self.last_version
+
+    def remove(self, number: int) -> None:
+        digest = self.versions.pop(number).digest
+        self.traffic.pop(number, None)
+        if digest not in self.past_digests:
+            self.past_digests.append(digest)

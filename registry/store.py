@@ -1,0 +1,133 @@
+"""The adapter store: immutable files by tenant and digest, in a folder or behind an fsspec URL.
+
+store.json                                      the format, and the catalogue's id
+adapters/TENANT/DIGEST/upload/…                 the files as they came
+adapters/TENANT/DIGEST/packed-FINGERPRINT/…     the plan and the packed form
+"""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import uuid
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.plan import PLAN
+
+FORMAT = 1
+_MARK = "store.json"
+
+
+def adapter_key(tenant: str, digest: str) -> str:
+    """An adapter's identity in the store, in caches and in slots."""
+    return f"{tenant}/{digest.removeprefix('sha256:')}"
+
+
+def upload_folder(key: str) -> str:
+    return f"adapters/{key}/upload"
+
+
+def packed_folder(key: str, fingerprint: str) -> str:
+    return f"adapters/{key}/packed-{fingerprint}"
+
+
+class Store:
+    def __init__(self, location: str) -> None:
+        self.location = location.removeprefix("file://").rstrip("/")
+        self.local = "://" not in self.location
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.location,)
+
+    @cached_property
+    def _files(self) -> Any:
+        import fsspec
+
+        protocol = "file" if self.local else self.location.partition("://")[0]
+        try:
+            return fsspec.filesystem(protocol, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            hint = " Install lorafleet[s3]." if protocol == "s3" else ""
+            raise SetupError(f"--store {self.location}: {error}.{hint}") from error
+
+    def identity(self) -> str | None:
+        try:
+            mark = json.loads(self.read(_MARK))
+            version, identity = mark["format"], str(mark["id"])
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SetupError(f"Cannot read {self.location}/{_MARK}: {error}") from error
+        if version != FORMAT:
+            raise SetupError(f"The store has format {version}; this release reads {FORMAT}.")
+        return identity
+
+    def is_empty(self) -> bool:
+        top = f"{self.location}/adapters"
+        return not (self._files.exists(top) and self._files.find(top))
+
+    def set_identity(self, identity: str, folder: Path) -> None:
+        """`folder` is an empty one to work in."""
+        (folder / _MARK).write_text(json.dumps({"format": FORMAT, "id": identity}))
+        self.put(folder, ".")
+
+    def open(self, path: str) -> IO[bytes]:
+        file: IO[bytes] = self._files.open(f"{self.location}/{path}", "rb")
+        return file
+
+    def read(self, path: str) -> bytes:
+        with self.open(path) as file:
+            return file.read()
+
+    def put(self, source: Path, folder: str) -> None:
+        """Moves a local folder's files in, durably. A plan goes last, so it vouches for the rest."""
+        target = self.location if folder == "." else f"{self.location}/{folder}"
+        for file in sorted(source.iterdir(), key=lambda file: file.name == PLAN):
+            if self.local:
+                _move_durably(file, Path(target) / file.name)
+            else:
+                self._files.put_file(str(file), f"{target}/{file.name}")
+
+    def get(self, folder: str, target: Path) -> None:
+        for path in self.sizes(folder):
+            self._files.get_file(path, str(target / path.rpartition("/")[2]))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        listed = self._files.ls(f"{self.location}/{folder}", detail=True)
+        return {f["name"]: f["size"] for f in listed if not f["name"].endswith(".partial")}
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._files.rm(f"{self.location}/adapters/{key}", recursive=True)
+
+
+def _move_durably(source: Path, target: Path) -> None:
+    created = [folder for folder in target.parents if not folder.exists()]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _sync(source)
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        partial = target.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            shutil.copyfile(source, partial)
+            _sync(partial)
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+    for entry in (target, *created):
+        _sync(entry.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
