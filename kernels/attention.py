@@ -1,0 +1,132 @@
+"""Paged, grouped-query attention in Triton. twins.py states its equation.
+
+One kernel serves both kinds of work. A program takes the query heads of one KV head, for a tile of
+a prompt or for a single token; single tokens also split their keys among several programs.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lorafleet.kernels.columns import PAGE
+from lorafleet.kernels.layout import Rows
+
+_PROGRAMS = 256  # about two for each multiprocessor
+_MOST_SPLITS = 16
+
+
+def prefill_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:
+    return max(1, (128 if _is_light(head_dim, dtype) else 32) // group)
+
+
+def _is_light(head_dim: int, dtype: torch.dtype) -> bool:
+    """Whether large tiles fit in shared memory."""
+    return head_dim * dtype.itemsize <= 256
+
+
+def attend(q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor:
+    out = torch.empty_like(q)
+    (_, heads, head_dim), kv_heads = q.shape, cache.shape[2]
+    group, padded = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
+    light = _is_light(head_dim, q.dtype)
+
+    def launch(work: Tensor, tokens: int, splits: int, partials: Tensor | None) -> None:
+        height = max(16, triton.next_power_of_2(tokens * group))
+        _attend[(len(work), kv_heads, splits)](
+            out, partials, q, cache[0], cache[1], work,
+            rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
+            math.log2(math.e) / math.sqrt(head_dim), window,
+            kv_heads, group, head_dim, padded, height, 64 if light else 32, splits,
+            num_warps=8 if height >= 128 else 4, num_stages=3 if light else 2,
+        )  # fmt: skip
+
+    if len(rows.prefill_work):
+        launch(rows.prefill_work, prefill_tile(group, head_dim, q.dtype), 1, None)
+    if items := len(rows.decode_work):
+        splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, items * kv_heads)))
+        if splits == 1:
+            launch(rows.decode_work, 1, 1, None)
+        else:
+            # Each split leaves its weighted sum, then its highest score and its sum of weights.
+            partials = q.new_empty((items, heads, splits, padded + 16), dtype=torch.float32)
+            launch(rows.decode_work, 1, splits, partials)
+            _merge[(items, heads)](
+                out, partials, rows.decode_work, heads, head_dim, padded, splits, num_warps=2
+            )
+    return out.flatten(1)
+
+
+@triton.jit
+def _attend(
+    out: tl.tensor, partials: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    work: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
+    pages_stride: tl.tensor, scale: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr,
+    STEP: tl.constexpr, SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    item, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, count = tl.load(work + 2 * item), tl.load(work + 2 * item + 1)
+    if count == 0:
+        return
+    start = tl.load(positions + first)
+    own_pages = pages + tl.load(lanes + first) * pages_stride
+    m, d = tl.arange(0, HEIGHT), tl.arange(0, PADDED)[None, :]
+    token, head = m // GROUP, kv_head * GROUP + m % GROUP
+    live = token < count
+    place = ((first + token).to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * D + d
+    queries = tl.load(q + place, live[:, None] & (d < D), 0.0)
+
+    oldest = tl.maximum(start - WINDOW + 1, 0) if WINDOW > 0 else 0
+    span = tl.cdiv(start + count - oldest, SPLITS * STEP) * STEP
+    begin = oldest + split * span
+    end = tl.minimum(begin + span, start + count)
+    highest = tl.full((HEIGHT,), -1e30, tl.float32)
+    weight_sum = tl.zeros((HEIGHT,), tl.float32)
+    total = tl.zeros((HEIGHT, PADDED), tl.float32)
+    for at in range(begin, end, STEP):
+        n = at + tl.arange(0, STEP)
+        page = tl.load(own_pages + n // PAGE, n < end, 0).to(tl.int64)
+        cached = ((page * PAGE + n % PAGE) * KV_HEADS + kv_head)[:, None] * D + d
+        # Places past the end are never loaded: a recycled page may hold another request's NaN.
+        written = (n < end)[:, None] & (d < D)
+        k = tl.load(keys + cached, written, 0.0)
+        v = tl.load(values + cached, written, 0.0)
+        age = (start + token)[:, None] - n[None, :]
+        visible = (age >= 0) & (n < end)[None, :]
+        if WINDOW > 0:
+            visible &= age < WINDOW
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(visible, scores, float("-inf"))
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        fade, weights = tl.exp2(highest - higher), tl.exp2(scores - higher[:, None])
+        weight_sum = weight_sum * fade + tl.sum(weights, 1)
+        total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+        highest = higher
+
+    if SPLITS == 1:
+        tl.store(out + place, total / weight_sum[:, None], live[:, None] & (d < D))
+    else:
+        partial = partials + ((item * KV_HEADS * GROUP + head) * SPLITS + split) * (PADDED + 16)
+        tl.store(partial[:, None] + d, total, live[:, None])
+        tl.store(partial + PADDED, highest, live)
+        tl.store(partial + PADDED + 1, weight_sum, live)
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor, partials: tl.tensor, work: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr,
+    PADDED: tl.constexpr, SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    item, head = tl.program_id(0), tl.program_id(1)
+    if tl.load(work + 2 * item + 1) == 0:
+        return
+    d = tl.arange(0, PADDED)
+    partial = partials + ((item * HEADS + head) * SPLITS + tl.arange(0, SPLITS)) * (PADDED + 16)
+    highest = tl.load(partial + PADDED)
+    share = tl.exp2(highest - tl.max(highest, 0))
+    total = tl.sum(tl.load(partial[:, None] + d[None, :]) * share[:, None], 0)
+    total /= tl.sum(tl.load(partial + PADDED + 1) * share, 0)
+    tl.store(out + (tl.load(work + 2 * item).to(tl.int64) * HEADS + head) * D + d, total, d < D)

@@ -1,0 +1,153 @@
+"""The elementwise Triton kernels between matrix products. Each adds the LoRA delta on its way.
+
+twins.py states each one's equation.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lorafleet.kernels.columns import PAGE, WEIGHT
+from lorafleet.kernels.layout import Norm, Pool, Rows
+
+_HEADS_AT_ONCE = 8
+
+
+@triton.jit
+def _load_sum(x: tl.tensor, delta: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    total = tl.load(x + place, mask, 0.0).to(tl.float32)
+    if delta is not None:
+        total += tl.load(delta + place, mask, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def _load_weight(
+    weight: tl.tensor, values: tl.tensor, table: tl.tensor, entry: tl.tensor, n: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    found = tl.load(weight + n, mask, 0.0)
+    if table is not None:
+        saved = tl.load(table + entry + WEIGHT)
+        found = tl.where(saved >= 0, tl.load(values + saved + n, mask & (saved >= 0), 0.0), found)
+    return found.to(tl.float32)
+
+
+def _entries(norm: Norm | None, pool: Pool) -> Tensor | None:
+    return None if norm is None or norm.site is None else pool.table[:, norm.site]
+
+
+def add_norm(
+    residual: Tensor, x: Tensor | None, delta: Tensor | None, norm: Norm, rows: Rows, pool: Pool
+) -> Tensor:
+    out, hidden = residual.new_empty(residual.shape), residual.shape[1]
+    padded = triton.next_power_of_2(hidden)
+    _add_norm[(len(out),)](
+        out, residual, x, delta, norm.weight, norm.eps,
+        pool.values, _entries(norm, pool), pool.table.stride(0), rows.slots, hidden, padded,
+        num_warps=8 if padded >= 2048 else 4,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _add_norm(
+    out: tl.tensor, residual: tl.tensor, x: tl.tensor, delta: tl.tensor, weight: tl.tensor,
+    eps: tl.tensor, values: tl.tensor, table: tl.tensor, stride: tl.tensor, slots: tl.tensor,
+    H: tl.constexpr, PADDED: tl.constexpr,
+) -> None:  # fmt: skip
+    row, n = tl.program_id(0), tl.arange(0, PADDED)
+    place = row.to(tl.int64) * H + n
+    scale = _load_weight(weight, values, table, tl.load(slots + row) * stride, n, n < H)
+    stream = tl.load(residual + place, n < H, 0.0)
+    if x is not None:
+        stream = (stream.to(tl.float32) + _load_sum(x, delta, place, n < H)).to(stream.dtype)
+        tl.store(residual + place, stream, n < H)
+    wide = stream.to(tl.float32)
+    tl.store(out + place, wide * tl.rsqrt(tl.sum(wide * wide) / H + eps) * scale, n < H)
+
+
+def rope_store(
+    qkv: Tensor,
+    delta: Tensor | None,
+    norms: tuple[Norm, Norm] | None,
+    rotations: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    pool: Pool,
+) -> Tensor:
+    kv_heads, head_dim = cache.shape[2:]
+    all_heads = qkv.shape[1] // head_dim
+    q = qkv.new_empty((len(qkv), all_heads - 2 * kv_heads, head_dim))
+    q_norm, k_norm = norms or (None, None)
+    _rope_store[(len(q), triton.cdiv(all_heads, _HEADS_AT_ONCE))](
+        q, cache[0], cache[1], qkv, delta, rotations,
+        q_norm and q_norm.weight, k_norm and k_norm.weight, q_norm.eps if q_norm else 0.0,
+        pool.values, _entries(q_norm, pool), _entries(k_norm, pool), pool.table.stride(0),
+        rows.slots, rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
+        q.shape[1], kv_heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), _HEADS_AT_ONCE,
+    )  # fmt: skip
+    return q
+
+
+@triton.jit
+def _rope_store(
+    q: tl.tensor, keys: tl.tensor, vals: tl.tensor, qkv: tl.tensor, delta: tl.tensor,
+    rotations: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor,
+    values: tl.tensor, q_table: tl.tensor, k_table: tl.tensor, stride: tl.tensor,
+    slots: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
+    pages_stride: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    PADDED: tl.constexpr, AT_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
+    n = tl.arange(0, PADDED)[None, :]
+    inside = (n < HALF) & (head < HEADS + 2 * KV_HEADS)
+    is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
+    place = (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + n
+    low, high = _load_sum(qkv, delta, place, inside), _load_sum(qkv, delta, place + HALF, inside)
+
+    position = tl.load(positions + row)
+    page = tl.load(pages + tl.load(lanes + row) * pages_stride + position // PAGE).to(tl.int64)
+    cached = ((page * PAGE + position % PAGE) * KV_HEADS + head - HEADS) * 2 * HALF + n
+    tl.store(vals + cached - KV_HEADS * 2 * HALF, low, inside & is_v)
+    tl.store(vals + cached - KV_HEADS * 2 * HALF + HALF, high, inside & is_v)
+
+    if q_weight is not None:
+        entry = tl.load(slots + row) * stride
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        low *= scale * tl.where(
+            is_q,
+            _load_weight(q_weight, values, q_table, entry, n, n < HALF),
+            _load_weight(k_weight, values, k_table, entry, n, n < HALF),
+        )
+        high *= scale * tl.where(
+            is_q,
+            _load_weight(q_weight, values, q_table, entry, n + HALF, n < HALF),
+            _load_weight(k_weight, values, k_table, entry, n + HALF, n < HALF),
+        )
+    cos = tl.load(rotations + position * 2 * HALF + n, n < HALF, 0.0)
+    sin = tl.load(rotations + position * 2 * HALF + HALF + n, n < HALF, 0.0)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    is_k = (head >= HEADS) & (head < HEADS + KV_HEADS)
+    tl.store(keys + cached, low, inside & is_k)
+    tl.store(keys + cached + HALF, high, inside & is_k)
+    tl.store(q + (row * HEADS + head) * 2 * HALF + n, low, inside & is_q)
+    tl.store(q + (row * HEADS + head) * 2 * HALF + HALF + n, high, inside & is_q)
+
+
+def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
+    inner = gate_up.shape[1] // 2
+    out = gate_up.new_empty((len(gate_up), inner))
+    _silu_mul[(len(out), triton.cdiv(inner, 1024))](out, gate_up, delta, inner, 1024)
+    return out
+
+
+@triton.jit
+def _silu_mul(
+    out: tl.tensor, gate_up: tl.tensor, delta: tl.tensor, N: tl.constexpr, WIDE: tl.constexpr
+) -> None:
+    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
+    gate = _load_sum(gate_up, delta, row * 2 * N + n, n < N)
+    up = _load_sum(gate_up, delta, row * 2 * N + N + n, n < N)
+    tl.store(out + row * N + n, gate * tl.sigmoid(gate) * up, n < N)

@@ -1,0 +1,63 @@
+"""The data that every kernel and its twin agree on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the scheduler reads the constants, and does without torch
+    from torch import Tensor
+
+PAGE = 16  # tokens in a page of the KV cache
+BASE_SLOT = 0  # always empty: rows of the base model, and padding, point here
+
+# The columns of Pool.table. Each but RANK is an offset, in elements, or ABSENT.
+RANK, A, B, GAIN, SHIFT, WEIGHT, ROWS, INDEX = range(8)
+COLUMNS = 8
+ABSENT = -1
+
+
+@dataclass(frozen=True)
+class Pool:
+    """All slots of a stage: one arena under three types, and where each part lies in it.
+
+    A is [rank, inputs] and B is [rank, outputs], at their true rank, with the scale folded in.
+    The sites of one fused projection are neighbours in the table.
+    """
+
+    values: Tensor  # in the serving dtype: A, B, WEIGHT, ROWS
+    floats: Tensor  # GAIN, SHIFT
+    ints: Tensor  # INDEX
+    table: Tensor  # int64 [slots + 1, sites, COLUMNS]
+    max_rank: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One step's tokens, as int32 tensors. A work item whose count is 0 is padding."""
+
+    tokens: Tensor  # [T]; -1 stands for the lane's latest sampled token
+    positions: Tensor  # [T]
+    lanes: Tensor  # [T], a row of `pages`
+    slots: Tensor  # [T]
+    lora_work: Tensor  # [items, 3]: first row, count, slot
+    decode_work: Tensor  # [items, 2]: row, 1
+    prefill_work: Tensor  # [items, 2]: first row, count; consecutive tokens of one sequence
+    pages: Tensor  # [lanes, pages of the longest sequence]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The most rows that one work item may hold."""
+
+    lora: int
+    prefill: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm. With `site`, a row's slot may hold a weight that replaces this one."""
+
+    weight: Tensor
+    eps: float
+    site: int | None = None

@@ -1,0 +1,182 @@
+"""Each kernel in plain torch: the CPU path, and the reference that the Triton kernels must equal.
+
+Arithmetic is in float32, rounded once at the end.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lorafleet.kernels import layout
+from lorafleet.kernels.layout import ABSENT, PAGE, Norm, Pool, Rows, Tiles
+
+
+def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
+    return Tiles(lora=1 << 20, prefill=512)
+
+
+def lora_buffers(x: Tensor, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Uninitialised: what shrink writes, and what expand writes."""
+    partials = x.new_empty((len(x), len(widths), 1, pool.max_rank), dtype=torch.float32)
+    return partials, x.new_empty((len(x), sum(widths)))
+
+
+def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None:
+    """Σ_split partials[t, i, split, :rank] = x[t] · A[slot(t), site + i]ᵀ"""
+    for span, entries in _runs(rows, pool, site, partials.shape[1]):
+        for i, entry in enumerate(entries):
+            if rank := entry[layout.RANK]:
+                a = _part(pool.values, entry[layout.A], rank, x.shape[1])
+                partials[span, i, 0, :rank] = x[span].float() @ a.float().T
+
+
+def expand(
+    partials: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
+) -> None:
+    """delta[t, columns of i] = (Σ_split partials[t, i, split, :rank]) · B[slot(t), site + i]"""
+    for span, entries in _runs(rows, pool, site, len(widths)):
+        for i, (entry, out) in enumerate(
+            zip(entries, delta[span].split(list(widths), 1), strict=True)
+        ):
+            if rank := entry[layout.RANK]:
+                b = _part(pool.values, entry[layout.B], rank, widths[i])
+                out.copy_(partials[span, i, :, :rank].sum(1).to(b.dtype).float() @ b.float())
+            else:
+                out.zero_()
+
+
+def rescale(
+    y: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
+) -> None:
+    """y[t] = GAIN · (y[t] + delta[t]) + SHIFT, with those of slot(t), for each site side by side"""
+    total = y.float() + delta
+    for span, entries in _runs(rows, pool, site, len(widths)):
+        for entry, out in zip(entries, total[span].split(list(widths), 1), strict=True):
+            if entry[layout.GAIN] != ABSENT:
+                out *= _part(pool.floats, entry[layout.GAIN], 1, out.shape[1])
+            if entry[layout.SHIFT] != ABSENT:
+                out += _part(pool.floats, entry[layout.SHIFT], 1, out.shape[1])
+    y.copy_(total)
+
+
+def embed(weight: Tensor, latest: Tensor, rows: Rows, pool: Pool, site: int) -> Tensor:
+    """out[t] = GAIN · (E[token] + A[token] · B), where WEIGHT or ROWS may replace E's row"""
+    tokens = torch.where(rows.tokens < 0, latest[rows.lanes], rows.tokens).long()
+    hidden = weight.shape[1]
+    out = weight[tokens.clamp(max=len(weight) - 1)].float()  # a larger vocabulary has its WEIGHT
+
+    def gather(offset: int, indices: Tensor, width: int) -> Tensor:
+        return pool.values[
+            offset + indices[:, None] * width + torch.arange(width, device=out.device)
+        ].float()
+
+    for span, (entry,) in _runs(rows, pool, site, 1):
+        if entry[layout.WEIGHT] != ABSENT:
+            out[span] = gather(entry[layout.WEIGHT], tokens[span], hidden)
+        if entry[layout.ROWS] != ABSENT:
+            index = pool.ints[entry[layout.INDEX] + tokens[span]].long()
+            out[span][index >= 0] = gather(entry[layout.ROWS], index[index >= 0], hidden)
+        if rank := entry[layout.RANK]:
+            b = _part(pool.values, entry[layout.B], rank, hidden)
+            out[span] += gather(entry[layout.A], tokens[span], rank) @ b.float()
+        if entry[layout.GAIN] != ABSENT:
+            out[span] *= _part(pool.floats, entry[layout.GAIN], 1, hidden)
+    return out.to(weight.dtype)
+
+
+def add_norm(
+    residual: Tensor, x: Tensor | None, delta: Tensor | None, norm: Norm, rows: Rows, pool: Pool
+) -> Tensor:
+    """residual += x + delta; returns rms_norm(residual) · weight"""
+    if x is not None:
+        residual.copy_(residual + _plus(x, delta))
+    return _rms_norm(residual.float()[:, None], norm, rows, pool)[:, 0].to(residual.dtype)
+
+
+def rope_store(
+    qkv: Tensor,
+    delta: Tensor | None,
+    norms: tuple[Norm, Norm] | None,
+    rotations: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    pool: Pool,
+) -> Tensor:
+    """Returns rope(norm(q)), and writes rope(norm(k)) and v to each token's place in the cache.
+
+    rotations is [positions, 2 (cos, sin), head_dim / 2]; cache is [2, places, kv_heads, head_dim].
+    """
+    kv_heads, head_dim = cache.shape[2:]
+    heads = _plus(qkv, delta).view(len(qkv), -1, head_dim)
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if norms:
+        q, k = _rms_norm(q, norms[0], rows, pool), _rms_norm(k, norms[1], rows, pool)
+    cos, sin = rotations[rows.positions][:, :, None].unbind(1)
+
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+
+    places = _places(rows.pages, rows.lanes, rows.positions)
+    cache[0, places], cache[1, places] = rotate(k), v.to(qkv.dtype)
+    return rotate(q)
+
+
+def attend(q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor:
+    """out[t] = softmax(q[t] · Kᵀ / √d) · V, over the last `window` (0: all) places up to t's"""
+    out = torch.empty_like(q)
+    for first, count in rows.decode_work.tolist() + rows.prefill_work.tolist():
+        if not count:
+            continue
+        start, span = int(rows.positions[first]), slice(first, first + count)
+        seen = torch.arange(
+            max(0, start - window + 1) if window else 0, start + count, device=q.device
+        )
+        keys, values = (
+            cache[:, _places(rows.pages, rows.lanes[first], seen)].float().transpose(1, 2)
+        )
+        age = rows.positions[span, None] - seen
+        out[span] = functional.scaled_dot_product_attention(
+            q[None, span].float().transpose(1, 2),
+            keys[None],
+            values[None],
+            (age >= 0) & (age < window) if window else age >= 0,
+            enable_gqa=True,
+        )[0].transpose(0, 1)
+    return out.flatten(1)
+
+
+def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
+    """silu(gate) · up, of gate_up + delta"""
+    gate, up = _plus(gate_up, delta).chunk(2, 1)
+    return (functional.silu(gate) * up).to(gate_up.dtype)
+
+
+def _plus(x: Tensor, delta: Tensor | None) -> Tensor:
+    return x.float() if delta is None else x.float() + delta
+
+
+def _rms_norm(x: Tensor, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
+    weight = norm.weight.expand(len(x), -1)
+    if norm.site is not None:
+        weight = weight.clone()
+        for span, (entry,) in _runs(rows, pool, norm.site, 1):
+            if entry[layout.WEIGHT] != ABSENT:
+                weight[span] = _part(pool.values, entry[layout.WEIGHT], 1, x.shape[-1])
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight[:, None]
+
+
+def _runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice, list[list[int]]]]:
+    for first, count, slot in rows.lora_work.tolist():
+        if count:
+            yield slice(first, first + count), pool.table[slot, site : site + sites].tolist()
+
+
+def _part(arena: Tensor, offset: int, height: int, width: int) -> Tensor:
+    return arena[offset : offset + height * width].view(height, width)
+
+
+def _places(pages: Tensor, lanes: Tensor, positions: Tensor) -> Tensor:
+    return pages[lanes, positions // PAGE].long() * PAGE + positions % PAGE

@@ -1,0 +1,170 @@
+"""Stage 0: takes requests, schedules steps for the whole pipeline, and reports what comes of them.
+
+Its public methods may be called from any thread.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from msgspec import Struct
+from torch import Tensor
+
+from lorafleet.kernels.layout import PAGE
+from lorafleet.replicas.messages import (
+    Failure,
+    Load,
+    Loaded,
+    Message,
+    Output,
+    Pages,
+    Request,
+    StepResult,
+    Stop,
+)
+from lorafleet.replicas.pages import PagePool
+from lorafleet.replicas.ring import Delivery, Ring
+from lorafleet.replicas.scheduler import Limits, Scheduler
+from lorafleet.replicas.slots import SlotTable
+from lorafleet.replicas.stage import Stage
+from lorafleet.replicas.transfers import Pending
+from lorafleet.replicas.worker import Worker
+
+PIPELINE_DOWN = Failure("pipeline_down", "The pipeline stopped before the request was finished.")
+
+
+class Residency(Struct):
+    slots: dict[str, list[int]] = {}  # adapter key → the modules that each stage wrote
+    host: list[str] = []
+
+
+class Engine(Worker):
+    scheduler: Scheduler
+
+    def __init__(
+        self, stage: Stage, ring: Ring | None, emit: Callable[[list[Output]], None]
+    ) -> None:
+        super().__init__(stage, ring)
+        self.residency = Residency()  # replaced, never changed
+        self._emit = emit
+        self._local: deque[Pending[StepResult]] = deque()  # steps in flight, with a single stage
+        self._stopping = False
+        self._changes_seen = 0
+
+    def submit(self, request: Request) -> None:
+        self._inbox.put(lambda: self.scheduler.submit(request))
+        if self._stopping:
+            self._emit([Output(request.id, failure=PIPELINE_DOWN)])
+
+    def abort(self, request_id: str) -> None:
+        self._inbox.put(lambda: self.scheduler.abort(request_id))
+
+    def forget(self, key: str) -> None:
+        self._inbox.put(lambda: self.scheduler.slots.forget(key))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._inbox.put(lambda: None)
+        self.join(30)
+
+    def _work(self) -> None:
+        self._prepare()
+        # One step more than there are stages: the next is prepared while the others run.
+        depth = self.stage.deployment.stages + 1
+        while not self._stopping:
+            self._turn(depth)
+        if self.ring:
+            self.ring.send(Stop())
+
+    def _prepare(self) -> None:
+        stage, options, stages = self.stage, self.stage.options, self.stage.deployment.stages
+        pages = self._round_trip(Pages(stage.most_pages)).count
+        stage.prepare(pages)
+        self._round_trip(Pages(pages))
+        limits = Limits(
+            min(stage.positions, (pages - 1) * PAGE),
+            options.max_num_seqs,
+            options.step_tokens(stage.device.type == "cuda"),
+            stages,
+            options.enable_prefix_caching,
+        )
+        slots = SlotTable(options.max_loras, stage.deployment.saved_module_slots, stages)
+        self.scheduler = Scheduler(limits, PagePool(pages), slots)
+        self._beat = time.monotonic()
+        self._ready.set_result(None)
+
+    def _round_trip(self, message: Pages) -> Pages:
+        if self.ring is None:
+            return message
+        self.ring.send(message)
+        while (delivery := self._next(1.0)) is None:
+            pass
+        assert isinstance(delivery.message, Pages)
+        return delivery.message
+
+    def _turn(self, depth: int) -> None:
+        scheduler = self.scheduler
+        for _ in range(self._inbox.qsize()):
+            self._receive(self._next(0))
+        self._report()
+        if not scheduler.in_flight:
+            self._beat = time.monotonic()
+        step = scheduler.schedule() if len(scheduler.in_flight) < depth else None
+        self._give_orders()
+        if step:
+            result = self.stage.run(step, None)
+            if isinstance(result, Tensor):
+                assert self.ring is not None
+                self.ring.send_step(step, result)
+            else:
+                self._local.append(result)
+        if self._local:
+            if not step or len(self._local) == depth or self._local[0].ready():
+                self._retire(self._local.popleft().wait())
+        elif not step:
+            self._receive(self._next(0.1))  # not for long: waiting requests age
+
+    def _receive(self, delivery: Delivery | None) -> None:
+        message: Message | None = delivery.message if delivery else None
+        if isinstance(message, StepResult):
+            self._retire(message)
+        elif isinstance(message, Loaded):
+            self.scheduler.confirm(message)
+
+    def _retire(self, result: StepResult) -> None:
+        self.scheduler.retire(result)
+        self._beat = time.monotonic()
+
+    def _give_orders(self) -> None:
+        slots = self.scheduler.slots
+        orders, slots.orders = slots.orders, []
+        for order in orders:
+            if isinstance(order, Load):
+                self.stage.loader.start(order, lambda loaded: self._inbox.put(Delivery(loaded)))
+            else:
+                self.stage.loader.cache.drop(order.key)
+                slots.changes += 1
+            if self.ring:
+                self.ring.send(order)
+
+    def _report(self) -> None:
+        scheduler, slots = self.scheduler, self.scheduler.slots
+        if slots.changes != self._changes_seen:
+            self._changes_seen = slots.changes
+            ready = (slot for slot in slots.slots if slot.ready)
+            held = {s.key: [n for _, n in sorted(s.modules.items())] for s in ready if s.key}
+            self.residency = Residency(held, self.stage.loader.cache.keys())
+        if scheduler.outputs:
+            outputs, scheduler.outputs = scheduler.outputs, []
+            self._emit(outputs)
+
+    def _ended(self) -> None:
+        self._stopping = True
+        if hasattr(self, "scheduler"):
+            while not self._inbox.empty():  # so that requests still in it fail too
+                if callable(item := self._inbox.get()):
+                    item()
+            unfinished = [s for s in self.scheduler.waiting + self.scheduler.running if not s.done]
+            failed = [Output(sequence.request.id, failure=PIPELINE_DOWN) for sequence in unfinished]
+            self._emit(self.scheduler.outputs + failed)
+        super()._ended()

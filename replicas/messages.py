@@ -1,0 +1,142 @@
+"""The words that routers, the scheduler and the stages share. All of it is plain data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+LATEST = -1  # in place of a token that was sampled on the device and has not come back yet
+
+
+class AdapterRef(Struct, frozen=True, array_like=True):
+    key: str  # tenant and digest
+    counts: tuple[int, ...]  # the modules that the plan gives each stage
+    wide: bool = False
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    max_tokens: int = 16
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_ids: tuple[int, ...] = ()
+    logprobs: int | None = None  # how many alternatives; None for no log-probabilities at all
+    prompt_logprobs: int | None = None
+    # Runs in steps of its own, without cached pages, and returns its last logits. Two such runs
+    # differ only by their adapters, and not by the rounding that batching brings.
+    probe: bool = False
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Request(Struct, array_like=True):
+    id: str
+    tenant: str
+    prompt: list[int]
+    sampling: Sampling
+    adapter: AdapterRef | None = None
+
+
+class Scored(Struct, array_like=True):
+    """A token's raw log-probability, and the likeliest tokens at its position."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Failure(Struct, frozen=True, array_like=True):
+    code: str
+    message: str
+
+
+class Output(Struct, omit_defaults=True):
+    """News of one request. The last has `finish` or `failure`."""
+
+    id: str
+    token: int | None = None
+    scored: Scored | None = None
+    prompt_scores: list[Scored] = []  # of the next prompt tokens, starting from the second
+    finish: Literal["stop", "length"] | None = None
+    failure: Failure | None = None
+    cached_tokens: int = 0
+    logits: bytes | None = None  # float32, for a probe
+
+
+class Sample(Struct, array_like=True):
+    """Asks for the token that follows a chunk."""
+
+    sampling: Sampling
+    index: int  # how many tokens the request has been given before
+    history: tuple[list[int], list[int]] | None  # prompt and output, when penalties start anew
+
+
+class Chunk(Struct, array_like=True):
+    """Consecutive tokens of one request within a step."""
+
+    lane: int
+    slot: int
+    start: int
+    tokens: list[int]
+    first_page: int = 0
+    pages: list[int] = []  # new entries of the lane's page table, from `first_page` on
+    sample: Sample | None = None
+    score_from: int = 0  # rows from this one on are scored against `targets`
+    targets: list[int] = []
+    alternatives: int = 0
+
+
+class Step(Struct, tag=True, array_like=True):
+    """What stage 0 decided, and every stage follows. Chunks are sorted by slot."""
+
+    chunks: list[Chunk]
+
+
+class ChunkResult(Struct, array_like=True):
+    finite: bool = True
+    token: int | None = None
+    scored: Scored | None = None
+    prompt_scores: list[Scored] = []
+    logits: bytes | None = None
+
+
+class StepResult(Struct, tag=True, array_like=True):
+    chunks: list[ChunkResult]
+
+
+class Load(Struct, tag=True, array_like=True):
+    slot: int
+    adapter: AdapterRef
+
+
+class Loaded(Struct, tag=True, array_like=True):
+    slot: int
+    stage: int
+    modules: int  # counted while the slot was filled
+    failure: Failure | None = None
+
+
+class Forget(Struct, tag=True, array_like=True):
+    """Drops an adapter from the host caches."""
+
+    key: str
+
+
+class Pages(Struct, tag=True, array_like=True):
+    """Goes round twice at start: to find the smallest page count, then to announce it."""
+
+    count: int
+
+
+class Stop(Struct, tag=True, array_like=True):
+    pass
+
+
+Message = Step | StepResult | Load | Loaded | Forget | Pages | Stop

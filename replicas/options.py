@@ -1,0 +1,21 @@
+"""How a pipeline is sized. What adapters may be is in registry.deployment."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    max_model_len: int | None = None  # the model's, or as much of it as the KV cache holds
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None  # by device
+    max_loras: int = 8
+    host_cache_gb: float | None = None  # by the machine's memory
+    max_cpu_loras: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_tokens: int | None = None  # by the device's memory
+    enforce_eager: bool = False
+    enable_prefix_caching: bool = True
+    device_share: float = 1.0  # this stage's part of a device that several stages use
+
+    def step_tokens(self, on_gpu: bool) -> int:
+        return self.max_num_batched_tokens or (2048 if on_gpu else 512)

@@ -1,0 +1,68 @@
+"""The KV cache's pages: who holds them, and which prefixes they can serve again."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from lorafleet.kernels.layout import PAGE
+
+
+def root_hash(tenant: str, adapter_key: str | None) -> bytes:
+    """Prefixes are shared by one tenant's requests on the same weights, and by no others."""
+    return hashlib.sha256(repr((tenant, adapter_key)).encode()).digest()
+
+
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> None:
+    """`hashes` starts with the root. Each further one names a whole page and all before it."""
+    for start in range((len(hashes) - 1) * PAGE, len(tokens) - PAGE + 1, PAGE):
+        page = array("i", tokens[start : start + PAGE]).tobytes()
+        hashes.append(hashlib.sha256(hashes[-1] + page).digest())
+
+
+class PagePool:
+    def __init__(self, count: int) -> None:
+        self.capacity = count - 1  # page 0 takes what padding rows write
+        self._blank = list(range(count - 1, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # reusable; the oldest goes first
+        self._holders = [0] * count
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def take(self, count: int) -> list[int]:
+        pages = []
+        for _ in range(count):
+            page = self._blank.pop() if self._blank else self._idle.popitem(last=False)[0]
+            if page in self._hash_of:
+                del self._page_of[self._hash_of.pop(page)]
+            self._holders[page] = 1
+            pages.append(page)
+        return pages
+
+    def reuse(self, hashes: Iterable[bytes]) -> list[int]:
+        """Takes hold of the longest cached run of these pages."""
+        pages = []
+        for digest in hashes:
+            if (page := self._page_of.get(digest)) is None:
+                break
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+            pages.append(page)
+        return pages
+
+    def publish(self, page: int, digest: bytes) -> None:
+        if digest not in self._page_of:
+            self._page_of[digest], self._hash_of[page] = page, digest
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a prefix's end is of no use without its start
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                if page in self._hash_of:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)

@@ -1,0 +1,103 @@
+"""A stage's slots on its device. A slot is a run of one arena, and takes a share in one copy."""
+
+import enum
+import itertools
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from lorafleet.kernels import layout
+from lorafleet.registry import limits
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.packed import Part, part_bytes, part_dtype, part_shapes
+from lorafleet.registry.sites import Site
+from lorafleet.replicas.shares import BadShare, Share
+
+_COLUMNS: dict[Part, int] = {
+    "a": layout.A,
+    "b": layout.B,
+    "gain": layout.GAIN,
+    "shift": layout.SHIFT,
+    "weight": layout.WEIGHT,
+    "rows": layout.ROWS,
+    "index": layout.INDEX,
+}
+
+
+class Mode(enum.IntEnum):
+    """Which kernels the layers need. A step runs in the highest mode among its slots."""
+
+    BASE = 0
+    LORA = 1
+    EXTENDED = 2  # gains, shifts or saved norms
+
+
+@dataclass
+class Contents:
+    mode: Mode = Mode.BASE
+    head: dict[Part, torch.Tensor] = field(default_factory=dict)
+
+
+def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
+    """The bytes of each slot. The first few are wide: they have room for a saved head or embedding."""
+    vocab = deployment.spec.vocab + deployment.extra_vocab
+
+    def size(wide: bool) -> int:
+        # Trainable rows are never more than a whole weight, and are folded into a saved one.
+        rows = vocab if wide else limits.TOKEN_ROWS
+        return sum(
+            part_bytes(part, shape, deployment.dtype)
+            for site in deployment.served.values()
+            if site.layer in layers
+            for part, shape in part_shapes(site, deployment.max_rank, vocab, rows).items()
+            if not (part == "weight" and site.is_end)
+        )
+
+    wide = min(slots, deployment.saved_module_slots)
+    return [size(wide=True)] * wide + [size(wide=False)] * (slots - wide)
+
+
+class SlotPool:
+    def __init__(
+        self, deployment: Deployment, layers: range, slots: int, device: torch.device
+    ) -> None:
+        self.sites: list[Site] = [s for s in deployment.sites.values() if s.layer in layers]
+        self.index = {site.path: i for i, site in enumerate(self.sites)}
+        self.contents = [Contents() for _ in range(slots + 1)]
+        self._dtype = deployment.dtype
+        self._starts = [0, 0, *itertools.accumulate(slot_sizes(deployment, layers, slots))]
+        self._arena = torch.empty(self._starts[-1] + 256, dtype=torch.uint8, device=device)
+        self._empty = torch.full((len(self.sites), layout.COLUMNS), layout.ABSENT)
+        self._empty[:, layout.RANK] = 0
+        self.view = layout.Pool(
+            self._arena.view(self._dtype),
+            self._arena.view(torch.float32),
+            self._arena.view(torch.int32),
+            self._empty.repeat(slots + 1, 1, 1).to(device),
+            deployment.max_rank,
+        )
+
+    def fill(self, slot: int, share: Share) -> int:
+        """Returns how many modules it wrote. No step in flight may use this slot."""
+        start = self._starts[slot]
+        if len(share.data) > self._starts[slot + 1] - start:
+            raise BadShare("it is larger than its slot")
+        table, contents = self._empty.numpy().copy(), Contents()
+        for stored in share.sites:
+            site, entry = self.sites[self.index[stored.path]], table[self.index[stored.path]]
+            entry[layout.RANK] = stored.rank
+            for part, placed in stored.parts.items():
+                dtype = part_dtype(part, self._dtype)
+                offset = start + stored.offset - share.sites[0].offset + placed.offset
+                entry[_COLUMNS[part]] = offset // dtype.itemsize
+                if site.kind == "head":
+                    values = self._arena[offset:].view(dtype)[: math.prod(placed.shape)]
+                    contents.head[part] = values.view(placed.shape)
+                elif site.kind != "embedding":  # its kernel reads every part, in any mode
+                    needs = Mode.LORA if part in ("a", "b") else Mode.EXTENDED
+                    contents.mode = max(contents.mode, needs)
+        self._arena[start : start + len(share.data)].copy_(share.data, non_blocking=True)
+        self.view.table[slot].copy_(torch.from_numpy(table))
+        self.contents[slot] = contents
+        return int((table[:, layout.A :] != layout.ABSENT).any(1).sum())

@@ -1,0 +1,116 @@
+"""Runs the decoder on a step: by replaying a CUDA graph of the next size up, or directly."""
+
+import bisect
+import math
+
+import torch
+from torch import Tensor
+
+from lorafleet.kernels.layout import PAGE
+from lorafleet.replicas.batch import Batch, Shape
+from lorafleet.replicas.decoder import Decoder
+from lorafleet.replicas.messages import Step
+from lorafleet.replicas.options import EngineOptions
+from lorafleet.replicas.pool import Mode, SlotPool
+from lorafleet.replicas.transfers import upload
+
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384)
+_PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536)
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, pool: SlotPool, options: EngineOptions, positions: int
+    ) -> None:
+        self._decoder, self._pool, self._options = decoder, pool, options
+        spec, device = decoder.spec, decoder.device
+        self._tiles = decoder.ops.tiles(spec.heads // spec.kv_heads, spec.head_dim, decoder.dtype)
+        lanes, tokens = options.max_num_seqs, options.step_tokens(device.type == "cuda")
+        self._sizes = {
+            False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
+            True: _up_to(_PREFILL_SIZES, tokens),
+        }
+        self.latest = torch.zeros(lanes + 1, dtype=torch.int32, device=device)
+        self._pages = self.latest.new_zeros((lanes + 1, math.ceil(positions / PAGE)))
+        self._buffer = self.latest.new_zeros(Shape(tokens, tokens, tokens, tokens).borders()[-1])
+        self._hidden = torch.zeros((tokens, spec.hidden), dtype=decoder.dtype, device=device)
+        self._graphs: dict[tuple[Shape, Mode], torch.cuda.CUDAGraph] = {}
+        self.replays = 0
+
+    def capture(self) -> None:
+        """Compiles the kernels and records a graph for each size and mode, on padding alone."""
+        stream, memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        padding = Batch(Step([]), self._tiles)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for prefill in (True, False):
+                for size in reversed(
+                    self._sizes[prefill]
+                ):  # the smaller fit in the larger's memory
+                    shape = self._bucket(size, prefill)
+                    self._send(padding, shape)
+                    for mode in Mode:
+                        self._forward(shape, mode)
+                        self._graphs[shape, mode] = graph = torch.cuda.CUDAGraph()
+                        graph.capture_begin(memory, capture_error_mode="thread_local")
+                        self._forward(shape, mode)
+                        graph.capture_end()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def run(self, step: Step, received: Tensor | None) -> Tensor:
+        """The result is overwritten by the next step."""
+        batch = Batch(step, self._tiles)
+        shape, count = batch.shape, batch.shape.tokens
+        mode = max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)
+        if self._graphs:
+            shape = self._bucket(count, shape.prefill > 0)
+        self._send(batch, shape)
+        self._map_pages(step)
+        if received is not None:
+            self._hidden[:count].copy_(received, non_blocking=True)
+        if self._graphs:
+            self._graphs[shape, mode].replay()
+            self.replays += 1
+        else:
+            self._forward(shape, mode)
+        return self._hidden[:count]
+
+    def _forward(self, shape: Shape, mode: Mode) -> None:
+        rows, hidden = shape.rows(self._buffer, self._pages), self._hidden[: shape.tokens]
+        hidden.copy_(self._decoder.forward(rows, mode, self.latest, hidden))
+
+    def _bucket(self, tokens: int, prefill: bool) -> Shape:
+        """The next size up, with as many work items as a step of that size can have."""
+        sizes, options = self._sizes[prefill], self._options
+        size = sizes[bisect.bisect_left(sizes, tokens)]
+
+        def items(tile: int, runs: int) -> int:
+            return runs + (size - runs) // tile
+
+        sequences = min(size, options.max_num_seqs)
+        lora = items(self._tiles.lora, min(sequences, options.max_loras + 1))
+        tiles = items(self._tiles.prefill, min(sequences, size // 2)) if prefill else 0
+        return Shape(size, lora, sequences, tiles)
+
+    def _send(self, batch: Batch, shape: Shape) -> None:
+        host = torch.from_numpy(batch.pack(shape, self._options.max_num_seqs))
+        if self._buffer.is_cuda:
+            host = host.pin_memory()
+        self._buffer[: len(host)].copy_(host, non_blocking=True)
+
+    def _map_pages(self, step: Step) -> None:
+        width = self._pages.shape[1]
+        entries = [
+            (chunk.lane * width + chunk.first_page + i, page)
+            for chunk in step.chunks
+            for i, page in enumerate(chunk.pages)
+        ]
+        if entries:
+            places, pages = upload(entries, torch.int32, self._pages.device).unbind(1)
+            self._pages.view(-1)[places] = pages
+
+
+def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:
+    larger = range(sizes[-1] + 512 - sizes[-1] % 512, most, 512)
+    return [*(size for size in sizes if size < most), *larger, most]

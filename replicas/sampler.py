@@ -1,0 +1,108 @@
+"""Chooses each row's next token. A seed gives the same draws whatever else is in the batch."""
+
+from collections.abc import Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+
+from lorafleet.replicas.messages import Sample
+from lorafleet.replicas.transfers import upload
+
+_COLDEST = 1e-5  # below this temperature, sampling is greedy
+
+
+class Sampler:
+    def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
+        self._device = device
+        # For lanes with penalties: twice the times a token was generated, plus 1 if in the prompt.
+        self._seen = torch.empty((lanes, vocab), dtype=torch.int32, device=device)
+
+    def choose(
+        self, logits: Tensor, finite: Tensor, samples: Sequence[Sample], lanes: Sequence[int]
+    ) -> Tensor:
+        """Changes `logits`. A row that is not finite gets token 0, so that indices stay in range."""
+        self._bias(logits, samples)
+        penalised = [i for i, sample in enumerate(samples) if sample.sampling.penalised]
+        if penalised:
+            rows, own_lanes = self._longs(penalised), self._longs([lanes[i] for i in penalised])
+            for i in penalised:
+                self._recall(lanes[i], samples[i])
+            seen = self._seen[own_lanes, : logits.shape[1]]
+            logits[rows] = self._penalise(logits[rows], seen, [samples[i] for i in penalised])
+        tokens = logits.argmax(1)
+        if warm := [
+            i for i, sample in enumerate(samples) if sample.sampling.temperature >= _COLDEST
+        ]:
+            drawn = self._longs(warm)
+            tokens[drawn] = self._draw(logits[drawn], [samples[i] for i in warm])
+        tokens = torch.where(finite, tokens, 0)
+        if penalised:
+            self._seen[own_lanes, tokens[rows]] += 2
+        return tokens
+
+    def _bias(self, logits: Tensor, samples: Sequence[Sample]) -> None:
+        changes: dict[tuple[int, int], float] = {}
+        for row, sample in enumerate(samples):
+            for token, bias in sample.sampling.logit_bias.items():
+                changes[row, token] = bias
+            if sample.index < sample.sampling.min_tokens:
+                changes |= {(row, token): -torch.inf for token in sample.sampling.stop_ids}
+        if changes:
+            rows, tokens = upload([*changes], torch.long, self._device).unbind(1)
+            logits[rows, tokens] += upload([*changes.values()], torch.float32, self._device)
+
+    def _recall(self, lane: int, sample: Sample) -> None:
+        if sample.history:
+            prompt, output = map(self._longs, sample.history)
+            seen = self._seen[lane].zero_().index_fill_(0, prompt, 1)
+            seen.index_add_(0, output, torch.full_like(output, 2, dtype=torch.int32))
+
+    def _penalise(self, logits: Tensor, seen: Tensor, samples: Sequence[Sample]) -> Tensor:
+        options = [sample.sampling for sample in samples]
+        repetition, frequency, presence = self._columns(
+            [(o.repetition_penalty, o.frequency_penalty, o.presence_penalty) for o in options]
+        )
+        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+        generated = seen // 2
+        return (
+            torch.where(seen > 0, repeated, logits)
+            - frequency * generated
+            - presence * (generated > 0)
+        )
+
+    def _draw(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+        options, width = [sample.sampling for sample in samples], logits.shape[1]
+        temperature, top_k, top_p, min_p, uniform = self._columns(
+            [
+                (o.temperature, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
+                for o, sample in zip(options, samples, strict=True)
+            ]
+        )
+        highest, likeliest = logits.max(1, keepdim=True)
+        weights = ((logits - highest) / temperature).exp()  # the likeliest has weight 1
+        if any(o.top_k or o.top_p < 1 for o in options):
+            ranked = weights.sort(1, descending=True).values
+            ranked = torch.where(torch.arange(width, device=self._device) < top_k, ranked, 0)
+            mass = ranked.cumsum(1)
+            kept = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
+            last = (
+                torch.where(top_p < 1, kept, width).minimum(top_k.long() - 1).clamp(max=width - 1)
+            )
+            min_p = min_p.maximum(ranked.gather(1, last))
+        weights = torch.where(weights >= min_p, weights, 0)
+        mass = weights.cumsum(1)
+        tokens = torch.searchsorted(mass, uniform * mass[:, -1:], right=True).clamp(max=width - 1)
+        # Rounding can land a draw on a token that was ruled out.
+        return torch.where(weights.gather(1, tokens) > 0, tokens, likeliest)[:, 0]
+
+    def _longs(self, values: Sequence[int]) -> Tensor:
+        return upload(values, torch.long, self._device)
+
+    def _columns(self, rows: Sequence[tuple[float, ...]]) -> tuple[Tensor, ...]:
+        return tuple(upload(rows, torch.float32, self._device).split(1, 1))
+
+
+def _uniform(sample: Sample) -> float:
+    draw = xxhash.xxh3_64_intdigest(f"{sample.sampling.seed}:{sample.index}".encode())
+    return (draw >> 40) / (1 << 24)

@@ -1,0 +1,72 @@
+"""A request's progress through the scheduler."""
+
+from lorafleet.kernels.layout import BASE_SLOT
+from lorafleet.replicas.messages import LATEST, Chunk, Request, Sample
+from lorafleet.replicas.pages import root_hash
+from lorafleet.replicas.slots import Slot
+
+
+class Sequence:
+    """Lengths, in order: published * PAGE <= scheduled <= len(tokens) + pending."""
+
+    def __init__(self, request: Request, now: float) -> None:
+        self.request, self.sampling = request, request.sampling
+        self.arrived = now
+        self.tokens = list(request.prompt)  # and those that were sampled and have come back
+        self.hashes = [root_hash(request.tenant, request.adapter and request.adapter.key)]
+        self.pending = 0  # tokens being sampled by steps in flight
+        self.scheduled = 0  # tokens whose keys and values some step has been told to write
+        self.in_flight = 0
+        self.done = False
+        self.cached_tokens = 0
+        # Positions before this one have been scored against the prompt, or need not be.
+        self.scored = len(self.tokens) - 1 if self.sampling.prompt_logprobs is None else 0
+
+        self.slot: Slot | None = None
+        self.draining: Slot | None = None  # closed to later requests, for this one's sake
+        self.lane: int | None = None
+        self.pages: list[int] = []
+        self.pages_sent = 0
+        self.published = 0
+        self.history_sent = False
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def unscheduled(self, run_ahead: bool) -> int:
+        """With `run_ahead`, a token can be fed back on the device before the host has seen it."""
+        if self.done or self.generated + self.pending >= max(self.sampling.max_tokens, 1):
+            return 0
+        if self.pending:
+            return int(run_ahead)
+        return len(self.tokens) - self.scheduled
+
+    def reusable(self) -> int:
+        """How many leading tokens may come from the cache. The last must run, for its logits."""
+        if self.sampling.probe:
+            return 0
+        return len(self.tokens) - 1 if self.scored == len(self.request.prompt) - 1 else self.scored
+
+    def next_chunk(self, count: int) -> Chunk:
+        assert self.lane is not None
+        start, end = self.scheduled, self.scheduled + count
+        tokens = [LATEST] if self.pending else self.tokens[start:end]
+        chunk = Chunk(self.lane, self.slot.index if self.slot else BASE_SLOT, start, tokens)
+        chunk.first_page, chunk.pages = self.pages_sent, self.pages[self.pages_sent :]
+        prompt = self.request.prompt
+        if self.scored < (until := min(end, len(prompt) - 1)):
+            chunk.score_from, chunk.targets = (
+                self.scored - start,
+                prompt[self.scored + 1 : until + 1],
+            )
+            chunk.alternatives, self.scored = self.sampling.prompt_logprobs or 0, until
+        if end == len(self.tokens) + self.pending:
+            history = None
+            if self.sampling.penalised and not self.history_sent:
+                history, self.history_sent = (prompt, self.tokens[len(prompt) :]), True
+            chunk.sample = Sample(self.sampling, self.generated + self.pending, history)
+            self.pending += 1
+        self.scheduled, self.pages_sent = end, len(self.pages)
+        self.in_flight += 1
+        return chunk

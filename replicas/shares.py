@@ -1,0 +1,123 @@
+"""A stage's share of an adapter: read from the store, checked, and kept in host memory."""
+
+import math
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from lorafleet.registry import packed
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.store import Store, adapter_key, packed_folder
+
+_READ = 16 << 20
+_TOGETHER = ({"a", "b"}, {"rows", "index"})
+
+
+class BadShare(Exception):
+    """The stored form is not what the plan and this stage's sites call for."""
+
+
+@dataclass(frozen=True)
+class Share:
+    sites: list[packed.PackedSite]
+    data: torch.Tensor  # bytes, from the first site's offset on
+    vocab: int
+
+    @property
+    def host_bytes(self) -> int:
+        size = len(self.data)
+        return 1 << size.bit_length() if self.data.is_pinned() else size  # torch rounds pinned up
+
+
+def read_share(store: Store, deployment: Deployment, layers: range, key: str, pin: bool) -> Share:
+    folder = packed_folder(key, deployment.fingerprint)
+    try:
+        manifest = msgspec.json.decode(
+            store.read(f"{folder}/{packed.MANIFEST}"), type=packed.Manifest
+        )
+        named = adapter_key(key.partition("/")[0], manifest.digest), manifest.fingerprint
+        if named != (key, deployment.fingerprint):
+            raise BadShare("its manifest is another adapter's")
+        sites = [site for site in manifest.sites if site.layer in layers]
+        start = end = sites[0].offset if sites else 0
+        for site in sites:
+            if site.offset != end:
+                raise BadShare(f"{site.path} is out of place")
+            _check_site(site, deployment, manifest.vocab)
+            end += site.size
+        data = torch.empty(end - start, dtype=torch.uint8, pin_memory=pin)
+        view = data.numpy().data
+        with store.open(f"{folder}/{packed.WEIGHTS}") as file:
+            file.seek(start)
+            for at in range(0, len(view), _READ):
+                block = view[at : at + _READ]
+                if file.readinto(block) != len(block):  # type: ignore[attr-defined]
+                    raise BadShare("its weights are cut short")
+    except (FileNotFoundError, msgspec.DecodeError) as error:
+        raise BadShare("its packed files are missing or unreadable") from error
+    for site in sites:
+        if packed.checksum(view[site.offset - start :][: site.size], site.parts) != site.checksum:
+            raise BadShare(f"the checksum of {site.path} is wrong")
+    return Share(sites, data, manifest.vocab)
+
+
+def _check_site(stored: packed.PackedSite, deployment: Deployment, vocab: int) -> None:
+    site = deployment.served.get(stored.path)
+    if site is None or site.layer != stored.layer:
+        raise BadShare(f"{stored.path} is no site of this stage")
+    parts = stored.parts
+    rows = parts["rows"].shape[0] if "rows" in parts else 0
+    shapes, end = packed.part_shapes(site, stored.rank, vocab, rows), 0
+    for part, (offset, shape) in ((name, (p.offset, p.shape)) for name, p in parts.items()):
+        if shapes.get(part) != shape or offset != end:
+            raise BadShare(f"the part {part} does not fit {stored.path}")
+        end += packed.part_bytes(part, shape, deployment.dtype)
+    resized = site.is_end and vocab != deployment.spec.vocab
+    if (
+        end != stored.size
+        or stored.rank > deployment.max_rank
+        or any(0 < len(pair & parts.keys()) < 2 for pair in _TOGETHER)
+        or (resized and "weight" not in parts)
+    ):
+        raise BadShare(f"the parts of {stored.path} do not belong together")
+
+
+class HostCache:
+    """Shares by adapter key. The one used least recently goes first."""
+
+    def __init__(self, most_bytes: float, most_shares: int | None) -> None:
+        self.bytes = 0
+        self._most_bytes = most_bytes
+        self._most_shares = math.inf if most_shares is None else most_shares
+        self._shares: OrderedDict[str, Share] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def keys(self) -> list[str]:
+        with self._lock:
+            return list(self._shares)
+
+    def get(self, key: str) -> Share | None:
+        with self._lock:
+            if key in self._shares:
+                self._shares.move_to_end(key)
+            return self._shares.get(key)
+
+    def put(self, key: str, share: Share) -> None:
+        with self._lock:
+            self._drop(key)
+            if share.host_bytes <= self._most_bytes:
+                self._shares[key] = share
+                self.bytes += share.host_bytes
+            while self.bytes > self._most_bytes or len(self._shares) > self._most_shares:
+                self._drop(next(iter(self._shares)))
+
+    def drop(self, key: str) -> None:
+        with self._lock:
+            self._drop(key)
+
+    def _drop(self, key: str) -> None:
+        if share := self._shares.pop(key, None):
+            self.bytes -= share.host_bytes

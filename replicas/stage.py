@@ -1,0 +1,73 @@
+"""One stage's share of the model, on one device: layers, KV cache and slot pool."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from lorafleet.kernels.ops import Ops, ops_for
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.store import Store
+from lorafleet.replicas import memory
+from lorafleet.replicas.decoder import Decoder
+from lorafleet.replicas.loader import Loader
+from lorafleet.replicas.messages import Step, StepResult
+from lorafleet.replicas.options import EngineOptions
+from lorafleet.replicas.pool import SlotPool
+from lorafleet.replicas.results import Finisher
+from lorafleet.replicas.runner import Runner
+from lorafleet.replicas.sampler import Sampler
+from lorafleet.replicas.shares import HostCache
+from lorafleet.replicas.transfers import Pending
+
+log = logging.getLogger(__name__)
+
+
+class Stage:
+    def __init__(
+        self,
+        deployment: Deployment,
+        index: int,
+        options: EngineOptions,
+        store: Store,
+        device: torch.device,
+        ops: Ops | None = None,
+    ) -> None:
+        self.deployment, self.index, self.options, self.device = deployment, index, options, device
+        self.most_pages = memory.count_pages(deployment, index, options, device)
+        self.positions = memory.longest_request(deployment, options)
+        self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
+        cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
+        self.loader = Loader(deployment, index, store, self.pool, cache)
+        self.decoder = Decoder(deployment, self.pool, ops or ops_for(device), self.positions)
+        self.runner = Runner(self.decoder, self.pool, options, self.positions)
+        self._finisher = None
+        if (head := self.decoder.head) is not None:
+            vocab = deployment.spec.vocab + deployment.extra_vocab
+            sampler = Sampler(options.max_num_seqs, vocab, device)
+            self._finisher = Finisher(head, self.pool, sampler, self.runner.latest)
+
+    def prepare(self, pages: int) -> None:
+        """`pages` is what the smallest stage of the pipeline has room for."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self.decoder.allocate_cache(pages)
+        graphs = self.device.type == "cuda" and not self.options.enforce_eager
+        if graphs:
+            self.runner.capture()
+        layers = self.decoder.layers
+        log.info(
+            "Stage %d holds layers %d-%d and %d pages on %s, %s CUDA graphs.",
+            *(
+                self.index,
+                layers[0],
+                layers[-1],
+                pages,
+                self.device,
+                "with" if graphs else "without",
+            ),
+        )
+
+    def run(self, step: Step, received: Tensor | None) -> Tensor | Pending[StepResult]:
+        hidden = self.runner.run(step, received)
+        return self._finisher.finish(step, hidden) if self._finisher else hidden

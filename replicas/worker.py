@@ -1,0 +1,82 @@
+"""What the lead and the followers share: a thread that works through an inbox, and its health."""
+
+import logging
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import torch
+
+from lorafleet.replicas.ring import Delivery, Ring
+from lorafleet.replicas.stage import Stage
+
+log = logging.getLogger(__name__)
+
+STALL_SECONDS = 300.0
+
+Item = Delivery | Exception | Callable[[], None]
+
+
+class Worker(ABC):
+    def __init__(self, stage: Stage, ring: Ring | None) -> None:
+        self.stage, self.ring = stage, ring
+        self.error: BaseException | None = None
+        self._inbox: queue.SimpleQueue[Item] = queue.SimpleQueue()
+        self._ready: Future[None] = Future()
+        self._beat = time.monotonic()
+        self._thread = threading.Thread(target=self._main, name="stage", daemon=True)
+
+    def start(self) -> None:
+        """Returns when this stage can take steps; on stage 0, when the whole pipeline can."""
+        if self.ring:
+            self.ring.start(self._inbox.put)
+        self._thread.start()
+        self._ready.result()
+
+    def join(self, seconds: float | None = None) -> None:
+        self._thread.join(seconds)
+
+    def check_health(self) -> None:
+        if self.error:
+            raise RuntimeError(f"Stage {self.stage.index} failed: {self.error}") from self.error
+        if self._thread.is_alive() and time.monotonic() - self._beat > STALL_SECONDS:
+            raise RuntimeError(f"A step has not finished for {STALL_SECONDS:.0f} s.")
+
+    def _main(self) -> None:
+        try:
+            if self.stage.device.type == "cuda":
+                torch.cuda.set_device(self.stage.device)
+            with torch.no_grad():
+                self._work()
+            if self.ring:
+                self.ring.join()
+        except Exception as error:
+            log.exception("Stage %d stops", self.stage.index)
+            self.error = error
+            if not self._ready.done():
+                self._ready.set_exception(error)
+        finally:
+            self.stage.loader.close()
+            self._ended()
+
+    def _next(self, seconds: float) -> Delivery | None:
+        """Runs or returns the next item, or waits this long for one."""
+        try:
+            item = self._inbox.get(timeout=seconds) if seconds else self._inbox.get_nowait()
+        except queue.Empty:
+            return None
+        if isinstance(item, Exception):
+            raise item
+        if isinstance(item, Delivery):
+            return item
+        item()
+        return None
+
+    @abstractmethod
+    def _work(self) -> None: ...
+
+    def _ended(self) -> None:
+        log.info("Stage %d has stopped.", self.stage.index)

@@ -1,0 +1,38 @@
+import functools
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+# No S3 client may look for credentials at a metadata address.
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+torch.set_num_threads(1)  # tiny models, and servers beside them
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model, by its name in support.models.MODELS."""
+    from support.models import save_model
+
+    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def adapter(tmp_path_factory):
+    """Has PEFT save an adapter for a base folder, and returns its folder."""
+    from support.oracle import save_adapter
+
+    return lambda base, **options: save_adapter(base, tmp_path_factory.mktemp("adapter"), **options)

@@ -1,0 +1,61 @@
+"""Every served form equals PEFT, alone and in one batch with all the others."""
+
+import pytest
+
+from support import oracle
+from support.forms import FORMS
+from support.models import MODELS, VOCAB, deploy, prompt
+from support.pipeline import Pipeline
+
+
+@pytest.fixture(scope="module")
+def saved(model, tmp_path_factory):
+    made = {}
+
+    def get(base, form):
+        if (base, form) not in made:
+            options = FORMS[base][form]
+            folder = oracle.save_adapter(model(base), tmp_path_factory.mktemp(form), **options)
+            peft = oracle.load_oracle(model(base), folder, vocab=options.get("vocab"))
+            tokens = prompt(37, len(made), VOCAB - 8)
+            oracle.assert_has_effect(peft, oracle.load_oracle(model(base)), tokens)
+            tokens[5] = options.get("vocab", VOCAB) - 1  # an added token, if it has any
+            made[base, form] = folder, peft, tokens
+        return made[base, form]
+
+    return get
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize(("base", "form"), [(base, form) for base in FORMS for form in FORMS[base]])
+def test_form_alone_equals_peft(model, saved, base, form, stages):
+    folder, peft, tokens = saved(base, form)
+    with Pipeline(deploy(model(base), stages=stages)) as pipeline:
+        answer = pipeline.ask(tokens, pipeline.add(folder))
+    oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("base", FORMS)
+def test_all_forms_and_the_base_in_one_batch_equal_peft(model, saved, base, stages):
+    cases = [saved(base, form) for form in FORMS[base]]
+    cases.append((None, oracle.load_oracle(model(base)), prompt(30)))
+    deployment = deploy(model(base), stages=stages, saved_module_slots=6)
+    with Pipeline(deployment, max_loras=24, max_num_batched_tokens=200) as pipeline:
+        refs = [folder and pipeline.add(folder) for folder, _, _ in cases]
+        asked = [
+            pipeline.submit(case[2], ref, max_tokens=12)
+            for case, ref in zip(cases, refs, strict=True)
+        ]
+        for (_, peft, tokens), answer in zip(cases, map(pipeline.answer, asked), strict=True):
+            oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_family_equals_transformers_over_three_stages(model, adapter, name):
+    folder, tokens = adapter(model(name), target_modules="all-linear"), prompt(150)
+    with Pipeline(deploy(model(name), stages=3)) as pipeline:
+        for source in (None, folder):
+            answer = pipeline.ask(tokens, source and pipeline.add(source), max_tokens=20)
+            peft = oracle.load_oracle(model(name), source)
+            oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)

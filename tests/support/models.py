@@ -1,0 +1,111 @@
+"""Tiny random models that transformers builds and saves, with a small real tokenizer."""
+
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lorafleet.registry.base import ModelFiles
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.model import read_spec
+
+VOCAB = 320
+LAYERS = 4
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_WINDOWS = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 2}
+_SHORT = {"original_max_position_embeddings": 128, "rope_theta": 10000.0}
+MODELS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-tied": ("llama", {"tie_word_embeddings": True}),
+    "llama3": (
+        "llama",
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "factor": 4.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **_SHORT,
+            }
+        },
+    ),
+    "llama-linear": (
+        "llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}},
+    ),
+    "mistral": ("mistral", {"sliding_window": 20, "head_dim": 24}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, **_WINDOWS}),
+    "qwen3": (
+        "qwen3",
+        {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **_SHORT}},
+    ),
+}
+
+
+@functools.cache
+def _trained_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = (
+        "the user asks the assistant about adapters and the assistant answers with tokens; "
+        "many tenants share one base model while every stage holds its own layers"
+    )
+    tokenizer.train_from_iterator([text] * 4, trainer)
+    return tokenizer.to_str()
+
+
+def tokenizer():
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained_tokenizer()),
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=TEMPLATE,
+    )
+
+
+def save_model(name, folder, seed=0, **changes):
+    family, options = MODELS[name]
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 64,
+        "intermediate_size": 112,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **sizes | options | changes)
+    )
+    for key, weight in model.named_parameters():  # no bias is zero and no norm is one
+        spread = weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.1
+        values = torch.randn_like(weight) * spread + ("norm" in key)
+        weight.data.copy_(values.bfloat16())  # so that every serving dtype has the same base
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def deploy(folder, dtype="float32", **options):
+    options.setdefault("names", (str(folder),))
+    return Deployment(ModelFiles(str(folder)), read_spec(folder), dtype, **options)
+
+
+def prompt(length, seed=0, vocab=VOCAB):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, vocab, (length,), generator=generator).tolist()

@@ -1,0 +1,104 @@
+"""PEFT writes the adapters that tests use, and says what they must compute."""
+
+import inspect
+import json
+import warnings
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+TOLERANCE = 2e-3
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def load_base(folder, dtype=torch.float32, vocab=None):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    if vocab:
+        model.resize_token_embeddings(vocab, mean_resizing=False)
+    return model.eval()
+
+
+def train(base, seed=0, strength=0.05, vocab=None, change_base=None, **options):
+    """A PEFT model whose every trainable tensor has been moved, as training would move it."""
+    torch.manual_seed(seed)
+    model = load_base(base, vocab=vocab)
+    if change_base:
+        change_base(model)
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
+    with warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **defaults | options))
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) * strength / (4 if "embedding" in name else 1)
+    return model.eval()
+
+
+def save_adapter(base, folder, save_embedding_layers="auto", **options):
+    with warnings.catch_warnings(action="ignore"):
+        resized = bool(options.get("vocab"))
+        train(base, **options).save_pretrained(
+            folder, save_embedding_layers=resized or save_embedding_layers
+        )
+    return folder
+
+
+def load_oracle(base, adapter=None, dtype=torch.float32, vocab=None):
+    model = load_base(base, dtype, vocab)
+    if adapter is None:
+        return model
+    # Without it PEFT only warns of keys that do not match. Older versions lack the option.
+    strict = {"strict_adapter_check": "error"}
+    if "strict_adapter_check" not in inspect.getsource(PeftModel.from_pretrained):
+        strict = {}
+    with warnings.catch_warnings(action="ignore"):
+        return PeftModel.from_pretrained(
+            model, adapter, autocast_adapter_dtype=False, **strict
+        ).eval()
+
+
+@torch.no_grad()
+def logprobs(model, tokens):
+    """[len(tokens), vocabulary]: row i is the distribution of the token after token i."""
+    ids = torch.tensor([tokens], device=next(model.parameters()).device)
+    return model(input_ids=ids).logits[0].float().log_softmax(-1).cpu()
+
+
+def scores(model, tokens):
+    """The log-probability of each token but the first."""
+    return logprobs(model, tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+
+def assert_equals_oracle(model, prompt, generated, found):
+    """`found` has the log-probabilities of prompt[1:] and of the greedy tokens after it."""
+    tokens = prompt + generated
+    expected = logprobs(model, tokens)[:-1]
+    own = expected.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    assert len(found) == len(own)
+    error = (torch.tensor(found) - own).abs().max().item()
+    assert error <= TOLERANCE
+    assert generated == expected[len(prompt) - 1 :].argmax(1).tolist()
+    return error
+
+
+def assert_has_effect(model, base_model, tokens):
+    """Without this, equality with the oracle would prove nothing."""
+    own, base = logprobs(model, tokens), logprobs(base_model, tokens)
+    width = min(own.shape[1], base.shape[1])
+    chosen = torch.tensor(tokens[1:])[:, None]
+    assert (own[:-1, :width] - base[:-1, :width]).gather(1, chosen).abs().max() > 5 * TOLERANCE
+
+
+def edit_tensors(folder, change):
+    path = folder / "adapter_model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    changed = change(tensors)
+    save_file(changed if isinstance(changed, dict) else tensors, path)
+    return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
