@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorafleet.kernels.columns import PAGE, WEIGHT
+from lorafleet.kernels.columns import PAGE, WEIGHT, present
 from lorafleet.kernels.layout import Norm, Pool, Rows
 
 _HEADS_AT_ONCE = 8
@@ -29,7 +29,8 @@ def _load_weight(
     found = tl.load(weight + n, mask, 0.0)
     if table is not None:
         saved = tl.load(table + entry + WEIGHT)
-        found = tl.where(saved >= 0, tl.load(values + saved + n, mask & (saved >= 0), 0.0), found)
+        own = present(saved, n)
+        found = tl.where(own, tl.load(values + saved + n, mask & own, 0.0), found)
     return found.to(tl.float32)
 
 

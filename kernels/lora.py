@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorafleet.kernels.columns import COLUMNS, GAIN, INDEX, RANK, ROWS, SHIFT, WEIGHT, A, B
+from lorafleet.kernels.columns import COLUMNS, GAIN, INDEX, RANK, ROWS, SHIFT, WEIGHT, A, B, present
 from lorafleet.kernels.layout import Pool, Rows
 
 TILE = 16  # rows in a work item, and ranks in a product; larger dots would use wgmma
@@ -136,8 +136,8 @@ def _rescale(
     gain, shift, inside = tl.load(entry + GAIN), tl.load(entry + SHIFT), n < width
     place = row.to(tl.int64) * (N0 + N1 + N2) + start + n
     total = tl.load(y + place, inside).to(tl.float32) + tl.load(delta + place, inside)
-    total *= tl.load(floats + gain + n, inside & (gain >= 0), 1.0)
-    total += tl.load(floats + shift + n, inside & (shift >= 0), 0.0)
+    total *= tl.load(floats + gain + n, inside & present(gain, n), 1.0)
+    total += tl.load(floats + shift + n, inside & present(shift, n), 0.0)
     tl.store(y + place, total, inside)
 
 
@@ -163,14 +163,14 @@ def _embed(
     entry = table + tl.load(slots + row) * stride
     saved, lookup, gain = tl.load(entry + WEIGHT), tl.load(entry + INDEX), tl.load(entry + GAIN)
     index = tl.load(ints + lookup + token, lookup >= 0, -1).to(tl.int64)
-    own = (index >= 0) | (saved >= 0)
+    own = present(index, n) | present(saved, n)
     start = tl.where(index >= 0, tl.load(entry + ROWS) + index * H, saved + token * H)
     replaced = tl.load(values + start + n, (n < H) & own, 0.0)
-    base = tl.load(weight + token * H + n, (n < H) & (own == 0), 0.0)
+    base = tl.load(weight + token * H + n, (n < H) & ~own, 0.0)
     total = tl.where(own, replaced, base).to(tl.float32)
     rank = tl.load(entry + RANK).to(tl.int32)
     a, b = values + tl.load(entry + A) + token * rank, values + tl.load(entry + B) + n
     for r in range(rank):
         total += tl.load(a + r).to(tl.float32) * tl.load(b + r * H, n < H, 0.0).to(tl.float32)
-    total *= tl.load(floats + gain + n, (n < H) & (gain >= 0), 1.0)
+    total *= tl.load(floats + gain + n, (n < H) & present(gain, n), 1.0)
     tl.store(out + row.to(tl.int64) * H + n, total, n < H)

@@ -45,6 +45,12 @@ def resolve_ends(
     if vocab != deployment.spec.vocab:
         _check_resized(ends, deployment, vocab)
     for end in ends:
+        if end.tensors.keys() >= {"tokens", "magnitude"}:
+            raise Refusal(
+                "unsupported",
+                f"PEFT cannot run DoRA and trainable tokens together on {end.site.name}. Train "
+                "with one of the two.",
+            )
         if not end.tensors:
             del modules[end.site.path]
 
@@ -88,9 +94,16 @@ def _mirror_lora(embedding: Placed, head: Placed, selection: Selection) -> None:
 
 
 def _follow_tokens(embedding: Placed, head: Placed, selection: Selection) -> None:
-    own = selection.tokens(head.saved_as, head.site)
-    if own in ([], embedding.token_ids):
-        head.tensors["tokens"], head.token_ids = embedding.tensors["tokens"], embedding.token_ids
+    if selection.tokens(head.saved_as, head.site) != embedding.token_ids:
+        return
+    if selection.saves(head.saved_as, head.site):
+        raise Refusal(
+            "unsupported",
+            "On a tied base, PEFT cannot run trainable_token_indices together with lm_head in "
+            "modules_to_save. Train with one of the two.",
+        )
+    head.tensors.setdefault("tokens", embedding.tensors["tokens"])
+    head.token_ids = embedding.token_ids
 
 
 def _check_resized(ends: list[Placed], deployment: Deployment, vocab: int) -> None:

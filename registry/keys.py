@@ -12,6 +12,8 @@ _PREFIX = ["base_model", "model"]
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # An ending, its role, and how PEFT writes it today if that differs. Longer endings come first.
 _ENDINGS: tuple[tuple[str, Role, str | None], ...] = (
+    ("base_layer.token_adapter.base_layer.weight", "copy", None),
+    ("base_layer.token_adapter.trainable_tokens_delta", "tokens", None),
     ("token_adapter.base_layer.weight", "copy", None),
     ("token_adapter.trainable_tokens_delta", "tokens", None),
     ("lora_A.weight", "a", None),

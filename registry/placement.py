@@ -88,12 +88,13 @@ class Placement:
             dtype = self._tensors.dtypes[name]
             raise refuse("unsupported", f"is {dtype}. Save it as float32, bfloat16 or float16.")
         module = self.modules.setdefault(site.path, Placed(site, key.saved_as))
-        if role in module.tensors:
+        stored = Stored(name, shape, partial(self._tensors.read, name))
+        first = module.tensors.setdefault(role, stored)  # PEFT writes some weights twice
+        if first is not stored and not torch.equal(first.read().float(), stored.read().float()):
             raise refuse(
                 "invalid_adapter",
-                f"repeats {module.tensors[role].key}. Save one adapter, under one set of names.",
+                f"and {first.key} give two values for one weight. Save one adapter alone.",
             )
-        module.tensors[role] = Stored(name, shape, partial(self._tensors.read, name))
         if name != key.canonical:
             self.renamed[name] = key.canonical
 

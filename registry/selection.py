@@ -9,7 +9,7 @@ import regex
 from lorafleet.registry import limits
 from lorafleet.registry.config import AdapterConfig
 from lorafleet.registry.errors import Refusal, brief
-from lorafleet.registry.sites import Site
+from lorafleet.registry.sites import EMBEDDING, Site
 
 _T = TypeVar("_T")
 _ENDS = ("embed_tokens", "lm_head")
@@ -19,7 +19,7 @@ class Selection:
     """Answers by a module's name as it was saved. Tenants' patterns share one time budget."""
 
     def __init__(self, config: AdapterConfig, tied_base: bool) -> None:
-        self.config = config
+        self.config, self._tied_base = config, tied_base
         self._compiled: dict[str, regex.Pattern[str]] = {}
         self._seconds_left = limits.PATTERN_SECONDS
         targets = config.target_modules
@@ -56,11 +56,14 @@ class Selection:
         return any(holder.endswith(tuple(self.config.modules_to_save)) for holder in holders)
 
     def tokens(self, name: str, site: Site) -> list[int]:
-        """The ids of the rows that were trained in this module."""
+        """The ids of the rows that were trained in this module. A tied head follows."""
         indices = self.config.trainable_token_indices
         if isinstance(indices, list):
-            return indices if site.kind == "embedding" else []
-        return next((ids for key, ids in indices.items() if name.endswith(key)), [])
+            indices = {_ENDS[0]: indices}
+        own = next((ids for key, ids in indices.items() if name.endswith(key)), [])
+        if site.kind == "head" and self._tied_base and not own:
+            return next((ids for key, ids in indices.items() if EMBEDDING.endswith(key)), [])
+        return own
 
     def rank(self, name: str) -> int:
         return self._look_up(self.config.rank_pattern, name, self.config.r)

@@ -33,6 +33,7 @@ _ANY_BASE = {
     "tokens-head": {"trainable_token_indices": {"lm_head": TOKENS}},
     "tokens-apart": {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": [4, 6, 8]}},
     "tokens-same": {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS}},
+    "tokens-lora-head": {"trainable_token_indices": TOKENS, "target_modules": ["lm_head"]},
     "saved-head": {"modules_to_save": ["lm_head"]},
     "saved-embedding": {"modules_to_save": ["embed_tokens"]},
     "saved-ends": {"modules_to_save": ENDS},
@@ -59,6 +60,7 @@ FORMS = {
     "qwen2": _ANY_BASE  # tied, with a bias on q, k and v
     | {
         "tied-lora": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        "tied-dora": {"target_modules": ["lm_head"], "ensure_weight_tying": True, "use_dora": True},
         "tied-saved": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
         "tied-saved-head": {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
     },

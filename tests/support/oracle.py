@@ -48,9 +48,10 @@ def load_oracle(base, adapter=None, dtype=torch.float32, vocab=None):
     model = load_base(base, dtype, vocab)
     if adapter is None:
         return model
-    # Without it PEFT only warns of keys that do not match. Older versions lack the option.
+    # Without it PEFT only warns of keys that do not match. Older versions lack the option, and
+    # for a resized vocabulary PEFT saves second copies that its own check then objects to.
     strict = {"strict_adapter_check": "error"}
-    if "strict_adapter_check" not in inspect.getsource(PeftModel.from_pretrained):
+    if vocab or "strict_adapter_check" not in inspect.getsource(PeftModel.from_pretrained):
         strict = {}
     with warnings.catch_warnings(action="ignore"):
         return PeftModel.from_pretrained(

@@ -1,0 +1,179 @@
+"""Each Triton kernel equals its twin: on a GPU, or without one in Triton's interpreter."""
+
+import itertools
+
+import pytest
+import torch
+
+from lorafleet.kernels import layout, triton_ops, twins
+from lorafleet.kernels.layout import PAGE, Norm, Pool
+from lorafleet.replicas.batch import Batch, Shape
+from lorafleet.replicas.messages import LATEST, Chunk, Step
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# slot, first position, tokens: prompts and single tokens, the base among them
+CHUNKS = [(0, 0, 3), (0, 70, 1), (1, 5, 37), (1, 0, 1), (2, 149, 1), (3, 100, 18), (3, 16, 1)]
+TOKENS = sum(count for _, _, count in CHUNKS)
+PADDED = TOKENS + 5
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def random(*shape, dtype):
+    return torch.randn(*shape, device=DEVICE).to(dtype)
+
+
+def assert_same(found, expected):
+    tolerance = TOLERANCES[found.dtype]
+    torch.testing.assert_close(found[:TOKENS], expected[:TOKENS], rtol=tolerance, atol=tolerance)
+
+
+def make_rows(tiles):
+    tokens = itertools.cycle([*range(20), LATEST])
+    chunks = [
+        Chunk(lane, slot, start, list(itertools.islice(tokens, count)))
+        for lane, (slot, start, count) in enumerate(CHUNKS)
+    ]
+    batch = Batch(Step(chunks), tiles)
+    shape = Shape(PADDED, batch.shape.lora + 2, batch.shape.decode + 2, batch.shape.prefill + 1)
+    pages = torch.randperm(10 * len(CHUNKS), generator=torch.Generator().manual_seed(0)) + 1
+    pages = torch.cat([pages, torch.zeros(10)]).view(-1, 10).int().to(DEVICE)
+    return shape.rows(torch.from_numpy(batch.pack(shape, len(CHUNKS))).to(DEVICE), pages)
+
+
+def make_pool(parts, dtype):
+    """parts[slot, site] maps columns to tensors. All the rest of the arena is NaN."""
+    arena = torch.full((1 << 23,), 0xFF, dtype=torch.uint8, device=DEVICE)
+    table, offset = torch.full((4, 4, layout.COLUMNS), layout.ABSENT), 256
+    table[..., layout.RANK] = 0
+    for (slot, site), columns in parts.items():
+        for column, tensor in columns.items():
+            arena[offset : offset + tensor.nbytes] = tensor.flatten().view(torch.uint8)
+            table[slot, site, column] = offset // tensor.itemsize
+            offset += tensor.nbytes + 256 + -tensor.nbytes % 256
+        table[slot, site, layout.RANK] = len(columns.get(layout.B, ()))
+    views = (arena.view(kind) for kind in (dtype, torch.float32, torch.int32))
+    return Pool(*views, table.to(DEVICE), 64)
+
+
+def both(compute, group=1, head_dim=16, dtype=torch.float32):
+    return [compute(ops, make_rows(ops.tiles(group, head_dim, dtype))) for ops in (triton_ops, twins)]
+
+
+@pytest.mark.parametrize(("inputs", "widths"), [(72, (300, 40, 40)), (1100, (520, 520)), (256, (64,))])
+def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths):
+    ranks = {(1, 1): 4, (1, 3): 12, (2, 1): 64, (2, 2): 17, (3, 2): 1}
+    parts = {
+        (slot, site): {
+            layout.A: random(rank, inputs, dtype=dtype) / inputs**0.5,
+            layout.B: random(rank, widths[site - 1], dtype=dtype) / rank**0.5,
+        }
+        for (slot, site), rank in ranks.items()
+        if site <= len(widths)
+    }
+    pool, x = make_pool(parts, dtype), random(PADDED, inputs, dtype=dtype)
+
+    def compute(ops, rows):
+        partials, delta = (buffer.fill_(torch.nan) for buffer in ops.lora_buffers(x, pool, widths))
+        ops.shrink(x, partials, rows, pool, 1)
+        ops.expand(partials, delta, rows, pool, 1, widths)
+        return delta
+
+    found, expected = both(compute)
+    assert_same(found, expected)
+    first = parts[1, 1]
+    by_hand = x[4:42].float() @ first[layout.A].float().T @ first[layout.B].float()
+    assert_same(found[4:42, : widths[0]], by_hand.to(dtype))
+    assert not found[:4].any()
+
+
+def test_rescale(dtype):
+    widths, y, delta = (1030, 24, 24), *random(2, PADDED, 1078, dtype=dtype)
+    gain, shift = random(1030, dtype=torch.float32), random(24, dtype=torch.float32)
+    pool = make_pool(
+        {(1, 0): {layout.GAIN: gain}, (3, 2): {layout.GAIN: -shift, layout.SHIFT: shift}}, dtype
+    )
+
+    def compute(ops, rows):
+        ops.rescale(out := y.clone(), delta, rows, pool, 0, widths)
+        return out
+
+    assert_same(*both(compute))
+
+
+def test_embed(dtype):
+    hidden, index = 520, torch.full((20,), -1, dtype=torch.int32, device=DEVICE)
+    index[[2, 9]] = torch.tensor([1, 0], dtype=torch.int32, device=DEVICE)
+    lora = {layout.A: random(20, 5, dtype=dtype), layout.B: random(5, hidden, dtype=dtype)}
+    parts = {
+        (1, 0): {layout.ROWS: random(2, hidden, dtype=dtype), layout.INDEX: index},
+        (2, 0): lora,
+        (3, 0): lora | {layout.WEIGHT: random(20, hidden, dtype=dtype), layout.GAIN: random(hidden, dtype=torch.float32)},
+    }
+    pool, weight = make_pool(parts, dtype), random(20, hidden, dtype=dtype)
+    latest = torch.arange(len(CHUNKS) + 1, dtype=torch.int32, device=DEVICE) + 7
+    assert_same(*both(lambda ops, rows: ops.embed(weight, latest, rows, pool, 0)))
+
+
+@pytest.mark.parametrize(("terms", "site"), [(0, None), (1, None), (2, None), (2, 2)])
+def test_add_norm(dtype, terms, site):
+    residual, *given = random(1 + terms, PADDED, 200, dtype=dtype)
+    x, delta = [*given, None, None][:2]
+    pool = make_pool({(1, 2): {layout.WEIGHT: random(200, dtype=dtype)}}, dtype)
+    norm = Norm(random(200, dtype=dtype), 1e-5, site)
+
+    def compute(ops, rows):
+        stream = residual.clone()
+        return torch.cat([ops.add_norm(stream, x, delta, norm, rows, pool), stream], 1)
+
+    assert_same(*both(compute))
+
+
+@pytest.mark.parametrize(("heads", "head_dim", "normed"), [(9, 24, False), (6, 128, True)])
+def test_rope_store(dtype, heads, head_dim, normed):
+    qkv, delta = random(2, PADDED, (heads + 6) * head_dim, dtype=dtype)
+    pool = make_pool({(3, 1): {layout.WEIGHT: random(head_dim, dtype=dtype)}}, dtype)
+    norms = tuple(Norm(random(head_dim, dtype=dtype), 1e-6, site) for site in (None, 1))
+    rotations = random(160, 2, head_dim // 2, dtype=torch.float32)
+
+    def compute(ops, rows):
+        cache = torch.zeros(2, 71 * PAGE, 3, head_dim, dtype=dtype, device=DEVICE)
+        q = ops.rope_store(qkv, delta if normed else None, norms if normed else None, rotations, cache, rows, pool)
+        return q, cache[:, PAGE:]  # page 0 is the padding's
+
+    for found, expected in zip(*both(compute), strict=True):
+        assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"),
+    [
+        (3, 1, 24, 0),
+        (2, 2, 64, 21),
+        pytest.param(32, 8, 128, 0, marks=pytest.mark.gpu),
+        pytest.param(28, 4, 128, 64, marks=pytest.mark.gpu),
+        pytest.param(64, 64, 64, 0, marks=pytest.mark.gpu),
+        pytest.param(4, 2, 256, 0, marks=pytest.mark.gpu),
+    ],
+)
+def test_attend_reads_nothing_of_a_page_that_was_not_written(dtype, heads, kv_heads, head_dim, window):
+    q = random(PADDED, heads, head_dim, dtype=dtype)
+    cache = torch.full((2, 71 * PAGE, kv_heads, head_dim), torch.nan, dtype=dtype, device=DEVICE)
+    pages = make_rows(layout.Tiles(1, 1)).pages
+    for lane, (_, start, count) in enumerate(CHUNKS):
+        positions = torch.arange(start + count, device=DEVICE)
+        places = pages[lane, positions // PAGE] * PAGE + positions % PAGE
+        cache[:, places] = random(2, start + count, kv_heads, head_dim, dtype=dtype)
+    assert_same(*both(lambda ops, rows: ops.attend(q, cache, rows, window), heads // kv_heads, head_dim, dtype))
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_silu_mul(dtype, adapted):
+    gate_up, delta = random(2, PADDED, 2 * 1100, dtype=dtype)
+    assert_same(*both(lambda ops, rows: ops.silu_mul(gate_up, delta if adapted else None)))
