@@ -107,7 +107,9 @@ def _attend(
         highest = higher
 
     if SPLITS == 1:
-        tl.store(out + place, total / tl.where(live, weight_sum, 1.0)[:, None], live[:, None] & (d < D))
+        tl.store(
+            out + place, total / tl.where(live, weight_sum, 1.0)[:, None], live[:, None] & (d < D)
+        )
     else:
         partial = partials + ((item * KV_HEADS * GROUP + head) * SPLITS + split) * (PADDED + 16)
         tl.store(partial[:, None] + d, total, live[:, None])

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from redis.asyncio import Redis
-from redis.exceptions import WatchError
+from redis.exceptions import ResponseError, WatchError
 
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.plan import Summary
@@ -31,6 +31,7 @@ from lorafleet.registry.store import adapter_key
 FORMAT = 1
 _T = TypeVar("_T")
 _LOCK_SECONDS = 10
+_SAFE = {"maxmemory-policy": "noeviction", "appendonly": "yes", "appendfsync": "always"}
 
 
 class Catalogue:
@@ -58,6 +59,18 @@ class Catalogue:
     async def set_meta(self, identity: str, base: str) -> None:
         meta = {"format": FORMAT, "id": identity, "base": base}
         await self.redis.hset("lorafleet:meta", mapping=meta)
+
+    async def risks(self) -> list[str]:
+        """The settings under which this Redis can lose what it has acknowledged."""
+        found = []
+        for name, safe in _SAFE.items():
+            try:
+                value = (await self.redis.config_get(name)).get(name)
+            except ResponseError:  # hosted services disable CONFIG
+                value = "unknown"
+            if value != safe:
+                found.append(f"{name} is {value}, not {safe}")
+        return found
 
     async def record(self, tenant: str, name: str) -> Record:
         return _record(await self.redis.get(f"lorafleet:record:{tenant}:{name}"))

@@ -104,9 +104,9 @@ def _choose(entries: list[Entry]) -> dict[str, Entry]:
     chosen: dict[str, Entry] = {}
     beside = [entry for entry in entries if _path(entry).parent == shallowest[0].parent]
     for entry in beside:
-        if (name := _path(entry).name) in (CONFIG, *WEIGHTS, *TEXT_FILES):
-            if chosen.setdefault(name, entry) is not entry:
-                raise Refusal("invalid_adapter", f"{name} is there twice. Send it once.")
+        name = _path(entry).name
+        if name in (CONFIG, *WEIGHTS, *TEXT_FILES) and chosen.setdefault(name, entry) is not entry:
+            raise Refusal("invalid_adapter", f"{name} is there twice. Send it once.")
     if WEIGHTS[0] in chosen:
         chosen.pop(WEIGHTS[1], None)
     elif WEIGHTS[1] not in chosen:

@@ -61,11 +61,11 @@ def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Ite
     resized = "If tokens were added, save with save_embedding_layers=True."
     for role, stored in module.tensors.items():
         if stored.shape != expected[role]:
-            hint = resized if site.is_end and vocab == base else ""
+            hint = f" {resized}" if site.is_end and vocab == base else ""
             yield Refusal(
                 "shape_mismatch",
                 f"{stored.key} has shape {list(stored.shape)}, where this model and the config "
-                f"call for {list(expected[role])}. Check the base model and the rank. {hint}".strip(),
+                f"call for {list(expected[role])}. Check the base model and the rank.{hint}",
             )
     if module.token_ids and max(module.token_ids) >= vocab:
         yield Refusal(

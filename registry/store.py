@@ -84,7 +84,7 @@ class Store:
             return file.read()
 
     def put(self, source: Path, folder: str) -> None:
-        """Moves a local folder's files in, durably. A plan goes last, so it vouches for the rest."""
+        """Moves a local folder's files in, durably. A plan goes last, and vouches for the rest."""
         target = self.location if folder == "." else f"{self.location}/{folder}"
         for file in sorted(source.iterdir(), key=lambda file: file.name == PLAN):
             if self.local:

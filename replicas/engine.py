@@ -7,18 +7,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from msgspec import Struct
 from torch import Tensor
 
 from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.messages import (
-    Failure,
+    PIPELINE_DOWN,
     Load,
     Loaded,
     Message,
     Output,
     Pages,
     Request,
+    Residency,
     StepResult,
     Stop,
 )
@@ -29,13 +29,6 @@ from lorafleet.replicas.slots import SlotTable
 from lorafleet.replicas.stage import Stage
 from lorafleet.replicas.transfers import Pending
 from lorafleet.replicas.worker import Worker
-
-PIPELINE_DOWN = Failure("pipeline_down", "The pipeline stopped before the request was finished.")
-
-
-class Residency(Struct):
-    slots: dict[str, list[int]] = {}  # adapter key → the modules that each stage wrote
-    host: list[str] = []
 
 
 class Engine(Worker):

@@ -57,6 +57,14 @@ class Failure(Struct, frozen=True, array_like=True):
     message: str
 
 
+PIPELINE_DOWN = Failure("pipeline_down", "The pipeline stopped before the request was finished.")
+
+
+class Residency(Struct):
+    slots: dict[str, list[int]] = {}  # adapter key → the modules that each stage wrote
+    host: list[str] = []
+
+
 class Output(Struct, omit_defaults=True):
     """News of one request. The last has `finish` or `failure`."""
 

@@ -40,7 +40,7 @@ class Contents:
 
 
 def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
-    """The bytes of each slot. The first few are wide: they have room for a saved head or embedding."""
+    """The bytes of each slot. The first few are wide, with room for a saved head and embedding."""
     vocab = deployment.spec.vocab + deployment.extra_vocab
 
     def size(wide: bool) -> int:

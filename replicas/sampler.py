@@ -21,7 +21,7 @@ class Sampler:
     def choose(
         self, logits: Tensor, finite: Tensor, samples: Sequence[Sample], lanes: Sequence[int]
     ) -> Tensor:
-        """Changes `logits`. A row that is not finite gets token 0, so that indices stay in range."""
+        """Changes `logits`. A row that is not finite gets token 0, so indices stay in range."""
         self._bias(logits, samples)
         penalised = [i for i, sample in enumerate(samples) if sample.sampling.penalised]
         if penalised:

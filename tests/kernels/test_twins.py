@@ -19,7 +19,9 @@ TOKENS = sum(count for _, _, count in CHUNKS)
 PADDED = TOKENS + 5
 
 
-@pytest.fixture(params=[torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
 def dtype(request):
     torch.manual_seed(0)
     return request.param
@@ -63,10 +65,14 @@ def make_pool(parts, dtype):
 
 
 def both(compute, group=1, head_dim=16, dtype=torch.float32):
-    return [compute(ops, make_rows(ops.tiles(group, head_dim, dtype))) for ops in (triton_ops, twins)]
+    return [
+        compute(ops, make_rows(ops.tiles(group, head_dim, dtype))) for ops in (triton_ops, twins)
+    ]
 
 
-@pytest.mark.parametrize(("inputs", "widths"), [(72, (300, 40, 40)), (1100, (520, 520)), (256, (64,))])
+@pytest.mark.parametrize(
+    ("inputs", "widths"), [(72, (300, 40, 40)), (1100, (520, 520)), (256, (64,))]
+)
 def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths):
     ranks = {(1, 1): 4, (1, 3): 12, (2, 1): 64, (2, 2): 17, (3, 2): 1}
     parts = {
@@ -114,7 +120,11 @@ def test_embed(dtype):
     parts = {
         (1, 0): {layout.ROWS: random(2, hidden, dtype=dtype), layout.INDEX: index},
         (2, 0): lora,
-        (3, 0): lora | {layout.WEIGHT: random(20, hidden, dtype=dtype), layout.GAIN: random(hidden, dtype=torch.float32)},
+        (3, 0): lora
+        | {
+            layout.WEIGHT: random(20, hidden, dtype=dtype),
+            layout.GAIN: random(hidden, dtype=torch.float32),
+        },
     }
     pool, weight = make_pool(parts, dtype), random(20, hidden, dtype=dtype)
     latest = torch.arange(len(CHUNKS) + 1, dtype=torch.int32, device=DEVICE) + 7
@@ -144,7 +154,9 @@ def test_rope_store(dtype, heads, head_dim, normed):
 
     def compute(ops, rows):
         cache = torch.zeros(2, 71 * PAGE, 3, head_dim, dtype=dtype, device=DEVICE)
-        q = ops.rope_store(qkv, delta if normed else None, norms if normed else None, rotations, cache, rows, pool)
+        q = ops.rope_store(
+            qkv, delta if normed else None, norms if normed else None, rotations, cache, rows, pool
+        )
         return q, cache[:, PAGE:]  # page 0 is the padding's
 
     for found, expected in zip(*both(compute), strict=True):
@@ -162,7 +174,9 @@ def test_rope_store(dtype, heads, head_dim, normed):
         pytest.param(4, 2, 256, 0, marks=pytest.mark.gpu),
     ],
 )
-def test_attend_reads_nothing_of_a_page_that_was_not_written(dtype, heads, kv_heads, head_dim, window):
+def test_attend_reads_nothing_of_a_page_that_was_not_written(
+    dtype, heads, kv_heads, head_dim, window
+):
     q = random(PADDED, heads, head_dim, dtype=dtype)
     cache = torch.full((2, 71 * PAGE, kv_heads, head_dim), torch.nan, dtype=dtype, device=DEVICE)
     pages = make_rows(layout.Tiles(1, 1)).pages
@@ -170,7 +184,11 @@ def test_attend_reads_nothing_of_a_page_that_was_not_written(dtype, heads, kv_he
         positions = torch.arange(start + count, device=DEVICE)
         places = pages[lane, positions // PAGE] * PAGE + positions % PAGE
         cache[:, places] = random(2, start + count, kv_heads, head_dim, dtype=dtype)
-    assert_same(*both(lambda ops, rows: ops.attend(q, cache, rows, window), heads // kv_heads, head_dim, dtype))
+    assert_same(
+        *both(
+            lambda ops, rows: ops.attend(q, cache, rows, window), heads // kv_heads, head_dim, dtype
+        )
+    )
 
 
 @pytest.mark.parametrize("adapted", [False, True])

@@ -14,7 +14,11 @@ from support.pipeline import Pipeline
 def test_interpreted_kernels_serve_a_mixed_batch(tmp_path, adapter):
     base = save_model("qwen3", tmp_path, num_hidden_layers=1, attention_bias=True)
     options = {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "r": 18}
-    folders = [None, adapter(base, **options), adapter(base, use_dora=True, modules_to_save=["norm"])]
+    folders = [
+        None,
+        adapter(base, **options),
+        adapter(base, use_dora=True, modules_to_save=["norm"]),
+    ]
     with Pipeline(deploy(base), ops=triton_ops) as pipeline:
         refs = [folder and pipeline.add(folder) for folder in folders]
         asked = [pipeline.submit(prompt(18), ref, max_tokens=2) for ref in refs]
@@ -46,4 +50,6 @@ def test_all_forms_in_one_batch_equal_peft_in_float32(model, adapter, base, eage
 def test_family_equals_transformers(model, name):
     with Pipeline(deploy(model(name)), "cuda") as pipeline:
         answer = pipeline.ask(prompt(150), max_tokens=20)
-    oracle.assert_equals_oracle(oracle.load_oracle(model(name)), prompt(150), answer.tokens, answer.logprobs)
+    oracle.assert_equals_oracle(
+        oracle.load_oracle(model(name)), prompt(150), answer.tokens, answer.logprobs
+    )

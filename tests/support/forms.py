@@ -1,4 +1,4 @@
-"""Every form of adapter that is served, as a base model and the options that PEFT trains it with."""
+"""Every form of adapter that is served, as a base model and the options that PEFT is given."""
 
 import torch
 

@@ -1,0 +1,88 @@
+"""The Serve application: routers, and gangs of stages."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from ray import serve
+from ray.serve.config import GangSchedulingConfig, RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
+from redis import Redis
+
+from lorafleet.cluster import live
+from lorafleet.cluster.blueprint import Blueprint
+from lorafleet.cluster.gang_router import GangRouter
+from lorafleet.cluster.router import DRAIN_SECONDS, Router
+from lorafleet.cluster.stage_replica import StageReplica
+from lorafleet.registry.errors import SetupError
+
+log = logging.getLogger(__name__)
+_QUIET = {"enable_access_log": False, "log_level": "WARNING"}
+
+
+def build(blueprint: Blueprint) -> serve.Application:
+    settings, stages = blueprint.settings, blueprint.deployment.stages
+    stage = serve.deployment(StageReplica).options(
+        num_replicas=settings.pipelines * stages,
+        gang_scheduling_config=GangSchedulingConfig(gang_size=stages) if stages > 1 else None,
+        ray_actor_options={
+            "num_cpus": 0.001,
+            "num_gpus": blueprint.device_share * blueprint.on_gpu,
+        },
+        request_router_config=RequestRouterConfig(request_router_class=GangRouter),
+        max_ongoing_requests=100_000,  # requests queue in the scheduler, not in Serve
+        graceful_shutdown_timeout_s=DRAIN_SECONDS + 10,
+        graceful_shutdown_wait_loop_s=0.1,
+        health_check_period_s=2,
+        health_check_timeout_s=60,
+        logging_config=_QUIET,
+    )
+    router = serve.deployment(Router).options(
+        num_replicas=settings.routers,
+        ray_actor_options={"num_cpus": 0},
+        graceful_shutdown_timeout_s=DRAIN_SECONDS + 10,
+        graceful_shutdown_wait_loop_s=0.1,
+        health_check_period_s=2,
+        health_check_timeout_s=60,
+        logging_config=_QUIET,
+    )
+    return router.bind(blueprint, stage.bind(blueprint))
+
+
+@contextlib.contextmanager
+def running(blueprint: Blueprint) -> Iterator[None]:
+    """Enters when every router sees every pipeline. Drains the routers before the stages go."""
+    name = f"lorafleet-{blueprint.cluster}"
+    # Serve's proxy buffers a request's body without limit, so each router listens for itself.
+    serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    try:
+        target = serve.RunTarget(build(blueprint), name=name, route_prefix=None)
+        (routers,) = serve.run_many([target], wait_for_applications_running=False)
+        _wait_until_running(blueprint, name, routers)
+    except BaseException:
+        if blueprint.settings.ray_address:  # a private Ray takes everything with it
+            serve.delete(name)
+        raise
+    try:
+        yield
+    finally:
+        log.info("Draining.")
+        routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10)
+        serve.delete(name)
+
+
+def _wait_until_running(blueprint: Blueprint, name: str, routers: DeploymentHandle[Router]) -> None:
+    with Redis.from_url(blueprint.redis_url, protocol=2, decode_responses=True) as client:
+        while True:
+            if message := client.get(live.fatal_key(blueprint.cluster)):
+                raise SetupError(message)
+            status = serve.status().applications[name]
+            if status.status == "DEPLOY_FAILED":
+                causes = "\n".join(deployment.message for deployment in status.deployments.values())
+                raise SetupError(f"The cluster did not start. {status.message}\n{causes}")
+            if status.status == "RUNNING":
+                seen = routers.broadcast("count_pipelines").results(timeout_s=60)
+                if min(seen) >= blueprint.settings.pipelines:
+                    return
+            time.sleep(0.2)

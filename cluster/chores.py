@@ -1,0 +1,27 @@
+"""Work that repeats for as long as a replica lives."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+log = logging.getLogger(__name__)
+
+
+def repeat(what: str, seconds: float, chore: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+    """A failure is logged when it begins and when it ends, and the chore goes on being tried."""
+
+    async def loop() -> None:
+        failing = False
+        while True:
+            try:
+                await chore()
+                if failing:
+                    log.info("%s works again.", what)
+                failing = False
+            except Exception as error:  # noqa: BLE001
+                if not failing:
+                    log.error("%s fails: %r", what, error)
+                failing = True
+            await asyncio.sleep(seconds)
+
+    return asyncio.create_task(loop())

@@ -1,0 +1,130 @@
+"""A dialect is how one model turns text into tokens: the base's way, or an adapter's own."""
+
+import asyncio
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+from lorafleet.cluster.http.errors import ApiError
+from lorafleet.registry import limits
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.errors import Refusal, SetupError
+from lorafleet.registry.sandbox import Sandbox, SandboxPool
+from lorafleet.registry.templates import render
+from lorafleet.registry.text import Generation, Text
+from lorafleet.registry.tokenizer import base_tokenizer, with_tokens
+
+_QUICK = 2000  # characters that are encoded faster than a thread wakes
+
+
+@dataclass(frozen=True)
+class Dialect:
+    tokenizer: Tokenizer
+    vocab: int
+    template: str | None
+    trusted: bool  # whether the template is the operator's
+    special: dict[str, str]
+    stop_ids: frozenset[int]
+    defaults: dict[str, Any]
+
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        encode = partial(
+            self.tokenizer.encode_batch_fast, [text], add_special_tokens=add_special_tokens
+        )
+        ids: list[int] = (encode() if len(text) < _QUICK else await asyncio.to_thread(encode))[
+            0
+        ].ids
+        return ids
+
+
+class Dialects:
+    def __init__(self, deployment: Deployment, template: str | None) -> None:
+        loaded, generation = base_tokenizer(deployment), read_generation(deployment)
+        self.base = Dialect(
+            loaded.tokenizer,
+            deployment.spec.vocab,
+            template or loaded.templates.get("default"),
+            True,
+            loaded.special,
+            _stop_ids(loaded.tokenizer, loaded.special, generation),
+            _defaults(generation),
+        )
+        self._with_tokens = lru_cache(16)(partial(with_tokens, loaded.tokenizer))
+        self._sandboxes = SandboxPool(4)
+        # One each, so that a tenant whose template runs out its time holds up no other.
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def close(self) -> None:
+        self._sandboxes.close()
+
+    def of_adapter(self, text: Text, vocab: int) -> Dialect:
+        base = self.base
+        tokenizer = self._with_tokens(text.added) if text.added else base.tokenizer
+        stop_ids = base.stop_ids | _stop_ids(tokenizer, text.special, text.generation)
+        return Dialect(
+            tokenizer,
+            vocab,
+            text.template or base.template,
+            text.template is None,
+            base.special | text.special,
+            frozenset(token for token in stop_ids if token < vocab),
+            base.defaults | _defaults(text.generation),
+        )
+
+    async def render(self, tenant: str, dialect: Dialect, variables: dict[str, Any]) -> str:
+        if dialect.template is None:
+            message = (
+                "This model has no chat template. Use /v1/completions, or set --chat-template."
+            )
+            raise ApiError(400, "no_chat_template", message)
+        variables = dialect.special | {"tools": None, "documents": None} | variables
+        try:
+            if dialect.trusted:
+                return await asyncio.to_thread(render, dialect.template, variables)
+            async with self._turns[tenant]:
+                return await self._sandboxes.run(_render_confined, dialect.template, variables)
+        except Refusal as refusal:
+            raise ApiError(400, "chat_template_failed", refusal.message, "messages") from None
+
+
+def read_generation(deployment: Deployment) -> Generation:
+    folder = deployment.files.folder()
+    path = folder / "generation_config.json"
+    try:
+        if path.exists():
+            return msgspec.convert(json.loads(path.read_bytes()), Generation)
+        path = folder / "config.json"
+        return msgspec.convert(
+            {"eos_token_id": json.loads(path.read_bytes()).get("eos_token_id")}, Generation
+        )
+    except (ValueError, msgspec.ValidationError) as error:
+        raise SetupError(f"Cannot read {path}: {error}") from error
+
+
+def _render_confined(sandbox: Sandbox, template: str, variables: dict[str, Any]) -> str:
+    return sandbox.call(
+        str,
+        render,
+        template,
+        variables,
+        what="The adapter's chat template",
+        seconds=limits.TEMPLATE_SECONDS,
+        memory=limits.TEMPLATE_MEMORY,
+    )
+
+
+def _stop_ids(
+    tokenizer: Tokenizer, special: dict[str, str], generation: Generation
+) -> frozenset[int]:
+    eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
+    return frozenset(generation.stop_ids + (() if eos is None else (eos,)))
+
+
+def _defaults(generation: Generation) -> dict[str, Any]:
+    given = msgspec.structs.asdict(generation).items()
+    return {name: value for name, value in given if value is not None and name != "eos_token_id"}

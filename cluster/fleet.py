@@ -1,0 +1,105 @@
+"""What a router's routes work with, and the step from a model's name to what serves it."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from lorafleet.cluster.blueprint import Blueprint
+from lorafleet.cluster.dialects import Dialect, Dialects
+from lorafleet.cluster.http.errors import ApiError
+from lorafleet.cluster.pipelines import Pipeline, Pipelines
+from lorafleet.registry.errors import brief
+from lorafleet.registry.record import Record, is_name
+from lorafleet.registry.report import report
+from lorafleet.registry.store import adapter_key
+from lorafleet.replicas.messages import AdapterRef
+
+
+@dataclass(frozen=True)
+class Target:
+    """The base, or one version of an adapter."""
+
+    tenant: str
+    adapter: AdapterRef | None
+    dialect: Dialect
+    headers: dict[str, str]
+
+
+class Fleet:
+    def __init__(self, blueprint: Blueprint, stages: Any) -> None:
+        self.settings, self.deployment = blueprint.settings, blueprint.deployment
+        self.registry = blueprint.registry()
+        self.pipelines = Pipelines(stages)
+        self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)
+        self.in_use: Counter[str] = Counter()  # adapter keys, leased from the collector
+
+    async def close(self) -> None:
+        await self.pipelines.close()
+        await self.registry.close()
+        self.dialects.close()
+
+    async def find(self, tenant: str, reference: str, code: str) -> tuple[str, Record, int | None]:
+        """Reads NAME or NAME@VERSION. `code` is that of the 404."""
+        name, at, digits = reference.partition("@")
+        record = await self.registry.catalogue.record(tenant, name) if is_name(name) else Record()
+        number = next((n for n in record.versions if str(n) == digits), None)
+        if not record.versions:
+            raise ApiError(
+                404, code, f"There is no adapter {brief(name)}. GET /v1/models lists all."
+            )
+        if at and number is None:
+            raise ApiError(
+                404, code, f"{name} has no version {brief(digits)}; it has {[*record.versions]}."
+            )
+        return name, record, number
+
+    async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
+        if model == self.settings.base_name:
+            return Target(tenant, None, self.dialects.base, {})
+        reference = model.removeprefix(f"{self.settings.base_name}:")
+        return await self.adapter_target(tenant, reference, stack, "model_not_found")
+
+    async def adapter_target(
+        self, tenant: str, reference: str, stack: ExitStack, code: str
+    ) -> Target:
+        """The version's files are kept until `stack` closes, even if it is deleted meanwhile."""
+        name, record, number = await self.find(tenant, reference, code)
+        if number is None:
+            if not record.traffic:
+                hint = f"Ask for {name}@{max(record.versions)}, or register it with activate=true."
+                raise ApiError(404, code, f"No version of {name} is active. {hint}")
+            (number,) = random.choices([*record.traffic], [*record.traffic.values()])
+        version = record.versions[number]
+        key = adapter_key(tenant, version.digest)
+        self.in_use[key] += 1
+        stack.callback(self._release, key)
+
+        plan, text = await self.registry.plan(key)
+        if objection := self.registry.objection(plan, version):
+            body = report(plan, self.deployment, name, number)
+            raise ApiError(409, objection.code, objection.message, report=body)
+        summary = plan.summary()
+        counts = tuple(summary.count(layers) for layers in self.deployment.stage_layers)
+        headers = {"X-Lorafleet-Adapter": f"{name}@{number}"}
+        if plan.lost:
+            headers["X-Lorafleet-Coverage"] = "partial"
+        build = self.dialects.of_adapter
+        dialect = (
+            await asyncio.to_thread(build, text, plan.vocab)
+            if text.added
+            else build(text, plan.vocab)
+        )
+        return Target(tenant, AdapterRef(key, counts, plan.wide), dialect, headers)
+
+    def pipeline_for(self, target: Target) -> Pipeline:
+        if (pipeline := self.pipelines.choose(target.adapter)) is None:
+            raise ApiError(503, "no_pipeline", "No pipeline is running. Try again shortly.")
+        return pipeline
+
+    def _release(self, key: str) -> None:
+        self.in_use[key] -= 1
+        if not self.in_use[key]:
+            del self.in_use[key]

@@ -1,0 +1,69 @@
+"""The HTTP application, and the routes that describe the cluster itself."""
+
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+from lorafleet.cluster.fleet import Fleet
+from lorafleet.cluster.http import adapters, completions, verify
+from lorafleet.cluster.http.access import admit_to_metrics, fleet_of, tenant_of
+from lorafleet.cluster.http.errors import EXPECTED, ApiError, respond_with_error
+from lorafleet.cluster.metrics import exposition
+
+routes = APIRouter()
+
+
+@routes.get("/health")
+async def health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@routes.get("/ready")
+async def ready(request: Request) -> dict[str, int]:
+    fleet = fleet_of(request)
+    await fleet.registry.catalogue.redis.ping()
+    if not fleet.pipelines.ready:
+        raise ApiError(503, "no_pipeline", "No pipeline is running.")
+    return {"pipelines": len(fleet.pipelines.ready)}
+
+
+@routes.get("/metrics")
+async def metrics(request: Request) -> Response:
+    admit_to_metrics(request)
+    return Response(await exposition(fleet_of(request)), media_type=CONTENT_TYPE_LATEST)
+
+
+@routes.get("/v1/deployment")
+async def describe_deployment(request: Request) -> dict[str, Any]:
+    fleet, _ = fleet_of(request), tenant_of(request)
+    deployment, layers = fleet.deployment, fleet.deployment.spec.layers
+    return {
+        "model": fleet.settings.base_name,
+        "family": deployment.spec.family,
+        "dtype": deployment.dtype_name,
+        "stages": [
+            {"stage": i, "first_layer": max(own.start, 0), "last_layer": min(own.stop, layers) - 1}
+            for i, own in enumerate(deployment.stage_layers)
+        ],
+        "pipelines": len(fleet.pipelines.ready),
+        "max_model_len": min((p.max_len for p in fleet.pipelines.ready), default=None),
+        "max_loras": fleet.settings.max_loras,
+        "max_lora_rank": deployment.max_rank,
+        "saved_module_slots": deployment.saved_module_slots,
+        "lora_extra_vocab_size": deployment.extra_vocab,
+        "lora_strict_loading": deployment.strict,
+        "lora_target_modules": deployment.targets,
+        "modules": list(deployment.served),
+    }
+
+
+def create_app(fleet: Fleet) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.fleet = fleet
+    for module_routes in (completions.routes, verify.routes, adapters.routes, routes):
+        app.include_router(module_routes)
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, respond_with_error)
+    return app

@@ -1,0 +1,57 @@
+"""POST /v1/adapters/{name}:verify: one prompt on a live pipeline, with the adapter and without."""
+
+import uuid
+from contextlib import ExitStack
+
+import numpy as np
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from lorafleet.cluster.generation import check_prompt
+from lorafleet.cluster.http.access import fleet_of, tenant_of
+from lorafleet.cluster.http.adapters import NOT_FOUND
+from lorafleet.cluster.http.attended import Attended
+from lorafleet.cluster.http.bodies import read_json
+from lorafleet.cluster.http.errors import failure_error
+from lorafleet.cluster.http.schemas import Body
+from lorafleet.replicas import messages
+
+routes = APIRouter()
+
+
+class VerifyBody(Body):
+    prompt: str = "The quick brown fox jumps over the lazy dog."
+
+
+@routes.post("/v1/adapters/{reference:path}:verify")
+async def verify(request: Request, reference: str) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    body = await read_json(request, VerifyBody)
+
+    async def work(stack: ExitStack) -> Response:
+        target = await fleet.adapter_target(tenant, reference, stack, NOT_FOUND)
+        pipeline, base = fleet.pipeline_for(target), fleet.dialects.base
+        prompt = await base.encode(body.prompt, add_special_tokens=True)  # tokens that both have
+        check_prompt(prompt, 0, min(base.vocab, target.dialect.vocab), pipeline.max_len)
+        probe = messages.Sampling(max_tokens=0, probe=True)
+        pair = [
+            messages.Request(uuid.uuid4().hex, tenant, prompt, probe, adapter)
+            for adapter in (target.adapter, None)
+        ]
+        ticket = fleet.pipelines.submit(pipeline, pair)
+        stack.callback(ticket.close)
+        logits = []
+        while len(logits) < len(pair):
+            for output in await ticket.outputs():
+                if output.failure:
+                    raise failure_error(output.failure)
+                if output.logits:
+                    logits.append(np.frombuffer(output.logits, np.float32))
+        shared = min(base.vocab, target.dialect.vocab)
+        difference = float(np.abs(logits[0][:shared].astype(np.float64) - logits[1][:shared]).max())
+        applied = difference > 0 or target.dialect.vocab > base.vocab
+        return JSONResponse(
+            {"applied": applied, "max_logit_difference": difference}, headers=target.headers
+        )
+
+    return Attended(work)
