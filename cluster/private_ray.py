@@ -17,6 +17,11 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by way of a public one
     "RAY_AUTH_MODE": "token",  # each replica listens for gRPC on every interface
 }
+_DEFAULTS = {
+    "RAY_DEDUP_LOGS": "0",  # stages' lines differ only in their numbers
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # a first call also opens the connection
+}
 _KEPT_FROM_HOME = (".aws", ".cache", ".config", ".local", ".netrc", ".triton")
 
 
@@ -24,6 +29,7 @@ _KEPT_FROM_HOME = (".aws", ".cache", ".config", ".local", ".netrc", ".triton")
 def connect_ray(address: str | None, home: Path, run_dir: Path) -> Iterator[None]:
     assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call after shutdown starts another
+    os.environ.update(_DEFAULTS | dict(os.environ))
     if address is None:
         os.environ.update(_PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray

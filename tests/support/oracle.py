@@ -54,9 +54,7 @@ def load_oracle(base, adapter=None, dtype=torch.float32, vocab=None):
     if vocab or "strict_adapter_check" not in inspect.getsource(PeftModel.from_pretrained):
         strict = {}
     with warnings.catch_warnings(action="ignore"):
-        return PeftModel.from_pretrained(
-            model, adapter, autocast_adapter_dtype=False, **strict
-        ).eval()
+        return PeftModel.from_pretrained(model, adapter, **strict).eval()
 
 
 @torch.no_grad()
