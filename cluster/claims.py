@@ -54,7 +54,7 @@ def claim_run_dir(state: Path) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)  # Ray's processes may still be closing their logs
+        shutil.rmtree(folder, ignore_errors=True)  # a dying process may still add a log
         link.unlink()
 
 

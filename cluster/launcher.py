@@ -20,6 +20,7 @@ from lorafleet.cluster.dialects import read_generation
 from lorafleet.cluster.logs import configure_logs
 from lorafleet.cluster.private_ray import connect_ray
 from lorafleet.cluster.private_redis import private_redis
+from lorafleet.cluster.reaper import reaped
 from lorafleet.cluster.settings import Settings
 from lorafleet.registry.documents import decode
 from lorafleet.registry.errors import Refusal, SetupError
@@ -58,6 +59,7 @@ def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
     state = settings.state_dir
     lock = stack.enter_context(claim_state(state))
     run_dir = stack.enter_context(claim_run_dir(state))
+    stack.enter_context(reaped())
     if not settings.ray_address:  # there, routers may run on any node
         settings.port = stack.enter_context(claim_port(settings.host, settings.port)).getsockname()[
             1

@@ -138,16 +138,8 @@ def _warnings(
     modules: dict[str, Placed], placement: Placement, selection: Selection, deployment: Deployment
 ) -> list[Notice]:
     warnings = []
-    missing = [
-        path
-        for path, site in deployment.sites.items()
-        if path not in modules
-        and (
-            selection.adapts(path, site)
-            or selection.saves(path, site)
-            or selection.tokens(path, site)
-        )
-    ]
+    absent = (site for path, site in deployment.sites.items() if path not in modules)
+    missing = [site.path for site in absent if selection.expects(site)]
     if missing:
         message = f"The config names {kinds(missing)}, for which the file has no tensors."
         warnings.append(Notice("missing_tensors", f"{message} They act as in the base model."))

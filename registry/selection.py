@@ -48,12 +48,20 @@ class Selection:
         return name in targets or (self._names(targets, name) and self._in_layers(name))
 
     def saves(self, name: str, site: Site) -> bool:
-        """Whether modules_to_save names this module, or one that holds it."""
+        """Whether modules_to_save names this module, or one that holds it.
+
+        Earlier PEFT versions matched any ending, so that `norm` saved every layer's norms too.
+        """
         if site.is_end and self.ties_saved:
             return True
         parts = name.split(".")
         holders = [".".join(parts[: i + 1]) for i in range(len(parts))]
         return any(holder.endswith(tuple(self.config.modules_to_save)) for holder in holders)
+
+    def expects(self, site: Site) -> bool:
+        """Whether today's PEFT would save tensors for this module."""
+        saved = self._names(self.config.modules_to_save, site.path)
+        return saved or self.adapts(site.path, site) or bool(self.tokens(site.path, site))
 
     def tokens(self, name: str, site: Site) -> list[int]:
         """The ids of the rows that were trained in this module. A tied head follows."""

@@ -104,17 +104,20 @@ def _list_local(source: Source, scratch: Scratch) -> Iterator[Entry]:
 
 
 def _list_hub(source: Source, scratch: Scratch) -> Iterator[Entry]:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import HfApi
 
     if not (match := _HUB.fullmatch(source.location)):
         raise Refusal("invalid_adapter", "A hub source is hf://org/repo[@revision][/subfolder].")
     repository, revision, subfolder = match.groups()
     prefix = f"{subfolder.strip('/')}/" if subfolder else ""
-    info = model_info(repository, revision=revision, files_metadata=True, timeout=30)
+    hub = HfApi()
+    info = hub.model_info(repository, revision=revision, files_metadata=True, timeout=30)
 
     def download(name: str, target: Path) -> None:
         folder = scratch.folder("hub")
-        os.replace(hf_hub_download(repository, name, revision=info.sha, local_dir=folder), target)
+        os.replace(
+            hub.hf_hub_download(repository, name, revision=info.sha, local_dir=folder), target
+        )
 
     for file in info.siblings or ():
         if file.rfilename.startswith(prefix):

@@ -48,7 +48,7 @@ class Worker(ABC):
     def _main(self) -> None:
         try:
             if self.stage.device.type == "cuda":
-                torch.cuda.set_device(self.stage.device)
+                torch.cuda.set_device(self.stage.decoder.device)
             with torch.no_grad():
                 self._work()
             if self.ring:

@@ -36,3 +36,19 @@ def adapter(tmp_path_factory):
     from support.oracle import save_adapter
 
     return lambda base, **options: save_adapter(base, tmp_path_factory.mktemp("adapter"), **options)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A local S3 server with the bucket `bucket`. Every client, here or in a child, finds it."""
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        files = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+        files.mkdir("bucket")
+        yield files
+    server.stop()

@@ -43,8 +43,7 @@ class Paging(Body):
 @routes.put("/v1/adapters/{name:path}")
 async def register(request: Request, name: str) -> Response:
     fleet, tenant = fleet_of(request), tenant_of(request)
-    # The route's pattern lets a final line break through, and leaves it out of `name`.
-    if not is_name(name) or request.scope["path"].endswith("\n"):
+    if not is_name(name):
         raise ApiError(
             400, "invalid_name", f"{brief(name)} is no adapter name. {NAME_RULE}", "name"
         )

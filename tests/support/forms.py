@@ -66,12 +66,14 @@ FORMS = {
     },
     "qwen3": {
         "rslora": {"use_rslora": True, "rank_pattern": {"v_proj": 9}},
-        "patterns": {
+        "patterns": {  # in sorted order, in which PEFT before 0.22 writes them
             "target_modules": "all-linear",
-            "rank_pattern": {"layers.1.mlp.up_proj": 17, "up_proj": 2, r"^model\.layers\.0.*": 33},
-            "alpha_pattern": {"o_proj": 30, r"layers\.2\..*": 1},
+            "rank_pattern": {r"^model\.layers\.0.*": 33, "layers.1.mlp.up_proj": 17, "up_proj": 2},
+            "alpha_pattern": {r"layers\.2\..*": 1, "o_proj": 30},
         },
-        "saved-norms": {"modules_to_save": ["norm"]},
+        "saved-norms": {
+            "modules_to_save": ["norm", "input_layernorm", "post_attention_layernorm", "q_norm"]
+        },
         "saved-k-norm": {"modules_to_save": ["k_norm"]},
     },
 }
