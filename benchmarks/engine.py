@@ -1,4 +1,4 @@
-"""Times one engine, without Ray or HTTP, on seeded random weights. docs/performance.md has the method.
+"""Times one engine, without Ray or HTTP, by the method in docs/performance.md.
 
 python benchmarks/engine.py configs/qwen3-8b --json figures.json
 """

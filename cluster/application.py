@@ -30,7 +30,7 @@ def build(blueprint: Blueprint) -> serve.Application:
             "num_cpus": 0.001,
             "num_gpus": blueprint.device_share * blueprint.on_gpu,
         },
-        request_router_config=RequestRouterConfig(request_router_class=GangRouter),
+        request_router_config=RequestRouterConfig(request_router_class=GangRouter),  # type: ignore[arg-type]
         max_ongoing_requests=100_000,  # requests queue in the scheduler, not in Serve
         graceful_shutdown_timeout_s=DRAIN_SECONDS + 10,
         graceful_shutdown_wait_loop_s=0.1,

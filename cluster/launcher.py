@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import logging
 import math
 import os
+import shlex
 import signal
 import time
 import uuid
@@ -101,10 +103,21 @@ def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
 
     stack.enter_context(running(dataclasses.replace(blueprint, device_share=_share(blueprint))))
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    print(f"lorafleet serves {settings.base_name} at http://{host}:{settings.port}", flush=True)
+    print(_welcome(settings, f"http://{host}:{settings.port}"), flush=True)
     while redis_process is None or redis_process.poll() is None:
         time.sleep(0.5)
     log.error("The private Redis has stopped. Its log is %s.", state / "redis" / "redis.log")
+
+
+def _welcome(settings: Settings, url: str) -> str:
+    question = {"role": "user", "content": "What is the capital of France?"}
+    model = next(iter(settings.lora_modules), settings.base_name)
+    body = json.dumps({"model": model, "temperature": 0, "max_tokens": 64, "messages": [question]})
+    key = ' -H "Authorization: Bearer $LORAFLEET_API_KEY"' if settings.has_key else ""
+    return (
+        f"\nlorafleet serves {settings.base_name} at {url}\nTry:\n\n"
+        f"  curl {url}/v1/chat/completions{key} -d {shlex.quote(body)}\n"
+    )
 
 
 def _gpus() -> int:

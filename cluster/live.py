@@ -24,8 +24,8 @@ def fatal_key(cluster: str) -> str:
     return f"lorafleet:live:{cluster}:fatal"
 
 
-def rendezvous_key(cluster: str, gang: str) -> str:
-    return f"lorafleet:live:{cluster}:rendezvous:{gang}"
+def rendezvous_prefix(cluster: str, gang: str) -> str:
+    return f"lorafleet:live:{cluster}:rendezvous:{gang}:"
 
 
 async def announce(redis: Any, cluster: str, pipeline: str) -> None:

@@ -83,11 +83,10 @@ def _map(plan: Plan, deployment: Deployment) -> list[Text]:
         line.append(_details([module for module in cells.values() if module]))
         line.rstrip()
         lines.append(line)
-    legend = [_APPLIED, " applied   ", _SKIPPED, " skipped   ", _ABSENT, " absent"]
-    return [
-        *lines,
-        Text.assemble(" " * width, *legend, f"   {_BORDER} stage border" * bool(borders)),
-    ]  # type: ignore[arg-type]
+    legend = Text.assemble(
+        " " * width, _APPLIED, " applied   ", _SKIPPED, " skipped   ", _ABSENT, " absent"
+    )
+    return [*lines, legend + f"   {_BORDER} stage border" * bool(borders)]
 
 
 def _details(modules: list[Module]) -> str:

@@ -75,7 +75,7 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """Differs from the text's own bytes where a token is only part of a character."""
     if _BROKEN not in (text := token_text(tokenizer, token)):
         return text.encode()
-    if match := re.fullmatch(r"<0x(..)>", piece := tokenizer.id_to_token(token)):
+    if match := re.fullmatch(r"<0x(..)>", piece := tokenizer.id_to_token(token) or ""):
         return bytes.fromhex(match[1])
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 

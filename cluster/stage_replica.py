@@ -15,12 +15,13 @@ from lorafleet.cluster import live
 from lorafleet.cluster.blueprint import Blueprint
 from lorafleet.cluster.chores import repeat
 from lorafleet.cluster.logs import configure_logs
+from lorafleet.cluster.rendezvous import RedisRendezvous
 from lorafleet.registry.catalogue import Catalogue
 from lorafleet.registry.errors import SetupError
 from lorafleet.replicas.engine import Engine
 from lorafleet.replicas.follower import Follower
 from lorafleet.replicas.messages import Output, Request
-from lorafleet.replicas.ring import JOIN_TIMEOUT, Ring, join_rendezvous, open_rendezvous
+from lorafleet.replicas.ring import Ring
 from lorafleet.replicas.stage import Stage
 from lorafleet.replicas.worker import Worker
 
@@ -80,20 +81,8 @@ class StageReplica:
         return worker
 
     async def _join(self, blueprint: Blueprint, device: torch.device) -> Ring:
-        host, key = (
-            ray.util.get_node_ip_address(),
-            live.rendezvous_key(blueprint.cluster, self._pipeline),
-        )
-        if self._rank == 0:
-            store, port = open_rendezvous(host)
-            await self._redis.set(key, f"{host} {port}", ex=JOIN_TIMEOUT)
-        else:
-            async with asyncio.timeout(JOIN_TIMEOUT.total_seconds()):
-                while not (address := await self._redis.get(key)):
-                    await asyncio.sleep(0.1)
-            store = await asyncio.to_thread(
-                join_rendezvous, address.split()[0], int(address.split()[1])
-            )
+        prefix = live.rendezvous_prefix(blueprint.cluster, self._pipeline)
+        store, host = RedisRendezvous(blueprint.redis_url, prefix), ray.util.get_node_ip_address()
         return await asyncio.to_thread(
             Ring, store, self._rank, blueprint.deployment.stages, host, device
         )

@@ -88,10 +88,12 @@ def refuse_other_formats(document: dict[str, Any]) -> None:
 def parse_config(document: dict[str, Any]) -> AdapterConfig:
     method = document.get("peft_type")
     if not isinstance(method, str):
-        raise Refusal(
-            "invalid_adapter",
-            f"{CONFIG} names no peft_type. Send the file that PEFT's save_pretrained wrote.",
-        )
+        message = f"{CONFIG} names no peft_type. Send the file that PEFT's save_pretrained wrote."
+        try:  # a config that was written by hand tends to have a second fault
+            _refuse_unsupported({k: v for k, v in document.items() if v is not None})
+        except Refusal as also:
+            message += f" Besides: {also}"
+        raise Refusal("invalid_adapter", message)
     if method != "LORA":
         raise Refusal("unsupported", f"peft_type is {brief(method)}, not LORA. {_RETRAIN}")
     # PEFT reads null as an option's default, but cannot compute with a null rank or alpha.

@@ -49,7 +49,7 @@ class Decoder:
             if group == EMBEDDING:
                 self.embedding = read(sites, "weight")
             elif group == HEAD:
-                shared = self.embedding if self.spec.tied else None
+                shared: Tensor | None = self.embedding if self.spec.tied else None
                 self.head = read(sites, "weight") if shared is None else shared
             elif sites[0].kind == "norm":
                 weight, eps = read(sites, "weight"), self.spec.norm_eps

@@ -5,7 +5,6 @@ carries them.
 """
 
 import queue
-import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ from typing import Any
 
 import msgspec
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d  # groups apart from the global one
 
 from lorafleet.replicas.messages import Message, Step, StepResult, Stop
 from lorafleet.replicas.transfers import Pending
@@ -31,23 +30,9 @@ class Delivery:
     hidden: Tensor | None = None
 
 
-def open_rendezvous(host: str) -> tuple[dist.Store, int]:
-    """For stage 0. The socket is ours, because a TCPStore would listen on every interface."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, None, True, JOIN_TIMEOUT, False, master_listen_fd=listener.detach()
-    ), port
-
-
-def join_rendezvous(host: str, port: int) -> dist.Store:
-    return dist.TCPStore(host, port, None, False, JOIN_TIMEOUT)
-
-
 class Ring:
     def __init__(
-        self, store: dist.Store, rank: int, size: int, host: str, device: torch.device
+        self, store: c10d.Store, rank: int, size: int, host: str, device: torch.device
     ) -> None:
         """Returns when both neighbours have joined. `host` is this stage's own address."""
         self._store, self._device = store, device
@@ -57,11 +42,12 @@ class Ring:
         self._nccl: dict[bool, Any] = {}
         for link in sorted({(rank - 1) % size, rank}):  # one order everywhere: joining blocks
             sends = link == rank
-            self._gloo[sends] = _gloo(dist.PrefixStore(f"gloo/{link}", store), int(not sends), host)
+            self._gloo[sends] = _gloo(c10d.PrefixStore(f"gloo/{link}", store), int(not sends), host)
             cards = {store.get(f"card/{end % size}") for end in (link, link + 1)}
             if link < size - 1 and len(cards) == 2 and all(cards):
-                prefixed = dist.PrefixStore(f"nccl/{link}", store)
-                self._nccl[sends] = dist.ProcessGroupNCCL(prefixed, int(not sends), 2)
+                prefixed = c10d.PrefixStore(f"nccl/{link}", store)
+                nccl = c10d.ProcessGroupNCCL
+                self._nccl[sends] = nccl(prefixed, int(not sends), 2, nccl.Options())
         self._outbox: queue.SimpleQueue[Pending[Delivery] | Delivery] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
@@ -146,8 +132,8 @@ class Ring:
                     return
 
 
-def _gloo(store: dist.Store, rank: int, host: str) -> Any:
-    group: Any = dist.ProcessGroupGloo
+def _gloo(store: c10d.Store, rank: int, host: str) -> Any:
+    group: Any = c10d.ProcessGroupGloo
     options = group._Options()  # the only way to name the address that it binds
     options._devices = [group.create_device(hostname=host)]
     options._timeout, options._threads = JOIN_TIMEOUT, 1

@@ -13,7 +13,7 @@ class Sequence:
         self.request, self.sampling = request, request.sampling
         self.arrived = now
         self.tokens = list(request.prompt)  # and those that were sampled and have come back
-        self.hashes = [root_hash(request.tenant, request.adapter and request.adapter.key)]
+        self.hashes = [root_hash(request.tenant, request.adapter.key if request.adapter else None)]
         self.pending = 0  # tokens being sampled by steps in flight
         self.scheduled = 0  # tokens whose keys and values some step has been told to write
         self.in_flight = 0

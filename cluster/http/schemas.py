@@ -97,7 +97,7 @@ class Options(Body):
         if self.min_tokens > most:
             raise ApiError(400, "invalid_request", f"min_tokens is over {most}.", "min_tokens")
         names = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
-        chosen = (
+        chosen: dict[str, Any] = (
             {"temperature": 1.0}
             | dialect.defaults
             | self.model_dump(include=names, exclude_none=True)

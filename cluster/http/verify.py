@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import numpy as np
 from fastapi import APIRouter, Request
+from numpy.typing import NDArray
 from starlette.responses import JSONResponse, Response
 
 from lorafleet.cluster.generation import check_prompt
@@ -40,7 +41,7 @@ async def verify(request: Request, reference: str) -> Response:
         ]
         ticket = fleet.pipelines.submit(pipeline, pair)
         stack.callback(ticket.close)
-        logits = []
+        logits: list[NDArray[np.float32]] = []
         while len(logits) < len(pair):
             for output in await ticket.outputs():
                 if output.failure:

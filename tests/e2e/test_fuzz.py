@@ -20,10 +20,11 @@ from support.models import tokenizer
 ROUNDS = 250
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ODD = [
-    None, True, False, 0, -1, 3, 1.5, 1e308, float("nan"), 2**31, 2**70, 10**400, "", "x", "all", "(", ".*",
-    "\ud800", "\0", "F16", "I8", "BOOL", "F8_E4M3", [], [[]], [0], [-1], [2**63], [0, 0], [4, 64], [None], ["q_proj"],
-    ["(", "lm_head"], {}, {"": 0}, {"q_proj": 2}, {"(": 1}, {"lm_head": [1]}, {"a": {"b": []}},
-]  # fmt: skip
+    *(None, True, False, 0, -1, 3, 1.5, 1e308, float("nan"), 2**31, 2**70, 10**400),
+    *("", "x", "all", "(", ".*", "\ud800", "\0", "F16", "I8", "BOOL", "F8_E4M3"),
+    *([], [[]], [0], [-1], [2**63], [0, 0], [4, 64], [None], ["q_proj"], ["(", "lm_head"]),
+    *({}, {"": 0}, {"q_proj": 2}, {"(": 1}, {"lm_head": [1]}, {"a": {"b": []}}),
+]
 
 
 def spoil_json(draw, node, extra_keys=()):

@@ -54,7 +54,8 @@ def test_mixed_batch_errs_at_most_twice_as_much_as_peft_in_bfloat16(tmp_path, na
     assert log.count("on cuda:0, with CUDA graphs") == 2
     for form, (ours, peft) in errors.items():
         print(
-            f"{name} {form}: max {ours.max():.4f} / {peft.max():.4f}, mean {ours.mean():.4f} / {peft.mean():.4f}"
+            f"{name} {form}: max {ours.max():.4f} / {peft.max():.4f}, "
+            f"mean {ours.mean():.4f} / {peft.mean():.4f}"
         )
     for form, (ours, peft) in errors.items():
         assert ours.max() <= 2 * peft.max(), form

@@ -1,4 +1,4 @@
-"""A cluster as an operator would open it: keys, roots, an S3 store, several routers and pipelines."""
+"""A cluster as an operator would open it: keys, roots, an S3 store, two routers and pipelines."""
 
 import os
 import shutil

@@ -242,6 +242,7 @@ def test_vocabulary_must_fit(base, adapter):
         ("adapter_config.json", b'{"peft_type": "LORA", "r": "4"}', "r = '4'"),
         ("adapter_config.json", b'{"peft_type": "LORA", "target_modules": "(q"}', "no regex"),
         ("adapter_config.json", b"[]", "JSON object"),
+        ("adapter_config.json", b'{"r": 4, "alpha": 16}', "'alpha' = 16"),
     ],
 )
 def test_broken_file_is_invalid_and_the_cause_is_named(deployment, plain, name, content, word):
