@@ -31,22 +31,26 @@ PROMPT, LONG, SHORT, REPEATS = 256, 128, 16, 3
 
 
 def store_adapter(deployment: Deployment, store: Store, seed: int, rank: int) -> AdapterRef:
-    generator = torch.Generator().manual_seed(seed)
-    sites = [site for site in deployment.sites.values() if site.kind == "linear"]
-    tensors = {
-        f"base_model.model.{site.path}.lora_{factor}.weight": torch.randn(
-            shape, generator=generator
-        )
-        .mul(0.02)
-        .bfloat16()
-        for site in sites
-        for factor, shape in (("A", (rank, site.inputs)), ("B", (site.outputs, rank)))
-    }
+    """On every projection, and on all experts; not on a router."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    sites = [
+        s
+        for s in deployment.sites.values()
+        if s.kind in ("linear", "experts") and "_proj" in s.name
+    ]
+    for site in sites:
+        module, stacked = site.path, rank * (site.experts or 1)
+        if site.experts:
+            module = site.group + ".base_layer" * (site.halves == 2)
+        for factor, shape in (("A", (stacked, site.inputs)), ("B", (site.outputs, stacked))):
+            values = torch.randn(shape, generator=generator).mul(0.02).bfloat16()
+            tensors[f"base_model.model.{module}.lora_{factor}.weight"] = values
     config = {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": 2 * rank,
         "target_modules": "all-linear",
+        "target_parameters": [site.path for site in sites if site.experts],
     }
     with tempfile.TemporaryDirectory() as upload, tempfile.TemporaryDirectory() as packed:
         save_file(tensors, Path(upload, "adapter_model.safetensors"))
@@ -87,6 +91,10 @@ class Bench:
                 unfinished -= output.finish is not None
         return time.perf_counter() - began, list(answers.values())
 
+    def check_effect(self, adapters: list[AdapterRef]) -> None:
+        base, adapted = (self.run(list(each), 8)[1] for each in ([None] * len(adapters), adapters))
+        assert all(map(list.__ne__, base, adapted)), "an adapter has no effect"
+
     def median(self, adapters: list[AdapterRef | None], tokens: int) -> float:
         return statistics.median(self.run(adapters, tokens)[0] for _ in range(REPEATS))
 
@@ -116,10 +124,7 @@ class Bench:
 
 def measure(bench: Bench, adapters: list[AdapterRef], batches: list[int]) -> dict[str, Any]:
     resident = adapters[:-1]
-    base, adapted = (bench.run(list(each), 8)[1] for each in ([None] * len(resident), resident))
-    assert all(own != plain for own, plain in zip(adapted, base, strict=True)), (
-        "an adapter has no effect"
-    )
+    bench.check_effect(resident)
     figures: dict[str, Any] = {}
     for batch in batches:
         loads = {"base": [None], "one_adapter": resident[:1], "many_adapters": resident}

@@ -14,7 +14,7 @@ _CHECK_FLAGS = (
     "lora_target_modules", "max_lora_rank", "lora_strict_loading", "lora_extra_vocab_size",
     "saved_module_slots", "pipeline_parallel_size",
 )  # fmt: skip
-_LISTS = ("lora_target_modules", "lora_modules", "adapter_root")
+_LISTS = ("lora_target_modules", "lora_modules", "adapter_root", "allowed_media_domains")
 
 
 def _add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:

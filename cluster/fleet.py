@@ -10,6 +10,7 @@ from typing import Any
 from lorafleet.cluster.blueprint import Blueprint
 from lorafleet.cluster.dialects import Dialect, Dialects
 from lorafleet.cluster.http.errors import ApiError
+from lorafleet.cluster.images import Images
 from lorafleet.cluster.pipelines import Pipeline, Pipelines
 from lorafleet.registry.errors import brief
 from lorafleet.registry.record import Record, is_name
@@ -34,6 +35,9 @@ class Fleet:
         self.registry = blueprint.registry()
         self.pipelines = Pipelines(stages)
         self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)
+        self.images = (
+            Images(self.deployment, self.settings) if self.deployment.spec.vision else None
+        )
         self.in_use: Counter[str] = Counter()  # adapter keys, leased from the collector
 
     async def close(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from lorafleet.cluster.fleet import Fleet, Target
 from lorafleet.cluster.http.errors import ApiError, failure_error
 from lorafleet.cluster.http.schemas import Options
+from lorafleet.cluster.images import Prompt
 from lorafleet.cluster.spelling import Speller, StopStrings
 from lorafleet.replicas.messages import Output, Request, Scored
 
@@ -89,7 +90,7 @@ class Generation:
         self,
         fleet: Fleet,
         target: Target,
-        prompts: list[list[int]],
+        prompts: list[Prompt],
         options: Options,
         stack: ExitStack,
     ) -> None:
@@ -97,11 +98,19 @@ class Generation:
         self._choices: dict[str, _Choice] = {}
         for prompt in prompts:
             room = check_prompt(
-                prompt, options.wanted_tokens, target.dialect.vocab, pipeline.max_len
+                prompt.tokens, options.wanted_tokens, target.dialect.vocab, pipeline.max_len
             )
             for copy in range(options.n):
                 sampling = options.sampling(target.dialect, room, copy)
-                request = Request(uuid.uuid4().hex, target.tenant, prompt, sampling, target.adapter)
+                request = Request(
+                    uuid.uuid4().hex,
+                    target.tenant,
+                    prompt.tokens,
+                    sampling,
+                    target.adapter,
+                    prompt.images,
+                    prompt.coordinates,
+                )
                 self._choices[request.id] = _Choice(len(self._choices), request, target, options)
         self._ticket = fleet.pipelines.submit(pipeline, [c.request for c in self._choices.values()])
         stack.callback(self._ticket.close)

@@ -19,6 +19,7 @@ from redis import RedisError
 from lorafleet.cluster.blueprint import DEFAULT_TENANT, Blueprint, absolute, describe, wants_gpu
 from lorafleet.cluster.claims import claim_port, claim_run_dir, claim_state
 from lorafleet.cluster.dialects import read_generation
+from lorafleet.cluster.images import Images
 from lorafleet.cluster.logs import configure_logs
 from lorafleet.cluster.private_ray import connect_ray
 from lorafleet.cluster.private_redis import private_redis
@@ -92,6 +93,8 @@ def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
     longest_request(blueprint.deployment, blueprint.engine_options())
     base_tokenizer(blueprint.deployment)
     read_generation(blueprint.deployment)
+    if blueprint.deployment.spec.vision:
+        Images(blueprint.deployment, settings)
     log.info("Reading the weights of %s.", settings.model)
     log.info("Adapters are packed under the fingerprint %s.", blueprint.deployment.fingerprint)
     asyncio.run(_prepare_registry(blueprint))

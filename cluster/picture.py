@@ -9,7 +9,7 @@ from rich.text import Text
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.plan import Module, Plan
-from lorafleet.registry.sites import Site
+from lorafleet.registry.sites import Site, label
 
 _APPLIED, _SKIPPED, _ABSENT, _BORDER = ("█", "green"), ("x", "bold red"), ("·", "dim"), "│"
 
@@ -56,7 +56,8 @@ def _map(plan: Plan, deployment: Deployment) -> list[Text]:
     modules, count = {module.path: module for module in plan.modules}, deployment.spec.layers
     rows: dict[str, list[Site]] = {}
     for site in deployment.sites.values():
-        rows.setdefault(site.name, []).append(site)
+        if not site.tower:
+            rows.setdefault(label(site.path), []).append(site)
     # Few adapters touch a norm, so those rows appear only when one does.
     rows = {
         n: s for n, s in rows.items() if s[0].kind != "norm" or any(x.path in modules for x in s)
@@ -83,6 +84,11 @@ def _map(plan: Plan, deployment: Deployment) -> list[Text]:
         line.append(_details([module for module in cells.values() if module]))
         line.rstrip()
         lines.append(line)
+    if deployment.spec.vision:
+        own = [module for path, module in modules.items() if deployment.sites[path].tower]
+        applied = sum(module.applied for module in own)
+        counts = f"{applied} applied, {len(own) - applied} skipped{_details(own)}".rstrip()
+        lines.append(Text("vision".ljust(width) + counts))
     legend = Text.assemble(
         " " * width, _APPLIED, " applied   ", _SKIPPED, " skipped   ", _ABSENT, " absent"
     )

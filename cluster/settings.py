@@ -78,13 +78,17 @@ class Settings(BaseSettings):
     )
     adapter_root: _Words = _flag([], "Folders, s3:// or hf:// prefixes that a source may name")
 
+    max_images: int = _flag(4, "Images in one request", ge=0)
+    max_image_pixels: int = _flag(1 << 24, "Pixels in one image", ge=1)
+    allowed_media_domains: _Words = _flag([], "Hosts, or host:port, that an image URL may name")
+
     api_key: _Key | None = _flag(None, "The key that callers must send")
     metrics_key: _Key | None = _flag(None, "The key for /metrics")
     allow_anonymous: bool = _flag(False, "Serve without a key off loopback")
     enable_lora: Literal[True] = _flag(True, "Always on")
     enable_auto_tool_choice: bool = _flag(True, "Accepted for vLLM's sake; `tools` is refused")
 
-    @field_validator("lora_target_modules", "adapter_root", mode="before")
+    @field_validator("lora_target_modules", "adapter_root", "allowed_media_domains", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         if isinstance(value, str):

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE
-from lorafleet.kernels.layout import Rows
+from lorafleet.kernels.layout import Rows, latent_group
 
 _PROGRAMS = 256  # about two for each multiprocessor
 _MOST_SPLITS = 16
@@ -27,20 +27,42 @@ def _is_light(head_dim: int, dtype: torch.dtype) -> bool:
     return head_dim * dtype.itemsize <= 256
 
 
-def attend(q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor:
-    out = torch.empty_like(q)
-    (_, heads, head_dim), kv_heads = q.shape, cache.shape[2]
-    group, padded = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
+def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | None = None) -> Tensor:
+    scale = scale or q.shape[2] ** -0.5
+    return _run(
+        q, None, cache[0], cache[1], rows, q.shape[1] // cache.shape[2], window, scale
+    ).flatten(1)
+
+
+def attend_latent(q: Tensor, q_rotated: Tensor, cache: Tensor, rows: Rows, scale: float) -> Tensor:
+    return _run(q, q_rotated, cache, cache, rows, latent_group(q.shape[1]), 0, scale)
+
+
+def _run(
+    q: Tensor,
+    q_rotated: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    rows: Rows,
+    group: int,
+    window: int,
+    scale: float,
+) -> Tensor:
+    out, (_, heads, head_dim) = torch.empty_like(q), q.shape
+    kv_heads, padded = heads // group, max(16, triton.next_power_of_2(head_dim))
+    rotated = 0 if q_rotated is None else q_rotated.shape[2]
     light = _is_light(head_dim, q.dtype)
+    step = 64 if light else 32 if padded * q.itemsize <= 1024 else 16
 
     def launch(work: Tensor, tokens: int, splits: int, partials: Tensor | None) -> None:
         height = max(16, triton.next_power_of_2(tokens * group))
         _attend[(len(work), kv_heads, splits)](
-            out, partials, q, cache[0], cache[1], work,
+            out, partials, q, q_rotated, keys, values, work,
             rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
-            math.log2(math.e) / math.sqrt(head_dim), window,
-            kv_heads, group, head_dim, padded, height, 64 if light else 32, splits,
-            num_warps=8 if height >= 128 else 4, num_stages=3 if light else 2,
+            math.log2(math.e) * scale, window,
+            kv_heads, group, head_dim, padded, height, step, splits,
+            rotated, max(16, triton.next_power_of_2(rotated)),
+            num_warps=8 if height * padded >= 16384 else 4, num_stages=3 if light else 2,
         )  # fmt: skip
 
     if len(rows.prefill_work):
@@ -56,17 +78,18 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor:
             _merge[(items, heads)](
                 out, partials, rows.decode_work, heads, head_dim, padded, splits, num_warps=2
             )
-    return out.flatten(1)
+    return out
 
 
 @triton.jit
 def _attend(
-    out: tl.tensor, partials: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    work: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
+    out: tl.tensor, partials: tl.tensor, q: tl.tensor, q_rotated: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, work: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
     pages_stride: tl.tensor, scale: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr,
-    STEP: tl.constexpr, SPLITS: tl.constexpr,
+    STEP: tl.constexpr, SPLITS: tl.constexpr, R: tl.constexpr, R_PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With R, attention is latent: all heads share a cache row, which ends in R rotated numbers."""
     item, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, count = tl.load(work + 2 * item), tl.load(work + 2 * item + 1)
     if count == 0:
@@ -76,7 +99,13 @@ def _attend(
     m, d = tl.arange(0, HEIGHT), tl.arange(0, PADDED)[None, :]
     token, head = m // GROUP, kv_head * GROUP + m % GROUP
     live = token < count
-    place = ((first + token).to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * D + d
+    query, r = (
+        ((first + token).to(tl.int64) * KV_HEADS * GROUP + head)[:, None],
+        tl.arange(0, R_PADDED)[None, :],
+    )
+    place = query * D + d
+    if R > 0:
+        rotated = tl.load(q_rotated + query * R + r, live[:, None] & (r < R), 0.0)
     queries = tl.load(q + place, live[:, None] & (d < D), 0.0)
 
     oldest = tl.maximum(start - WINDOW + 1, 0) if WINDOW > 0 else 0
@@ -89,17 +118,22 @@ def _attend(
     for at in range(begin, end, STEP):
         n = at + tl.arange(0, STEP)
         page = tl.load(own_pages + n // PAGE, n < end, 0).to(tl.int64)
-        cached = ((page * PAGE + n % PAGE) * KV_HEADS + kv_head)[:, None] * D + d
+        row = (page * PAGE + n % PAGE)[:, None]
+        cached = row * (D + R) if R > 0 else (row * KV_HEADS + kv_head) * D
         # Places past the end are never loaded: a recycled page may hold another request's NaN.
         written = (n < end)[:, None] & (d < D)
-        k = tl.load(keys + cached, written, 0.0)
-        v = tl.load(values + cached, written, 0.0)
+        k = tl.load(keys + cached + d, written, 0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if R > 0:
+            v, tail = k, tl.load(keys + cached + D + r, (n < end)[:, None] & (r < R), 0.0)
+            scores = tl.dot(rotated, tl.trans(tail), scores, input_precision="ieee")
+        else:
+            v = tl.load(values + cached + d, written, 0.0)
         age = (start + token)[:, None] - n[None, :]
         visible = (age >= 0) & (n < end)[None, :]
         if WINDOW > 0:
             visible &= age < WINDOW
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(visible, scores, float("-inf"))
+        scores = tl.where(visible, scores * scale, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         fade, weights = tl.exp2(highest - higher), tl.exp2(scores - higher[:, None])
         weight_sum = weight_sum * fade + tl.sum(weights, 1)

@@ -8,6 +8,7 @@ from lorafleet.kernels import layout
 PAGE = tl.constexpr(layout.PAGE)
 COLUMNS = tl.constexpr(layout.COLUMNS)
 RANK = tl.constexpr(layout.RANK)
+SPLIT = tl.constexpr(layout.SPLIT)
 A = tl.constexpr(layout.A)
 B = tl.constexpr(layout.B)
 GAIN = tl.constexpr(layout.GAIN)

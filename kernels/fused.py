@@ -14,7 +14,7 @@ _HEADS_AT_ONCE = 8
 
 
 @triton.jit
-def _load_sum(x: tl.tensor, delta: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_sum(x: tl.tensor, delta: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tensor:
     total = tl.load(x + place, mask, 0.0).to(tl.float32)
     if delta is not None:
         total += tl.load(delta + place, mask, 0.0).to(tl.float32)
@@ -39,12 +39,18 @@ def _entries(norm: Norm | None, pool: Pool) -> Tensor | None:
 
 
 def add_norm(
-    residual: Tensor, x: Tensor | None, delta: Tensor | None, norm: Norm, rows: Rows, pool: Pool
+    residual: Tensor,
+    x: Tensor | None,
+    delta: Tensor | None,
+    norm: Norm,
+    rows: Rows,
+    pool: Pool,
+    gain: float = 1.0,
 ) -> Tensor:
     out, hidden = residual.new_empty(residual.shape), residual.shape[1]
     padded = triton.next_power_of_2(hidden)
     _add_norm[(len(out),)](
-        out, residual, x, delta, norm.weight, norm.eps,
+        out, residual, x, delta, norm.weight, norm.eps, float(gain),
         pool.values, _entries(norm, pool), pool.table.stride(0), rows.slots, hidden, padded,
         num_warps=8 if padded >= 2048 else 4,
     )  # fmt: skip
@@ -54,15 +60,15 @@ def add_norm(
 @triton.jit
 def _add_norm(
     out: tl.tensor, residual: tl.tensor, x: tl.tensor, delta: tl.tensor, weight: tl.tensor,
-    eps: tl.tensor, values: tl.tensor, table: tl.tensor, stride: tl.tensor, slots: tl.tensor,
-    H: tl.constexpr, PADDED: tl.constexpr,
+    eps: tl.tensor, gain: tl.tensor, values: tl.tensor, table: tl.tensor, stride: tl.tensor,
+    slots: tl.tensor, H: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, n = tl.program_id(0), tl.arange(0, PADDED)
     place = row.to(tl.int64) * H + n
     scale = _load_weight(weight, values, table, tl.load(slots + row) * stride, n, n < H)
     stream = tl.load(residual + place, n < H, 0.0)
     if x is not None:
-        stream = (stream.to(tl.float32) + _load_sum(x, delta, place, n < H)).to(stream.dtype)
+        stream = (stream.to(tl.float32) + gain * load_sum(x, delta, place, n < H)).to(stream.dtype)
         tl.store(residual + place, stream, n < H)
     wide = stream.to(tl.float32)
     tl.store(out + place, wide * tl.rsqrt(tl.sum(wide * wide) / H + eps) * scale, n < H)
@@ -106,7 +112,7 @@ def _rope_store(
     inside = (n < HALF) & (head < HEADS + 2 * KV_HEADS)
     is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
     place = (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + n
-    low, high = _load_sum(qkv, delta, place, inside), _load_sum(qkv, delta, place + HALF, inside)
+    low, high = load_sum(qkv, delta, place, inside), load_sum(qkv, delta, place + HALF, inside)
 
     position = tl.load(positions + row)
     page = tl.load(pages + tl.load(lanes + row) * pages_stride + position // PAGE).to(tl.int64)
@@ -127,8 +133,8 @@ def _rope_store(
             _load_weight(q_weight, values, q_table, entry, n + HALF, n < HALF),
             _load_weight(k_weight, values, k_table, entry, n + HALF, n < HALF),
         )
-    cos = tl.load(rotations + position * 2 * HALF + n, n < HALF, 0.0)
-    sin = tl.load(rotations + position * 2 * HALF + HALF + n, n < HALF, 0.0)
+    cos = tl.load(rotations + row * 2 * HALF + n, n < HALF, 0.0)
+    sin = tl.load(rotations + row * 2 * HALF + HALF + n, n < HALF, 0.0)
     low, high = low * cos - high * sin, high * cos + low * sin
     is_k = (head >= HEADS) & (head < HEADS + KV_HEADS)
     tl.store(keys + cached, low, inside & is_k)
@@ -149,6 +155,6 @@ def _silu_mul(
     out: tl.tensor, gate_up: tl.tensor, delta: tl.tensor, N: tl.constexpr, WIDE: tl.constexpr
 ) -> None:
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
-    gate = _load_sum(gate_up, delta, row * 2 * N + n, n < N)
-    up = _load_sum(gate_up, delta, row * 2 * N + N + n, n < N)
+    gate = load_sum(gate_up, delta, row * 2 * N + n, n < N)
+    up = load_sum(gate_up, delta, row * 2 * N + N + n, n < N)
     tl.store(out + row * N + n, gate * tl.sigmoid(gate) * up, n < N)

@@ -11,10 +11,15 @@ if TYPE_CHECKING:  # the scheduler reads the constants, and does without torch
 PAGE = 16  # tokens in a page of the KV cache
 BASE_SLOT = 0  # always empty: rows of the base model, and padding, point here
 
-# The columns of Pool.table. Each but RANK is an offset, in elements, or ABSENT.
-RANK, A, B, GAIN, SHIFT, WEIGHT, ROWS, INDEX = range(8)
-COLUMNS = 8
+# The columns of Pool.table. From A on, each is an offset, in elements, or ABSENT.
+RANK, SPLIT, A, B, GAIN, SHIFT, WEIGHT, ROWS, INDEX = range(9)
+COLUMNS = 10  # even, so that every entry starts on 16 bytes
 ABSENT = -1
+
+
+def latent_group(heads: int) -> int:
+    """How many heads of latent attention are computed together."""
+    return max(size for size in range(1, 17) if heads % size == 0)
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,8 @@ class Pool:
     """All slots of a stage: one arena under three types, and where each part lies in it.
 
     A is [rank, inputs] and B is [rank, outputs], at their true rank, with the scale folded in.
-    The sites of one fused projection are neighbours in the table.
+    The sites of one fused projection are neighbours in the table. Experts' factors are stacked, and
+    an expert's up has its A SPLIT rows after its gate's.
     """
 
     values: Tensor  # in the serving dtype: A, B, WEIGHT, ROWS
@@ -61,3 +67,22 @@ class Norm:
     weight: Tensor
     eps: float
     site: int | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    chosen: int
+    normalise: bool
+    scale: float
+    groups: int
+    groups_chosen: int
+    # With it scores are sigmoids, it is added for choosing, and a group counts by its best two.
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Routes:
+    experts: Tensor  # [T, chosen]; for padding, the number of experts
+    weights: Tensor  # [T, chosen], float32
+    order: Tensor  # [T * chosen]: the pairs, sorted by expert
+    counts: Tensor  # [experts]

@@ -1,62 +1,42 @@
-"""Chooses between the Triton kernels and their twins."""
+"""The kernels as one object: Triton's, or their twins. Typed by the twins, which both must match."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
 
-from lorafleet.kernels import twins
-from lorafleet.kernels.layout import Norm, Pool, Rows, Tiles
+from lorafleet.kernels import expert_twins, latent_twins, twins
+
+_F = TypeVar("_F", bound=Callable[..., object])
 
 
-class Ops(Protocol):
-    def tiles(self, group: int, head_dim: int, dtype: torch.dtype) -> Tiles: ...
-    def lora_buffers(
-        self, x: Tensor, pool: Pool, widths: Sequence[int]
-    ) -> tuple[Tensor, Tensor]: ...
-    def shrink(self, x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None: ...
-    def expand(
-        self,
-        partials: Tensor,
-        delta: Tensor,
-        rows: Rows,
-        pool: Pool,
-        site: int,
-        widths: Sequence[int],
-    ) -> None: ...
-    def rescale(
-        self, y: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
-    ) -> None: ...
-    def embed(
-        self, weight: Tensor, latest: Tensor, rows: Rows, pool: Pool, site: int
-    ) -> Tensor: ...
-    def add_norm(
-        self,
-        residual: Tensor,
-        x: Tensor | None,
-        delta: Tensor | None,
-        norm: Norm,
-        rows: Rows,
-        pool: Pool,
-    ) -> Tensor: ...
-    def rope_store(
-        self,
-        qkv: Tensor,
-        delta: Tensor | None,
-        norms: tuple[Norm, Norm] | None,
-        rotations: Tensor,
-        cache: Tensor,
-        rows: Rows,
-        pool: Pool,
-    ) -> Tensor: ...
-    def attend(self, q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor: ...
-    def silu_mul(self, gate_up: Tensor, delta: Tensor | None) -> Tensor: ...
+class Ops:
+    def __init__(self, triton: bool) -> None:
+        def pick(twin: _F) -> _F:
+            if not triton:
+                return twin
+            from lorafleet.kernels import triton_ops
+
+            return cast(_F, getattr(triton_ops, twin.__name__))
+
+        self.tiles = pick(twins.tiles)
+        self.lora_buffers = pick(twins.lora_buffers)
+        self.shrink = pick(twins.shrink)
+        self.expand = pick(twins.expand)
+        self.rescale = pick(twins.rescale)
+        self.embed = pick(twins.embed)
+        self.add_norm = pick(twins.add_norm)
+        self.rope_store = pick(twins.rope_store)
+        self.attend = pick(twins.attend)
+        self.silu_mul = pick(twins.silu_mul)
+        self.route = pick(expert_twins.route)
+        self.expert_matmul = pick(expert_twins.expert_matmul)
+        self.expert_lora = pick(expert_twins.expert_lora)
+        self.combine = pick(expert_twins.combine)
+        self.latent_store = pick(latent_twins.latent_store)
+        self.absorbed_lora = pick(latent_twins.absorbed_lora)
+        self.attend_latent = pick(latent_twins.attend_latent)
 
 
 def ops_for(device: torch.device) -> Ops:
-    if device.type != "cuda":
-        return twins
-    from lorafleet.kernels import triton_ops
-
-    return triton_ops
+    return Ops(triton=device.type == "cuda")

@@ -2,14 +2,17 @@
 
 import torch
 
-from lorafleet.kernels.attention import attend, prefill_tile
+from lorafleet.kernels.attention import attend, attend_latent, prefill_tile
+from lorafleet.kernels.experts import combine, expert_lora, expert_matmul, route
 from lorafleet.kernels.fused import add_norm, rope_store, silu_mul
+from lorafleet.kernels.latent import absorbed_lora, latent_store
 from lorafleet.kernels.layout import Tiles
 from lorafleet.kernels.lora import TILE, embed, expand, lora_buffers, rescale, shrink
 
 __all__ = [
-    "add_norm", "attend", "embed", "expand", "lora_buffers",
-    "rescale", "rope_store", "shrink", "silu_mul", "tiles",
+    "absorbed_lora", "add_norm", "attend", "attend_latent", "combine", "embed", "expand",
+    "expert_lora", "expert_matmul", "latent_store", "lora_buffers", "rescale", "rope_store",
+    "route", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
 
 

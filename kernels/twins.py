@@ -25,10 +25,10 @@ def lora_buffers(x: Tensor, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, 
 
 def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None:
     """Σ_split partials[t, i, split, :rank] = x[t] · A[slot(t), site + i]ᵀ"""
-    for span, entries in _runs(rows, pool, site, partials.shape[1]):
+    for span, entries in runs(rows, pool, site, partials.shape[1]):
         for i, entry in enumerate(entries):
             if rank := entry[layout.RANK]:
-                a = _part(pool.values, entry[layout.A], rank, x.shape[1])
+                a = part(pool.values, entry[layout.A], rank, x.shape[1])
                 partials[span, i, 0, :rank] = x[span].float() @ a.float().T
 
 
@@ -36,12 +36,12 @@ def expand(
     partials: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
 ) -> None:
     """delta[t, columns of i] = (Σ_split partials[t, i, split, :rank]) · B[slot(t), site + i]"""
-    for span, entries in _runs(rows, pool, site, len(widths)):
+    for span, entries in runs(rows, pool, site, len(widths)):
         for i, (entry, out) in enumerate(
             zip(entries, delta[span].split(list(widths), 1), strict=True)
         ):
             if rank := entry[layout.RANK]:
-                b = _part(pool.values, entry[layout.B], rank, widths[i])
+                b = part(pool.values, entry[layout.B], rank, widths[i])
                 out.copy_(partials[span, i, :, :rank].sum(1).to(b.dtype).float() @ b.float())
             else:
                 out.zero_()
@@ -52,12 +52,12 @@ def rescale(
 ) -> None:
     """y[t] = GAIN · (y[t] + delta[t]) + SHIFT, with those of slot(t), for each site side by side"""
     total = y.float() + delta
-    for span, entries in _runs(rows, pool, site, len(widths)):
+    for span, entries in runs(rows, pool, site, len(widths)):
         for entry, out in zip(entries, total[span].split(list(widths), 1), strict=True):
             if entry[layout.GAIN] != ABSENT:
-                out *= _part(pool.floats, entry[layout.GAIN], 1, out.shape[1])
+                out *= part(pool.floats, entry[layout.GAIN], 1, out.shape[1])
             if entry[layout.SHIFT] != ABSENT:
-                out += _part(pool.floats, entry[layout.SHIFT], 1, out.shape[1])
+                out += part(pool.floats, entry[layout.SHIFT], 1, out.shape[1])
     y.copy_(total)
 
 
@@ -72,26 +72,32 @@ def embed(weight: Tensor, latest: Tensor, rows: Rows, pool: Pool, site: int) -> 
             offset + indices[:, None] * width + torch.arange(width, device=out.device)
         ].float()
 
-    for span, (entry,) in _runs(rows, pool, site, 1):
+    for span, (entry,) in runs(rows, pool, site, 1):
         if entry[layout.WEIGHT] != ABSENT:
             out[span] = gather(entry[layout.WEIGHT], tokens[span], hidden)
         if entry[layout.ROWS] != ABSENT:
             index = pool.ints[entry[layout.INDEX] + tokens[span]].long()
             out[span][index >= 0] = gather(entry[layout.ROWS], index[index >= 0], hidden)
         if rank := entry[layout.RANK]:
-            b = _part(pool.values, entry[layout.B], rank, hidden)
+            b = part(pool.values, entry[layout.B], rank, hidden)
             out[span] += gather(entry[layout.A], tokens[span], rank) @ b.float()
         if entry[layout.GAIN] != ABSENT:
-            out[span] *= _part(pool.floats, entry[layout.GAIN], 1, hidden)
+            out[span] *= part(pool.floats, entry[layout.GAIN], 1, hidden)
     return out.to(weight.dtype)
 
 
 def add_norm(
-    residual: Tensor, x: Tensor | None, delta: Tensor | None, norm: Norm, rows: Rows, pool: Pool
+    residual: Tensor,
+    x: Tensor | None,
+    delta: Tensor | None,
+    norm: Norm,
+    rows: Rows,
+    pool: Pool,
+    gain: float = 1.0,
 ) -> Tensor:
-    """residual += x + delta; returns rms_norm(residual) · weight"""
+    """residual += gain · (x + delta); returns rms_norm(residual) · weight"""
     if x is not None:
-        residual.copy_(residual + _plus(x, delta))
+        residual.copy_(residual + gain * plus(x, delta))
     return _rms_norm(residual.float()[:, None], norm, rows, pool)[:, 0].to(residual.dtype)
 
 
@@ -106,26 +112,26 @@ def rope_store(
 ) -> Tensor:
     """Returns rope(norm(q)), and writes rope(norm(k)) and v to each token's place in the cache.
 
-    rotations is [positions, 2 (cos, sin), head_dim / 2]; cache is [2, places, kv_heads, head_dim].
+    rotations is [tokens, 2 (cos, sin), head_dim / 2]; cache is [2, places, kv_heads, head_dim].
     """
     kv_heads, head_dim = cache.shape[2:]
-    heads = _plus(qkv, delta).view(len(qkv), -1, head_dim)
+    heads = plus(qkv, delta).view(len(qkv), -1, head_dim)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norms:
         q, k = _rms_norm(q, norms[0], rows, pool), _rms_norm(k, norms[1], rows, pool)
-    cos, sin = rotations[rows.positions][:, :, None].unbind(1)
+    cos, sin = rotations[:, :, None].unbind(1)
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
 
-    places = _places(rows.pages, rows.lanes, rows.positions)
-    cache[0, places], cache[1, places] = rotate(k), v.to(qkv.dtype)
+    own = places(rows.pages, rows.lanes, rows.positions)
+    cache[0, own], cache[1, own] = rotate(k), v.to(qkv.dtype)
     return rotate(q)
 
 
-def attend(q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor:
-    """out[t] = softmax(q[t] · Kᵀ / √d) · V, over the last `window` (0: all) places up to t's"""
+def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | None = None) -> Tensor:
+    """out[t] = softmax(q[t] · Kᵀ · scale) · V, over the last `window` (0: all) places up to t's"""
     out = torch.empty_like(q)
     for first, count in rows.decode_work.tolist() + rows.prefill_work.tolist():
         if not count:
@@ -134,15 +140,14 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor:
         seen = torch.arange(
             max(0, start - window + 1) if window else 0, start + count, device=q.device
         )
-        keys, values = (
-            cache[:, _places(rows.pages, rows.lanes[first], seen)].float().transpose(1, 2)
-        )
+        keys, values = cache[:, places(rows.pages, rows.lanes[first], seen)].float().transpose(1, 2)
         age = rows.positions[span, None] - seen
         out[span] = functional.scaled_dot_product_attention(
             q[None, span].float().transpose(1, 2),
             keys[None],
             values[None],
             (age >= 0) & (age < window) if window else age >= 0,
+            scale=scale,
             enable_gqa=True,
         )[0].transpose(0, 1)
     return out.flatten(1)
@@ -150,11 +155,11 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, window: int) -> Tensor:
 
 def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
     """silu(gate) · up, of gate_up + delta"""
-    gate, up = _plus(gate_up, delta).chunk(2, 1)
+    gate, up = plus(gate_up, delta).chunk(2, 1)
     return (functional.silu(gate) * up).to(gate_up.dtype)
 
 
-def _plus(x: Tensor, delta: Tensor | None) -> Tensor:
+def plus(x: Tensor, delta: Tensor | None) -> Tensor:
     return x.float() if delta is None else x.float() + delta
 
 
@@ -162,21 +167,21 @@ def _rms_norm(x: Tensor, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
     weight = norm.weight.expand(len(x), -1)
     if norm.site is not None:
         weight = weight.clone()
-        for span, (entry,) in _runs(rows, pool, norm.site, 1):
+        for span, (entry,) in runs(rows, pool, norm.site, 1):
             if entry[layout.WEIGHT] != ABSENT:
-                weight[span] = _part(pool.values, entry[layout.WEIGHT], 1, x.shape[-1])
+                weight[span] = part(pool.values, entry[layout.WEIGHT], 1, x.shape[-1])
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight[:, None]
 
 
-def _runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice, list[list[int]]]]:
+def runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice, list[list[int]]]]:
     for first, count, slot in rows.lora_work.tolist():
         if count:
             yield slice(first, first + count), pool.table[slot, site : site + sites].tolist()
 
 
-def _part(arena: Tensor, offset: int, height: int, width: int) -> Tensor:
+def part(arena: Tensor, offset: int, height: int, width: int) -> Tensor:
     return arena[offset : offset + height * width].view(height, width)
 
 
-def _places(pages: Tensor, lanes: Tensor, positions: Tensor) -> Tensor:
+def places(pages: Tensor, lanes: Tensor, positions: Tensor) -> Tensor:
     return pages[lanes, positions // PAGE].long() * PAGE + positions % PAGE

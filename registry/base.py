@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from lorafleet.registry.errors import SetupError, some
 from lorafleet.registry.model import ModelSpec
-from lorafleet.registry.sites import EMBEDDING, HEAD, list_sites
+from lorafleet.registry.names import Piece, split_expert, todays_path
+from lorafleet.registry.sites import HEAD, list_sites
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
@@ -23,12 +24,15 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
 )
+ROUTER_BIAS = "e_score_correction_bias"
 _CPU = torch.device("cpu")
 
 
@@ -88,15 +92,19 @@ class BaseWeights:
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
         for site in list_sites(spec):
-            self.shapes[f"{site.path}.weight"] = site.weight_shape
+            self.shapes[site.weight_name] = site.weight_shape
             if site.bias:
                 self.shapes[f"{site.path}.bias"] = (site.outputs,)
+        self.shapes.update(spec.vision.shapes if spec.vision else ())
+        if (experts := spec.traits.experts) and experts.sigmoid:
+            for i in experts.layers:
+                self.shapes[f"{spec.prefix}.layers.{i}.mlp.gate.{ROUTER_BIAS}"] = (experts.count,)
         if spec.tied:
             del self.shapes[f"{HEAD}.weight"]
 
     def read(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
         if self.spec.tied and name == f"{HEAD}.weight":
-            name = f"{EMBEDDING}.weight"
+            name = f"{self.spec.embedding}.weight"
         return self._read(name, device)
 
     def identity(self) -> str:
@@ -105,47 +113,86 @@ class BaseWeights:
         def of_tensor(name: str) -> bytes:
             return xxhash.xxh3_128_digest(self.read(name).view(torch.uint8).numpy().data)
 
-        self.read(f"{EMBEDDING}.weight")  # fetches and checks the files once, before the threads
+        self.read(
+            f"{self.spec.embedding}.weight"
+        )  # fetches and checks the files once, before the threads
         with ThreadPoolExecutor(8) as threads:
             return xxhash.xxh3_128_hexdigest(b"".join(threads.map(of_tensor, sorted(self.shapes))))
 
     def _read(self, name: str, device: torch.device) -> torch.Tensor:
-        return _read_tensor(self._shard_of[name], name).to(device)
+        pieces = self._stored[name]
+        if None in pieces:
+            return pieces[None].read().to(device)
+        in_order = sorted(piece for piece in pieces if piece)
+        return torch.cat([pieces[piece].read().to(device) for piece in in_order]).view(
+            self.shapes[name]
+        )
 
     @cached_property
-    def _shard_of(self) -> dict[str, Path]:
-        shard_of, shapes = {}, {}
+    def _stored(self) -> dict[str, dict[Piece | None, "_Stored"]]:
+        """Where each weight lies: whole, or expert by expert."""
+        stored: dict[str, dict[Piece | None, _Stored]] = {}
         try:
             for shard in _shards(self.files.folder(WEIGHT_FILES)):
                 with safe_open(shard, "pt", backend="pread") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a mapping)
-                        if not name.endswith("rotary_emb.inv_freq"):  # follows from the config
-                            shard_of[name] = shard
-                            shapes[name] = tuple(file.get_slice(name).get_shape())
+                    for key in file.keys():  # noqa: SIM118 (not a mapping)
+                        if located := self._locate(key):
+                            shape = tuple(file.get_slice(key).get_shape())
+                            stored.setdefault(located[0], {})[located[1]] = _Stored(
+                                shard, key, shape
+                            )
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise SetupError(
                 f"Cannot read the safetensors weights of {self.files.name}: {error}"
             ) from error
-        head, embedding = f"{HEAD}.weight", f"{EMBEDDING}.weight"
-        if self.spec.tied and head in shapes and embedding in shapes:
-            if not torch.equal(*(_read_tensor(shard_of[n], n) for n in (head, embedding))):
+        ends = f"{HEAD}.weight", f"{self.spec.embedding}.weight"
+        if self.spec.tied and stored.keys() >= set(ends):
+            if not torch.equal(*(stored[name][None].read() for name in ends)):
                 raise SetupError(
                     "config.json ties the head to the embedding, but the checkpoint holds two "
                     "different weights. Set tie_word_embeddings to false."
                 )
-            del shapes[head]
+            del stored[ends[0]]
+        shapes = {name: _whole_shape(pieces) for name, pieces in stored.items()}
         if odd := sorted({name for name, _ in shapes.items() ^ self.shapes.items()}):
             raise SetupError(
                 f"The weights of {self.files.name} do not fit its config.json. Missing, "
                 f"unexpected or of another shape: {some(odd)}."
             )
-        return shard_of
+        return stored
+
+    def _locate(self, key: str) -> tuple[str, Piece | None] | None:
+        module, _, leaf = key.rpartition(".")
+        path, piece = split_expert(todays_path(module, self.spec))
+        # Frequencies follow from the config. The layer after DeepSeek-V3's last one only drafts.
+        drafts = self.spec.family == "deepseek_v3" and path.startswith(
+            f"model.layers.{self.spec.layers}."
+        )
+        if key.endswith("rotary_emb.inv_freq") or drafts:
+            return None
+        return path if leaf == "weight" and path in self.shapes else f"{path}.{leaf}", piece
 
 
-def _read_tensor(shard: Path, name: str) -> torch.Tensor:
-    with safe_open(shard, "pt", backend="pread") as file:
-        tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+@dataclass(frozen=True)
+class _Stored:
+    shard: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self) -> torch.Tensor:
+        with safe_open(self.shard, "pt", backend="pread") as file:
+            tensor: torch.Tensor = file.get_tensor(self.key)
+            return tensor
+
+
+def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:
+    """Empty if the pieces do not make a whole."""
+    (shape, *others), places = {piece.shape for piece in pieces.values()}, [p for p in pieces if p]
+    if not places:
+        return shape
+    experts, halves = (max(axis) + 1 for axis in zip(*places, strict=True))
+    complete = not others and len(pieces) == experts * halves
+    return (experts, halves * shape[0], *shape[1:]) if complete else ()
 
 
 class RandomWeights(BaseWeights):
@@ -162,7 +209,7 @@ class RandomWeights(BaseWeights):
         count = math.prod(shape)
         generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
         values = torch.randn(min(count, self._PERIOD), generator=generator) * 0.02
-        if name.endswith("norm.weight"):
+        if len(shape) == 1 and name.endswith(".weight"):  # a norm
             values += 1
         values = values.bfloat16().to(device)
         return values.repeat(math.ceil(count / len(values)))[:count].view(shape)

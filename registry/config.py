@@ -35,12 +35,11 @@ _REFUSED_OPTIONS = {
     "arrow_config": "Arrow routes each token between several adapters",
     "use_bdlora": "BD-LoRA's factors are block-diagonal",
     "enable_lora": "it is the merged-projection form of early PEFT versions",
-    "target_parameters": "it is for fused experts, which this model lacks",
 }
 _CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 # These steer training, or record it. The tensors mean the same whatever they hold.
 _HARMLESS = frozenset(
-    """peft_type task_type auto_mapping peft_version revision inference_mode lora_dropout
+    """peft_type task_type auto_mapping revision inference_mode lora_dropout
     fan_in_fan_out init_lora_weights megatron_config megatron_core loftq_config eva_config
     corda_config astra_config lora_ga_config velora_config monteclora_config use_qalora
     qalora_group_size runtime_config merge_weights unsloth_fixed lora_dtype lorap_lr_ratio
@@ -60,6 +59,7 @@ class AdapterConfig(BaseModel):
     lora_bias: bool = False
     bias: Literal["none", "all", "lora_only"] = "none"
     target_modules: str | list[str] = ["q_proj", "v_proj"]
+    target_parameters: list[str] = []
     exclude_modules: str | list[str] = []
     layers_to_transform: int | list[int] = []
     layers_pattern: str | list[str] = []
@@ -69,6 +69,7 @@ class AdapterConfig(BaseModel):
     trainable_token_indices: _Tokens | dict[str, _Tokens] = []
     ensure_weight_tying: bool = False
     base_model_name_or_path: str = ""
+    peft_version: str = ""
 
     @field_validator("r", mode="before")
     @classmethod
@@ -99,6 +100,8 @@ def parse_config(document: dict[str, Any]) -> AdapterConfig:
     # PEFT reads null as an option's default, but cannot compute with a null rank or alpha.
     given = {k: v for k, v in document.items() if v is not None or k in ("r", "lora_alpha")}
     known = {key: value for key, value in given.items() if key in AdapterConfig.model_fields}
+    if known.get("target_parameters"):  # then no modules are targeted by default
+        known.setdefault("target_modules", [])
     try:
         config = AdapterConfig.model_validate(known)
     except ValidationError as error:
@@ -157,8 +160,11 @@ def canonical(document: dict[str, Any]) -> bytes:
 
     Nested objects keep their order, since the first matching key of a pattern wins.
     """
-    ordered = dict(sorted(document.items()))
-    for key in ("target_modules", "exclude_modules", "modules_to_save"):
+    ordered = {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in sorted(document.items())
+    }
+    for key in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
         if isinstance(ordered.get(key), list):
             ordered[key] = sorted(ordered[key], key=str)
     return json.dumps(ordered).encode()

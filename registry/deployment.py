@@ -39,6 +39,11 @@ class Deployment:
                 f"--pipeline-parallel-size {self.stages} is more than the model's "
                 f"{self.spec.layers} layers."
             )
+        if (vision := self.spec.vision) and vision.deep_layers > self.stage_layers[0].stop:
+            raise SetupError(
+                f"Images are fed into the first {vision.deep_layers} layers, which must all be in "
+                "stage 0. Lower --pipeline-parallel-size."
+            )
         _ = self.served  # an entry that matches nothing stops the start here
 
     @property

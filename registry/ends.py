@@ -10,7 +10,7 @@ from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.placement import Placed, Stored
 from lorafleet.registry.selection import Selection
-from lorafleet.registry.sites import EMBEDDING, HEAD
+from lorafleet.registry.sites import HEAD
 
 _BLOCK = 1 << 22  # elements compared at once
 
@@ -33,7 +33,8 @@ def resolve_ends(
     modules: dict[str, Placed], selection: Selection, deployment: Deployment, vocab: int
 ) -> None:
     embedding, head = ends = [
-        modules.setdefault(path, Placed(deployment.sites[path], path)) for path in (EMBEDDING, HEAD)
+        modules.setdefault(path, Placed(deployment.sites[path], path))
+        for path in (deployment.spec.embedding, HEAD)
     ]
     if selection.ties_saved and "weight" in embedding.tensors:
         head.tensors.setdefault("weight", embedding.tensors["weight"])
@@ -78,7 +79,7 @@ def _resolve_copies(ends: list[Placed], deployment: Deployment) -> None:
                 f"{first.key} and {others[0].key} differ, but are one weight in this base model. "
                 "List both modules in modules_to_save, and save again.",
             )
-        changed = dict.fromkeys((EMBEDDING, HEAD), first)
+        changed = dict.fromkeys((deployment.spec.embedding, HEAD), first)
     for end in ends:
         if end.site.path in changed:
             end.tensors.setdefault("weight", changed[end.site.path])

@@ -4,7 +4,9 @@ At a projection or the head, with W and b the base's own unless `weight` or `row
 
     y = gain * (W x + b + x aᵀ b) + shift
 
-The embedding is the same with x a one-hot row. A norm has only `weight`.
+The embedding is the same with x a one-hot row.
+A norm has `weight`, and in a vision tower `shift`.
+Experts have only `a` and `b`.
 """
 
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ import torch
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.ends import same_but_for_a_cast
 from lorafleet.registry.errors import Refusal
+from lorafleet.registry.experts import stack
 from lorafleet.registry.keys import Role
 from lorafleet.registry.packed import Part
 from lorafleet.registry.placement import Placed
@@ -30,7 +33,11 @@ _NAMES: dict[Role, str] = {
 
 
 def form_names(module: Placed) -> list[str]:
-    return [name for role, name in _NAMES.items() if role in module.tensors]
+    return [
+        name
+        for role, name in _NAMES.items()
+        if role in module.tensors or (module.pieces and role == "a")
+    ]
 
 
 @dataclass
@@ -52,7 +59,9 @@ class _Reducer:
             self._replace_weight()
         if "tokens" in held:
             self._replace_rows()
-        if "a" in held:
+        if module.site.experts:
+            self._add_expert_lora()
+        elif "a" in held:
             self._add_lora()
         if held.keys() & {"bias", "b_bias"} or ("magnitude" in held and module.site.bias):
             self._add_shift()
@@ -77,20 +86,28 @@ class _Reducer:
             parts["index"][ids] = torch.arange(len(rows), dtype=torch.int32)
 
     def _add_lora(self) -> None:
-        a, b = self._float("a"), self._float("b") * self.module.scale
+        a, b = self._float("a").flatten(1), self._float("b").flatten(1) * self.module.scale
         embeds = self.module.site.kind == "embedding"
         kept_a = self._keep("a", "a", a.T if embeds else a)  # gathered by token, so token-major
         kept_b = self._keep("b", "b", b.T)
         self.reduced.effect |= bool((kept_a.any(0 if embeds else 1) & kept_b.any(1)).any())
         if "magnitude" in self.module.tensors:
-            magnitude, norm = self._float("magnitude"), self._merged_norm(a, b)
+            magnitude, norm = self._float("magnitude").flatten(), self._merged_norm(a, b)
             self._keep("gain", "magnitude", magnitude / norm, torch.float32)
             self.reduced.effect |= not _is_rounded(norm, magnitude)
+
+    def _add_expert_lora(self) -> None:
+        a, b = stack(self.module)
+        a, b = self._keep("a", "a", a), self._keep("b", "b", b)
+        halves = a.shape[1] // b.shape[1]
+        reads = a.any(2).unflatten(1, (halves, -1))
+        writes = b.unflatten(2, (halves, -1)).any(3).transpose(1, 2)
+        self.reduced.effect = bool((reads & writes).any())
 
     def _merged_norm(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         weight = self.reduced.parts.get("weight")
         weight = self._base("weight") if weight is None else weight
-        weight = weight.T if self.module.site.kind == "embedding" else weight
+        weight = weight.T if self.module.site.kind == "embedding" else weight.flatten(1)
         rows = max(1, _BLOCK // a.shape[1])
         blocks = zip(weight.split(rows), b.split(rows), strict=True)
         dtype = self.deployment.dtype
@@ -122,7 +139,8 @@ class _Reducer:
     ) -> torch.Tensor:
         served = values.to(self.deployment.dtype)
         if not _is_finite(served):
-            stored = self.module.tensors[role]
+            candidates = [m.tensors[role] for m in self.module.pieces.values() or [self.module]]
+            stored = next((c for c in candidates if not _is_finite(c.read())), candidates[0])
             cause = "holds NaN or infinity: training diverged. Send an earlier checkpoint."
             if _is_finite(stored.read()):
                 cause = (

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lorafleet.registry.model import ModelSpec
+from lorafleet.registry.names import todays_path
+
 Role = Literal[
     "a", "b", "embedding_a", "embedding_b", "b_bias", "magnitude",
     "bias", "weight", "copy", "tokens", "training",
@@ -32,12 +35,6 @@ _ENDINGS: tuple[tuple[str, Role, str | None], ...] = (
 )
 _NAMED_AFTER = ("lora_", "modules_to_save", "trainable_tokens_delta")
 _TRAINING_ONLY = ("lora_velora_", "lora_monteclora_")
-# Where vision-language models of different generations keep their language model.
-_PARENTS = (
-    (["language_model", "model"], ["model"]),
-    (["model", "language_model"], ["model"]),
-    (["language_model", "lm_head"], ["lm_head"]),
-)
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Key:
     canonical: str
 
 
-def parse_key(key: str) -> Key | None:
+def parse_key(key: str, spec: ModelSpec) -> Key | None:
     """None if the key does not end like any tensor of a LoRA. Renames go by whole components."""
     parts = key.split(".")
     while parts[0] in _WRAPPERS and len(parts) > 1:
@@ -62,18 +59,14 @@ def parse_key(key: str) -> Key | None:
     ]
     for i, part in enumerate(parts):
         if part.startswith(_TRAINING_ONLY):
-            return _key(parts[:i], "training", ".".join(parts[i:]))
+            return _key(parts[:i], "training", ".".join(parts[i:]), spec)
     for ending, role, today in _ENDINGS:
         count = ending.count(".") + 1
         if parts[-count:] == ending.split("."):
-            return _key(parts[:-count], role, today or ending)
+            return _key(parts[:-count], role, today or ending, spec)
     return None
 
 
-def _key(saved_as: list[str], role: Role, ending: str) -> Key:
-    path = [part for part in saved_as if part not in _WRAPPERS]
-    for old, new in _PARENTS:
-        if path[:2] == old:
-            path[:2] = new
-            break
-    return Key(".".join(saved_as), ".".join(path), role, ".".join([*_PREFIX, *path, ending]))
+def _key(saved_as: list[str], role: Role, ending: str, spec: ModelSpec) -> Key:
+    path = todays_path(".".join(part for part in saved_as if part not in _WRAPPERS), spec)
+    return Key(".".join(saved_as), path, role, ".".join([*_PREFIX, path, ending]))

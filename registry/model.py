@@ -1,7 +1,6 @@
 """A base model's shape, read from its config.json through a table of families."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,10 @@ from typing import Any
 import torch
 
 from lorafleet.registry.errors import SetupError
+from lorafleet.registry.families import FAMILIES, Traits
+from lorafleet.registry.towers import Vision, read_vision, skeleton
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-@dataclass(frozen=True)
-class Traits:
-    """Where families differ. `windows` has a sliding window, or 0, for each layer."""
-
-    windows: tuple[int, ...]
-    qkv_bias: bool = False
-    o_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,69 +31,32 @@ class ModelSpec:
     intermediate: int
     heads: int
     kv_heads: int
-    head_dim: int
+    head_dim: int  # under latent attention, of the rotated part alone
     vocab: int
     norm_eps: float
     tied: bool
     dtype: str
     traits: Traits
     rope: Rope
+    prefix: str = "model"
+    vision: Vision | None = None
 
-
-def _windows_by_layer_type(config: Any) -> tuple[int, ...]:
-    sizes = {"full_attention": 0, "sliding_attention": config.sliding_window}
-    for kind in config.layer_types:
-        if sizes.get(kind) is None:
-            raise SetupError(
-                f"layer_types holds {kind!r}; lorafleet computes full_attention, and "
-                "sliding_attention where a sliding_window is in use."
-            )
-    return tuple(sizes[kind] for kind in config.layer_types)
-
-
-@dataclass(frozen=True)
-class Family:
-    architectures: tuple[str, ...]
-    traits: Callable[[Any], Traits]
-
-
-FAMILIES = {
-    "llama": Family(
-        ("LlamaForCausalLM",),
-        lambda c: Traits(
-            (0,) * c.num_hidden_layers, c.attention_bias, c.attention_bias, c.mlp_bias
-        ),
-    ),
-    "mistral": Family(
-        ("MistralForCausalLM",),
-        lambda c: Traits((c.sliding_window or 0,) * c.num_hidden_layers),
-    ),
-    # What transformers calls a Mistral whose config has layer_types.
-    "ministral": Family(
-        ("MistralForCausalLM", "MinistralForCausalLM"), lambda c: Traits(_windows_by_layer_type(c))
-    ),
-    "qwen2": Family(
-        ("Qwen2ForCausalLM",), lambda c: Traits(_windows_by_layer_type(c), qkv_bias=True)
-    ),
-    "qwen3": Family(
-        ("Qwen3ForCausalLM",),
-        lambda c: Traits(
-            _windows_by_layer_type(c), c.attention_bias, c.attention_bias, qk_norm=True
-        ),
-    ),
-}
+    @property
+    def embedding(self) -> str:
+        return f"{self.prefix}.embed_tokens"
 
 
 def read_spec(folder: Path) -> ModelSpec:
     """Reads a model's config, refusing whatever the decoder would compute differently."""
-    config = _read_config(folder)
+    whole = _read_config(folder)
+    config, family = whole.get_text_config(), FAMILIES[whole.model_type]
     if config.hidden_act not in ("silu", "swish"):
         raise SetupError(f"hidden_act is {config.hidden_act!r}; lorafleet computes only silu.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise SetupError("The head size must be even, and the heads a multiple of the KV heads.")
     return ModelSpec(
-        family=config.model_type,
+        family=whole.model_type,
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
         intermediate=config.intermediate_size,
@@ -112,11 +65,19 @@ def read_spec(folder: Path) -> ModelSpec:
         head_dim=head_dim,
         vocab=config.vocab_size,
         norm_eps=config.rms_norm_eps,
-        tied=bool(config.tie_word_embeddings),
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
-        traits=FAMILIES[config.model_type].traits(config),
+        tied=_is_tied(whole) if family.towers else bool(config.tie_word_embeddings),
+        dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
+        traits=family.traits(config),
         rope=_read_rope(config, head_dim),
+        prefix=family.prefix,
+        vision=read_vision(whole, family.towers, head_dim // 2) if family.towers else None,
     )
+
+
+def _is_tied(config: Any) -> bool:
+    """The outer and the inner config may disagree, so the built model is asked."""
+    model = skeleton(config)
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
 def _read_config(folder: Path) -> Any:

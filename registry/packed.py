@@ -36,7 +36,13 @@ class PackedSite(msgspec.Struct, array_like=True):
 
     @property
     def rank(self) -> int:
-        return self.parts["b"].shape[0] if "b" in self.parts else 0
+        return self.parts["b"].shape[-2] if "b" in self.parts else 0
+
+    @property
+    def split(self) -> int:
+        """How many rows after the gate's A an expert's up has its own. 0 if they share one."""
+        a = self.parts.get("a")
+        return a.shape[1] - self.rank if a and len(a.shape) == 3 else 0
 
 
 class Manifest(msgspec.Struct):
@@ -50,10 +56,17 @@ def part_dtype(part: Part, dtype: torch.dtype) -> torch.dtype:
     return {"gain": torch.float32, "shift": torch.float32, "index": torch.int32}.get(part, dtype)
 
 
-def part_shapes(site: Site, rank: int, vocab: int, rows: int) -> dict[Part, tuple[int, ...]]:
+def part_shapes(
+    site: Site, rank: int, vocab: int, rows: int, halves: int
+) -> dict[Part, tuple[int, ...]]:
     """Every part that a site can hold, with its shape. Pools are sized and loads checked by it."""
     if site.kind == "norm":
-        return {"weight": (site.outputs,)}
+        return dict.fromkeys(("weight", "shift") if site.bias else ("weight",), (site.outputs,))
+    if site.experts:
+        return {
+            "a": (site.experts, halves * rank, site.inputs),
+            "b": (site.experts, rank, site.outputs),
+        }
     outputs = vocab if site.kind == "head" else site.outputs
     shapes: dict[Part, tuple[int, ...]] = {"b": (rank, outputs), "gain": (outputs,)}
     if site.kind == "embedding":

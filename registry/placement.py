@@ -1,7 +1,7 @@
 """Gives every tensor of a file its site, or refuses the adapter. Only names and shapes are read."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import Code, Refusal, brief, foremost
 from lorafleet.registry.keys import Key, Role, parse_key
+from lorafleet.registry.names import Piece, split_expert
 from lorafleet.registry.selection import Selection
 from lorafleet.registry.sites import Site
 from lorafleet.registry.tensors import TensorFile
@@ -38,10 +39,14 @@ class Placed:
     tensors: dict[Role, Stored] = field(default_factory=dict)
     scale: float = 1.0
     token_ids: list[int] = field(default_factory=list)
+    within: tuple[str, Piece] | None = None  # of one expert's module: its parameter, and where
+    pieces: dict[Piece, "Placed"] = field(default_factory=dict)  # of that parameter, once gathered
 
     @property
     def rank(self) -> int:
-        return self.tensors["a"].shape[0] if "a" in self.tensors else 0
+        if "a" in self.tensors:
+            return self.tensors["a"].shape[0] // (self.site.experts or 1)
+        return max((piece.rank for piece in self.pieces.values()), default=0)
 
 
 class Placement:
@@ -51,7 +56,7 @@ class Placement:
         self.training_only: list[str] = []
         self._tensors, self._selection, self._deployment = tensors, selection, deployment
 
-        keys = {name: parse_key(name) for name in tensors.shapes}
+        keys = {name: parse_key(name, deployment.spec) for name in tensors.shapes}
         self._has_lora = any("lora_" in name for name in keys)
         refusals = _gather(partial(self._place, name, key) for name, key in keys.items())
         if not refusals:  # a refused tensor would also be missed by its module
@@ -71,9 +76,12 @@ class Placement:
             raise refuse(
                 "unsupported", "is a classifier's head. Train as CAUSAL_LM, to generate the label."
             )
-        site = self._deployment.sites.get(key.path) if key else None
+        key = key and self._name_fused(key)
+        site, within = self._site_of(key.path) if key else (None, None)
         if key is None or site is None:
-            example = next(s for s in self._deployment.sites.values() if s.kind == "linear")
+            example = next(
+                s for s in self._deployment.sites.values() if s.kind == "linear" and not s.tower
+            )
             raise refuse(
                 "unknown_module",
                 f"names no module of this {self._deployment.spec.layers}-layer model, whose keys "
@@ -84,10 +92,12 @@ class Placement:
             self.training_only.append(name)
             return
         role = self._role(key, site, refuse)
+        if (within or site.experts) and role not in ("a", "b"):
+            raise refuse("unsupported", "is DoRA's or a bias. Train the experts with plain LoRA.")
         if not self._tensors.is_float(name):
             dtype = self._tensors.dtypes[name]
             raise refuse("unsupported", f"is {dtype}. Save it as float32, bfloat16 or float16.")
-        module = self.modules.setdefault(site.path, Placed(site, key.saved_as))
+        module = self.modules.setdefault(site.path, Placed(site, key.saved_as, within=within))
         stored = Stored(name, shape, partial(self._tensors.read, name))
         first = module.tensors.setdefault(role, stored)  # PEFT writes some weights twice
         if first is not stored and not torch.equal(first.read().float(), stored.read().float()):
@@ -98,17 +108,34 @@ class Placement:
         if name != key.canonical:
             self.renamed[name] = key.canonical
 
+    def _name_fused(self, key: Key) -> Key:
+        """PEFT wraps the experts once for each parameter, so a key tells only how deep it lies."""
+        inner = key.path.endswith(".experts.base_layer")
+        path, saved_as = (name.removesuffix(".base_layer") for name in (key.path, key.saved_as))
+        if not path.endswith(".experts"):
+            return key
+        down = self._selection.adapts_parameter(f"{saved_as}.down_proj")
+        name = "down_proj" if down and not inner else "gate_up_proj"
+        return replace(key, path=f"{path}.{name}", saved_as=f"{saved_as}.{name}")
+
+    def _site_of(self, path: str) -> tuple[Site | None, tuple[str, Piece] | None]:
+        parameter, piece = split_expert(path)
+        site = self._deployment.sites.get(parameter)
+        if site is None or piece is None:
+            return site, None
+        return site.of_one_expert(path) if piece[0] < site.experts else None, (parameter, piece)
+
     def _role(self, key: Key, site: Site, refuse: Callable[[Code, str], Refusal]) -> Role:
         """The tensor's role at this site, if PEFT would load it there under this config."""
         selection, config, role = self._selection, self._selection.config, key.role
         if role in ("weight", "bias") and selection.saves(key.saved_as, site):
-            if site.kind == "linear":
+            if site.kind in ("linear", "experts"):
                 raise refuse(
                     "unsupported",
                     "replaces a whole projection. modules_to_save may hold the head, the "
                     "embedding and norms; train a LoRA on this module.",
                 )
-            if role == "weight":
+            if role == "weight" or site.bias:
                 return role
         if role in ("weight", "copy") and site.is_end:
             return "copy"
@@ -126,10 +153,10 @@ class Placement:
             "copy": (False, "modules_to_save"),
             "magnitude": (adapted and config.use_dora, "use_dora"),
             "b_bias": (adapted and config.lora_bias, "lora_bias"),
-        }.get(role, (adapted, "target_modules, exclude_modules and layers_to_transform"))
+        }.get(role, (adapted, "target_modules, target_parameters and the layer filters"))
         fits = {
-            "a": site.kind in ("linear", "head"),
-            "b": site.kind in ("linear", "head"),
+            "a": site.kind in ("linear", "experts", "head"),
+            "b": site.kind in ("linear", "experts", "head"),
             "b_bias": site.kind in ("linear", "head"),
             "embedding_a": site.kind == "embedding",
             "embedding_b": site.kind == "embedding",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from lorafleet.registry.errors import Code, Refusal, some
+from lorafleet.registry.sites import label
 
 PLAN = "plan.json"
 
@@ -101,8 +102,8 @@ def kinds(paths: Sequence[str]) -> str:
     """Modules for a message, as in `q_proj (layers 0-3, 7), lm_head`."""
     layers: dict[str, list[int]] = {}
     for path in paths:
-        parts = path.split(".")
-        layers.setdefault(parts[-1], []).extend(int(part) for part in parts if part.isdigit())
+        numbers = [int(part) for part in path.split(".") if part.isdigit()]
+        layers.setdefault(label(path), []).extend(numbers[:1])
     return some((f"{name}{_spans(found)}" for name, found in layers.items()), 16)
 
 

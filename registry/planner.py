@@ -15,6 +15,7 @@ from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.documents import read_object
 from lorafleet.registry.ends import is_wide, resolve_ends
 from lorafleet.registry.errors import Refusal, brief, foremost
+from lorafleet.registry.experts import gather_pieces
 from lorafleet.registry.forms import form_names, reduce_module
 from lorafleet.registry.placement import Placed, Placement
 from lorafleet.registry.plan import PLAN, Module, Notice, Plan, Refused, kinds
@@ -71,13 +72,14 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> Text:
     tensors = attempt(open_tensors, upload)
     text: Text = attempt(read_text_files, upload, deployment)
     if config is not None and tensors is not None:
-        selection = attempt(Selection, config, deployment.spec.tied)
+        selection = attempt(Selection, config, deployment.spec)
         placement = selection and attempt(Placement, tensors, selection, deployment)
     if refusals:
         raise foremost(refusals)
 
     modules, plan.renamed = placement.modules, placement.renamed
     plan.vocab = check_shapes(modules, selection, deployment)
+    gather_pieces(modules, deployment)
     resolve_ends(modules, selection, deployment, plan.vocab)
     plan.wide = any(is_wide(m) for path, m in modules.items() if path in deployment.served)
     if plan.wide and not deployment.saved_module_slots:

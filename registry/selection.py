@@ -9,7 +9,8 @@ import regex
 from lorafleet.registry import limits
 from lorafleet.registry.config import AdapterConfig
 from lorafleet.registry.errors import Refusal, brief
-from lorafleet.registry.sites import EMBEDDING, Site
+from lorafleet.registry.model import ModelSpec
+from lorafleet.registry.sites import Site
 
 _T = TypeVar("_T")
 _ENDS = ("embed_tokens", "lm_head")
@@ -18,8 +19,8 @@ _ENDS = ("embed_tokens", "lm_head")
 class Selection:
     """Answers by a module's name as it was saved. Tenants' patterns share one time budget."""
 
-    def __init__(self, config: AdapterConfig, tied_base: bool) -> None:
-        self.config, self._tied_base = config, tied_base
+    def __init__(self, config: AdapterConfig, spec: ModelSpec) -> None:
+        self.config, self._spec = config, spec
         self._compiled: dict[str, regex.Pattern[str]] = {}
         self._seconds_left = limits.PATTERN_SECONDS
         targets = config.target_modules
@@ -28,13 +29,17 @@ class Selection:
         else:
             adapts_an_end = _names_an_end(targets)
         # ensure_weight_tying extends one of the two to both ends, whichever end the config lists.
-        ties = tied_base and config.ensure_weight_tying
+        ties = spec.tied and config.ensure_weight_tying
         self.ties_saved = ties and _names_an_end(config.modules_to_save)
         self.ties_lora = ties and adapts_an_end and not self.ties_saved
 
     def adapts(self, name: str, site: Site) -> bool:
         """Whether PEFT would put a LoRA on this module."""
         targets, excluded = self.config.target_modules, self.config.exclude_modules
+        if site.experts or self.adapts_parameter(f"{name}.weight"):
+            return site.kind != "norm" and self.adapts_parameter(
+                name if site.experts else f"{name}.weight"
+            )
         if site.kind == "norm" or (excluded and self._names(excluded, name)):
             return False
         if site.is_end and (self.ties_lora or self.ties_saved):
@@ -43,9 +48,12 @@ class Selection:
             return False
         if isinstance(targets, str):
             if targets.lower() == "all-linear":
-                return site.kind == "linear"
+                return site.kind == "linear" and not site.patch
             return self._names(targets, name)
         return name in targets or (self._names(targets, name) and self._in_layers(name))
+
+    def adapts_parameter(self, name: str) -> bool:
+        return self._names(self.config.target_parameters, name)
 
     def saves(self, name: str, site: Site) -> bool:
         """Whether modules_to_save names this module, or one that holds it.
@@ -69,8 +77,10 @@ class Selection:
         if isinstance(indices, list):
             indices = {_ENDS[0]: indices}
         own = next((ids for key, ids in indices.items() if name.endswith(key)), [])
-        if site.kind == "head" and self._tied_base and not own:
-            return next((ids for key, ids in indices.items() if EMBEDDING.endswith(key)), [])
+        if site.kind == "head" and self._spec.tied and not own:
+            return next(
+                (ids for key, ids in indices.items() if self._spec.embedding.endswith(key)), []
+            )
         return own
 
     def rank(self, name: str) -> int:
@@ -81,6 +91,8 @@ class Selection:
         return alpha / (math.sqrt(self.rank(name)) if self.config.use_rslora else self.rank(name))
 
     def _look_up(self, pattern: dict[str, _T], name: str, default: _T) -> _T:
+        if self.adapts_parameter(f"{name}.weight"):
+            name = f"{name}.weight"
         for key, value in pattern.items():
             if self._match(rf"(.*\.)?({key})$", name, whole=False):
                 return value

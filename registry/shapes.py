@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import Refusal, foremost
+from lorafleet.registry.experts import orient_fused
 from lorafleet.registry.keys import Role
 from lorafleet.registry.placement import Placed
 from lorafleet.registry.selection import Selection
@@ -47,12 +48,16 @@ def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Ite
     outputs = vocab if site.kind == "head" else site.outputs
     hidden = outputs if site.kind == "embedding" else inputs
     rank = selection.rank(module.saved_as) if "a" in module.tensors else 0
+    if site.experts and rank:
+        orient_fused(module, rank, selection.config.peft_version)
+        rank *= site.experts
+    kernel = (1,) * (len(site.patch) - 1)
     weight = (vocab, hidden) if site.is_end else site.weight_shape
     expected: dict[Role, tuple[int, ...]] = {
-        "a": (rank, inputs),
-        "b": (outputs, rank),
+        "a": (rank, *(site.patch or (inputs,))),
+        "b": (outputs, rank, *kernel),
         "b_bias": (outputs,),
-        "magnitude": (outputs,),
+        "magnitude": (1, outputs, *kernel) if site.patch else (outputs,),
         "bias": (outputs,),
         "weight": weight,
         "copy": weight,

@@ -38,7 +38,13 @@ def _matcher(entry: str) -> Callable[[Site], bool]:
         except re.error as error:
             raise SetupError(f"--lora-target-modules: {entry!r} is no regex: {error}.") from error
         return lambda site: pattern.fullmatch(site.path) is not None
-    return lambda site: _is_suffix(entry, site.path) or _is_suffix(entry, site.group)
+    return lambda site: any(_is_suffix(entry, name) for name in _names(site))
+
+
+def _names(site: Site) -> list[str]:
+    """The experts' gate and up are one site, which either name selects."""
+    halves = ("gate_proj", "up_proj") if site.halves == 2 else ()
+    return [site.path, site.group, *(f"{site.group}.{half}" for half in halves)]
 
 
 def _is_suffix(entry: str, path: str) -> bool:
@@ -56,7 +62,7 @@ def _no_match(entry: str, sites: Sequence[Site]) -> str:
     names = list(dict.fromkeys(p.rpartition(".")[2] for s in sites for p in (s.path, s.group)))
     close = difflib.get_close_matches(entry.rpartition(".")[2], names, cutoff=0.7)
     hint = f" Did you mean {' or '.join(close)}?" if close and close[0] not in entry else ""
-    inner = [site for site in sites if site.kind == "linear"]
+    inner = [site for site in sites if site.kind == "linear" and not site.tower]
     return (
         f"--lora-target-modules: {entry!r} matches no module of this model.{hint} It has "
         f"{some(names, 32)}, in layers 0-{inner[-1].layer}; a whole path is {inner[0].path}."

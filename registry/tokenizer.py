@@ -58,6 +58,8 @@ def _load(folder: Path) -> BaseTokenizer:
     tokenizer.no_padding()
     special = {k: v for k, v in loaded.special_tokens_map.items() if isinstance(v, str)}
     templates = loaded.chat_template or {}
+    if (path := folder / "chat_template.json").exists():  # a processor's, which knows of images
+        templates = json.loads(path.read_bytes())["chat_template"]
     return BaseTokenizer(
         tokenizer, special, {"default": templates} if isinstance(templates, str) else templates
     )

@@ -1,138 +1,96 @@
-"""The decoder, built from the registry's list of sites. A stage is one with some sites left out."""
+"""The one decoder, for every family. A stage is this with some of its sites left out."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from lorafleet.kernels.layout import PAGE, Norm, Rows
+from lorafleet.kernels.layout import PAGE, Rows
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.deployment import Deployment
-from lorafleet.registry.sites import EMBEDDING, FINAL_NORM, HEAD, Site
+from lorafleet.registry.model import ModelSpec
+from lorafleet.replicas import blocks
+from lorafleet.replicas.layers import Pass, Sum, Weights
 from lorafleet.replicas.pool import Mode, SlotPool
 
 
 @dataclass(frozen=True)
-class Projection:
-    """The sites of one group, side by side in one matrix."""
+class Sight:
+    """What a vision-language model needs beside the rows."""
 
-    weight: Tensor
-    bias: Tensor | None
-    widths: tuple[int, ...]
-    site: int | None  # the first one's place in the pool; None if adapters cannot reach any
+    coordinates: Tensor  # [tokens, 4]: time, height, width, and whether it stands for an image
+    features: Tensor  # [tokens, 1 + deep layers, hidden]; read only where it does
+
+
+def cache_shape(spec: ModelSpec, pages: int) -> tuple[int, ...]:
+    if latent := spec.traits.latent:
+        return (pages * PAGE, latent.kv_rank + spec.head_dim)
+    return (2, pages * PAGE, spec.kv_heads, spec.head_dim)
 
 
 class Decoder:
     def __init__(self, deployment: Deployment, pool: SlotPool, ops: Ops, positions: int) -> None:
         self.spec, self.ops, self._pool = deployment.spec, ops, pool.view
         self.device, self.dtype = pool.view.table.device, deployment.dtype
-        self.layers = sorted({site.layer for site in pool.sites if site.kind == "linear"})
-        self.embedding: Tensor | None = None
-        self.head: Tensor | None = None
-        self._projections: dict[str, Projection] = {}
-        self._norms: dict[str, tuple[Norm, Norm]] = {}  # without and with saved weights
+        self.layers = sorted({s.layer for s in pool.sites} & set(range(self.spec.layers)))
+        self.weights = Weights(deployment, pool)
         self._caches: dict[int, Tensor] = {}
         self._side = (
             torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         )
-
-        def read(sites: list[Site], name: str) -> Tensor:
-            parts = [deployment.base.read(f"{s.path}.{name}", self.device) for s in sites]
-            return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(self.dtype)
-
-        for group, members in itertools.groupby(pool.sites, lambda site: site.group):
-            sites = list(members)
-            served = any(site.path in deployment.served for site in sites)
-            place = pool.index[sites[0].path] if served else None
-            if group == EMBEDDING:
-                self.embedding = read(sites, "weight")
-            elif group == HEAD:
-                shared: Tensor | None = self.embedding if self.spec.tied else None
-                self.head = read(sites, "weight") if shared is None else shared
-            elif sites[0].kind == "norm":
-                weight, eps = read(sites, "weight"), self.spec.norm_eps
-                self._norms[group] = Norm(weight, eps), Norm(weight, eps, place)
-            else:
-                bias = read(sites, "bias") if sites[0].bias else None
-                widths = tuple(site.outputs for site in sites)
-                self._projections[group] = Projection(read(sites, "weight"), bias, widths, place)
-
-        rope = self.spec.rope
+        rope, vision = self.spec.rope, self.spec.vision
         angles = torch.outer(torch.arange(positions).float(), torch.tensor(rope.frequencies))
         self._rotations = (torch.stack([angles.cos(), angles.sin()], 1) * rope.scale).to(
             self.device
         )
+        self._axes = torch.tensor(vision.rope_axes if vision else [0], device=self.device)
 
     def allocate_cache(self, pages: int) -> None:
-        shape = (2, pages * PAGE, self.spec.kv_heads, self.spec.head_dim)
         for layer in self.layers:
-            self._caches[layer] = torch.empty(shape, dtype=self.dtype, device=self.device)
-
-    def forward(self, rows: Rows, mode: Mode, latest: Tensor, received: Tensor) -> Tensor:
-        """[tokens, hidden]: the next stage's input, or after the last layer the head's."""
-        ops, pool = self.ops, self._pool
-        residual = (
-            received if self.embedding is None else ops.embed(self.embedding, latest, rows, pool, 0)
-        )
-        x = delta = None
-
-        def norm(path: str) -> Norm:
-            return self._norms[path][mode == Mode.EXTENDED]
-
-        def project(path: str, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-            return self._project(self._projections[path], inputs, rows, mode)
-
-        for i in self.layers:
-            layer, cache = f"model.layers.{i}", self._caches[i]
-            attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-            head_norms = None
-            if self.spec.traits.qk_norm:
-                head_norms = norm(f"{attention}.q_norm"), norm(f"{attention}.k_norm")
-
-            x = ops.add_norm(residual, x, delta, norm(f"{layer}.input_layernorm"), rows, pool)
-            x, delta = project(f"{attention}.qkv_proj", x)
-            q = ops.rope_store(x, delta, head_norms, self._rotations, cache, rows, pool)
-            x = ops.attend(q, cache, rows, self.spec.traits.windows[i])
-            x, delta = project(f"{attention}.o_proj", x)
-
-            x = ops.add_norm(
-                residual, x, delta, norm(f"{layer}.post_attention_layernorm"), rows, pool
+            self._caches[layer] = torch.empty(
+                cache_shape(self.spec, pages), dtype=self.dtype, device=self.device
             )
-            x, delta = project(f"{mlp}.gate_up_proj", x)
-            x, delta = project(f"{mlp}.down_proj", ops.silu_mul(x, delta))
 
-        if self.head is not None:
-            return ops.add_norm(residual, x, delta, norm(FINAL_NORM), rows, pool)
-        assert x is not None
-        return (residual + (x.float() if delta is None else x.float() + delta)).to(self.dtype)
+    def forward(
+        self, rows: Rows, mode: Mode, latest: Tensor, received: Tensor, sight: Sight | None
+    ) -> Tensor:
+        """[tokens, hidden]: the next stage's input, or after the last layer the head's."""
+        spec, traits, gain = self.spec, self.spec.traits, self.spec.traits.scales.residual
+        run = Pass(
+            self.weights, self.ops, self._pool, rows, mode, self._rotate(rows, sight), self._side
+        )
+        attention = blocks.latent_attention if traits.latent else blocks.attention
+        residual = received if self.weights.embedding is None else self._embed(rows, latest, sight)
+        added: Sum | None = None
+        for i in self.layers:
+            layer = f"{spec.prefix}.layers.{i}"
+            x = run.add_norm(f"{layer}.input_layernorm", residual, added, gain)
+            added = attention(
+                run, spec, f"{layer}.self_attn", x, self._caches[i], traits.windows[i]
+            )
+            x = run.add_norm(f"{layer}.post_attention_layernorm", residual, added, gain)
+            if traits.experts and i in traits.experts.layers:
+                added = blocks.mixture(run, traits.experts, f"{layer}.{traits.experts.block}", x)
+            else:
+                added = blocks.gated(run, f"{layer}.mlp", x)
+            if sight and i + 1 < sight.features.shape[1]:
+                residual += torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, i + 1], 0)
 
-    def _project(
-        self, projection: Projection, x: Tensor, rows: Rows, mode: Mode
-    ) -> tuple[Tensor, Tensor | None]:
-        """The base's product, and the delta that the next kernel is to add to it."""
-        ops, pool, site, widths = self.ops, self._pool, projection.site, projection.widths
-        if mode == Mode.BASE or site is None:
-            return functional.linear(x, projection.weight, projection.bias), None
-        partials, delta = ops.lora_buffers(x, pool, widths)  # owned by the main stream
+        if self.weights.head is not None:
+            return run.add_norm(f"{spec.prefix}.norm", residual, added, gain)
+        assert added is not None
+        last = added[0].float() if added[1] is None else added[0].float() + added[1]
+        return (residual + gain * last).to(self.dtype)
 
-        def add_lora() -> None:
-            ops.shrink(x, partials, rows, pool, site)
-            ops.expand(partials, delta, rows, pool, site, widths)
+    def _embed(self, rows: Rows, latest: Tensor, sight: Sight | None) -> Tensor:
+        assert self.weights.embedding is not None
+        x = self.ops.embed(self.weights.embedding, latest, rows, self._pool, 0)
+        if (scale := self.spec.traits.scales.embedding) != 1:
+            x *= scale
+        return torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, 0], x) if sight else x
 
-        # A second stream pays only inside a graph; outside, its events cost more than it hides.
-        if self._side and torch.cuda.is_current_stream_capturing():
-            main = torch.cuda.current_stream()
-            self._side.wait_stream(main)
-            with torch.cuda.stream(self._side):
-                add_lora()
-            y = functional.linear(x, projection.weight, projection.bias)
-            main.wait_stream(self._side)
-        else:
-            add_lora()
-            y = functional.linear(x, projection.weight, projection.bias)
-        if mode == Mode.EXTENDED:
-            ops.rescale(y, delta, rows, pool, site, widths)
-            return y, None
-        return y, delta
+    def _rotate(self, rows: Rows, sight: Sight | None) -> Tensor:
+        if sight is None:
+            return self._rotations.index_select(0, rows.positions)
+        by_frequency = sight.coordinates.index_select(1, self._axes).long()
+        return self._rotations.gather(0, by_frequency[:, None].expand(-1, 2, -1))

@@ -3,15 +3,19 @@
 Its public methods may be called from any thread.
 """
 
+import bisect
 import time
 from collections import deque
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.messages import (
     PIPELINE_DOWN,
+    Image,
     Load,
     Loaded,
     Message,
@@ -25,6 +29,7 @@ from lorafleet.replicas.messages import (
 from lorafleet.replicas.pages import PagePool
 from lorafleet.replicas.ring import Delivery, Ring
 from lorafleet.replicas.scheduler import Limits, Scheduler
+from lorafleet.replicas.sequence import Sequence
 from lorafleet.replicas.slots import SlotTable
 from lorafleet.replicas.stage import Stage
 from lorafleet.replicas.transfers import Pending
@@ -41,6 +46,7 @@ class Engine(Worker):
         self.residency = Residency()  # replaced, never changed
         self._emit = emit
         self._local: deque[Pending[StepResult]] = deque()  # steps in flight, with a single stage
+        self._encoded: WeakKeyDictionary[Sequence, tuple[Image, Tensor]] = WeakKeyDictionary()
         self._stopping = False
         self._changes_seen = 0
 
@@ -105,7 +111,7 @@ class Engine(Worker):
         step = scheduler.schedule() if len(scheduler.in_flight) < depth else None
         self._give_orders()
         if step:
-            result = self.stage.run(step, None)
+            result = self.stage.run(step, None, self._features())
             if isinstance(result, Tensor):
                 assert self.ring is not None
                 self.ring.send_step(step, result)
@@ -116,6 +122,27 @@ class Engine(Worker):
                 self._retire(self._local.popleft().wait())
         elif not step:
             self._receive(self._next(0.1))  # not for long: waiting requests age
+
+    def _features(self) -> Tensor | None:
+        """Of the images in the newest step. One that the step ends inside is kept for the next."""
+        if (tower := self.stage.tower) is None:
+            return None
+        rows = []
+        for sequence, chunk in self.scheduler.in_flight[-1]:
+            for image in sequence.request.images:
+                first, end = (
+                    bisect.bisect_left(image.positions, chunk.start + n)
+                    for n in (0, len(chunk.tokens))
+                )
+                if first < end:
+                    kept = self._encoded.pop(sequence, None)
+                    encoded = (
+                        kept[1] if kept and kept[0] is image else tower.encode(image, chunk.slot)
+                    )
+                    rows.append(encoded[first:end])
+                    if end < len(encoded):
+                        self._encoded[sequence] = image, encoded
+        return torch.cat(rows) if rows else None
 
     def _receive(self, delivery: Delivery | None) -> None:
         message: Message | None = delivery.message if delivery else None

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorafleet.registry.packed import Part
+from lorafleet.registry.sites import HEAD
 from lorafleet.replicas.pool import SlotPool
 
 
 def head_logits(
-    x: Tensor, slots: Sequence[int], weight: Tensor, pool: SlotPool
+    x: Tensor, slots: Sequence[int], weight: Tensor, scale: float, pool: SlotPool
 ) -> tuple[Tensor, Tensor]:
     """Float32 logits, and whether each row is finite. A token that a row lacks gets -inf."""
     logits = functional.linear(x, weight).float()
@@ -20,13 +21,13 @@ def head_logits(
     end = 0
     for slot, run in itertools.groupby(slots):
         rows = slice(end, end := end + len(list(run)))
-        if parts := pool.contents[slot].head:
+        if parts := pool.contents[slot].eager.get(HEAD):
             own = _adapted(x[rows], logits[rows, : len(weight)], parts)
             finite[rows], vocab = own.sum(1).isfinite(), own.shape[1]
             if vocab > logits.shape[1]:
                 logits = functional.pad(logits, (0, vocab - logits.shape[1]), value=-torch.inf)
             logits[rows, :vocab], logits[rows, vocab:] = own, -torch.inf
-    return logits, finite
+    return (logits if scale == 1 else logits * scale), finite
 
 
 def _adapted(x: Tensor, base: Tensor, parts: dict[Part, Tensor]) -> Tensor:

@@ -9,12 +9,14 @@ from lorafleet.kernels.layout import PAGE
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.limits import GIB
-from lorafleet.registry.sites import EMBEDDING, HEAD
+from lorafleet.registry.sites import HEAD
+from lorafleet.replicas.decoder import cache_shape
 from lorafleet.replicas.options import EngineOptions
 from lorafleet.replicas.pool import slot_sizes
 from lorafleet.replicas.results import SCORED_AT_ONCE
 
 _CUDA_OVERHEAD = 1.5 * GIB  # the context, kernels, graphs and cuBLAS's workspaces
+_TOWER_SPACE = 2 * GIB
 _CPU_CACHE = 4 * GIB
 
 
@@ -40,13 +42,20 @@ def count_pages(
     spec, layers, size = deployment.spec, deployment.stage_layers[stage], deployment.dtype.itemsize
     on_gpu = device.type == "cuda"
     sites = {path: site for path, site in deployment.sites.items() if site.layer in layers}
-    if spec.tied and EMBEDDING in sites:
+    if spec.tied and spec.embedding in sites:
         sites.pop(HEAD, None)
     weights = size * sum(math.prod(site.weight_shape) for site in sites.values())
     slots = slot_sizes(deployment, layers, options.max_loras)
 
     # Twice a layer's activations, as graphs keep their own; and the sampler's copies of the logits.
     working = 2.0 * options.step_tokens(on_gpu) * size * (5 * spec.intermediate + 10 * spec.hidden)
+    if experts := spec.traits.experts:
+        pairs = options.step_tokens(on_gpu) * experts.chosen
+        working += 2 * pairs * size * (5 * experts.inner + 2 * spec.hidden)
+    if latent := spec.traits.latent:
+        working += 2 * options.step_tokens(on_gpu) * spec.heads * (8 + 3 * size) * latent.kv_rank
+    if spec.vision and stage == 0 and on_gpu:
+        working += _TOWER_SPACE
     if spec.layers in layers:
         working += 10 * 4 * max(options.max_num_seqs, SCORED_AT_ONCE) * spec.vocab
     if on_gpu:
@@ -59,8 +68,7 @@ def count_pages(
     else:
         budget = psutil.virtual_memory().total * options.device_share
 
-    own_layers = len({site.layer for site in sites.values() if site.kind == "linear"})
-    page = own_layers * 2 * PAGE * spec.kv_heads * spec.head_dim * size
+    page = sum(i in layers for i in range(spec.layers)) * math.prod(cache_shape(spec, 1)) * size
     longest, room = longest_request(deployment, options), budget - weights - sum(slots) - working
     if options.kv_cache_tokens:
         pages = least = math.ceil(options.kv_cache_tokens / PAGE)

@@ -37,12 +37,32 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+Coordinates = tuple[int, int, int, int]  # time, height, width, and whether it stands for an image
+
+
+def text_coordinates(start: int, count: int) -> list[Coordinates]:
+    return [(i, i, i, 0) for i in range(start, start + count)]
+
+
+class Image(Struct, array_like=True):
+    """As the model's image processor left it."""
+
+    digest: bytes
+    positions: list[int]  # of the prompt's tokens that stand for it
+    pixels: bytes  # float32
+    shape: tuple[int, ...]
+    mask: bytes = b""  # which pixels are not padding, where the tower asks
+    grid: tuple[int, ...] = ()  # patches down and across, where positions follow them
+
+
 class Request(Struct, array_like=True):
     id: str
     tenant: str
     prompt: list[int]
     sampling: Sampling
     adapter: AdapterRef | None = None
+    images: list[Image] = []
+    coordinates: list[Coordinates] = []  # of the prompt, if it has images
 
 
 class Scored(Struct, array_like=True):
@@ -99,6 +119,7 @@ class Chunk(Struct, array_like=True):
     score_from: int = 0  # rows from this one on are scored against `targets`
     targets: list[int] = []
     alternatives: int = 0
+    coordinates: list[Coordinates] = []  # if the request has images
 
 
 class Step(Struct, tag=True, array_like=True):

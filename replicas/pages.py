@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from lorafleet.kernels.layout import PAGE
+from lorafleet.replicas.messages import Image
 
 
 def root_hash(tenant: str, adapter_key: str | None) -> bytes:
@@ -13,10 +14,11 @@ def root_hash(tenant: str, adapter_key: str | None) -> bytes:
     return hashlib.sha256(repr((tenant, adapter_key)).encode()).digest()
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> None:
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], images: Sequence[Image]) -> None:
     """`hashes` starts with the root. Each further one names a whole page and all before it."""
     for start in range((len(hashes) - 1) * PAGE, len(tokens) - PAGE + 1, PAGE):
         page = array("i", tokens[start : start + PAGE]).tobytes()
+        page += b"".join(i.digest for i in images if start <= i.positions[0] < start + PAGE)
         hashes.append(hashlib.sha256(hashes[-1] + page).digest())
 
 

@@ -36,7 +36,8 @@ class Mode(enum.IntEnum):
 @dataclass
 class Contents:
     mode: Mode = Mode.BASE
-    head: dict[Part, torch.Tensor] = field(default_factory=dict)
+    # By path, the parts of the sites that run outside the graphs: the head and the vision tower.
+    eager: dict[str, dict[Part, torch.Tensor]] = field(default_factory=dict)
 
 
 def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
@@ -50,7 +51,9 @@ def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
             part_bytes(part, shape, deployment.dtype)
             for site in deployment.served.values()
             if site.layer in layers
-            for part, shape in part_shapes(site, deployment.max_rank, vocab, rows).items()
+            for part, shape in part_shapes(
+                site, deployment.max_rank, vocab, rows, site.halves
+            ).items()
             if not (part == "weight" and site.is_end)
         )
 
@@ -69,7 +72,7 @@ class SlotPool:
         self._starts = [0, 0, *itertools.accumulate(slot_sizes(deployment, layers, slots))]
         self._arena = torch.empty(self._starts[-1] + 256, dtype=torch.uint8, device=device)
         self._empty = torch.full((len(self.sites), layout.COLUMNS), layout.ABSENT)
-        self._empty[:, layout.RANK] = 0
+        self._empty[:, : layout.A] = 0
         self.view = layout.Pool(
             self._arena.view(self._dtype),
             self._arena.view(torch.float32),
@@ -86,14 +89,14 @@ class SlotPool:
         table, contents = self._empty.numpy().copy(), Contents()
         for stored in share.sites:
             site, entry = self.sites[self.index[stored.path]], table[self.index[stored.path]]
-            entry[layout.RANK] = stored.rank
+            entry[layout.RANK], entry[layout.SPLIT] = stored.rank, stored.split
             for part, placed in stored.parts.items():
                 dtype = part_dtype(part, self._dtype)
                 offset = start + stored.offset - share.sites[0].offset + placed.offset
                 entry[_COLUMNS[part]] = offset // dtype.itemsize
-                if site.kind == "head":
+                if site.kind == "head" or site.tower:
                     values = self._arena[offset:].view(dtype)[: math.prod(placed.shape)]
-                    contents.head[part] = values.view(placed.shape)
+                    contents.eager.setdefault(site.path, {})[part] = values.view(placed.shape)
                 elif site.kind != "embedding":  # its kernel reads every part, in any mode
                     needs = Mode.LORA if part in ("a", "b") else Mode.EXTENDED
                     contents.mode = max(contents.mode, needs)

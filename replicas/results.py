@@ -18,9 +18,11 @@ _Fill = Callable[[list[ChunkResult]], None]  # writes into the results, once the
 
 
 class Finisher:
-    def __init__(self, head: Tensor, pool: SlotPool, sampler: Sampler, latest: Tensor) -> None:
+    def __init__(
+        self, head: Tensor, scale: float, pool: SlotPool, sampler: Sampler, latest: Tensor
+    ) -> None:
         self._head, self._pool, self._sampler, self._latest = head, pool, sampler, latest
-        self._device = head.device
+        self._device, self._scale = head.device, scale
 
     def finish(self, step: Step, hidden: Tensor) -> Pending[StepResult]:
         ends = list(itertools.accumulate(len(chunk.tokens) for chunk in step.chunks))
@@ -44,7 +46,9 @@ class Finisher:
         return Pending(self._device, read)
 
     def _score(self, index: int, chunk: Chunk, hidden: Tensor, targets: list[int]) -> _Fill:
-        logits, finite = head_logits(hidden, [chunk.slot] * len(hidden), self._head, self._pool)
+        logits, finite = head_logits(
+            hidden, [chunk.slot] * len(hidden), self._head, self._scale, self._pool
+        )
         tokens = upload(targets, torch.long, self._device)
         scores, all_finite = (
             _scores(logits.log_softmax(1), tokens, chunk.alternatives),
@@ -61,7 +65,9 @@ class Finisher:
         chunks = [step.chunks[i] for i in indices]
         samples = [chunk.sample for chunk in chunks if chunk.sample]
         lanes = [chunk.lane for chunk in chunks]
-        logits, finite = head_logits(hidden, [c.slot for c in chunks], self._head, self._pool)
+        logits, finite = head_logits(
+            hidden, [c.slot for c in chunks], self._head, self._scale, self._pool
+        )
         wanted = [s.sampling.logprobs for s in samples if s.sampling.logprobs is not None]
         raw = logits.log_softmax(1) if wanted else None
         probed = download(logits[0].clone()) if samples[0].sampling.probe else None

@@ -6,10 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from lorafleet.kernels.layout import PAGE
+from lorafleet.kernels.layout import PAGE, latent_group
 from lorafleet.replicas.batch import Batch, Shape
-from lorafleet.replicas.decoder import Decoder
-from lorafleet.replicas.messages import Step
+from lorafleet.replicas.decoder import Decoder, Sight
+from lorafleet.replicas.messages import Step, text_coordinates
 from lorafleet.replicas.options import EngineOptions
 from lorafleet.replicas.pool import Mode, SlotPool
 from lorafleet.replicas.transfers import upload
@@ -24,7 +24,10 @@ class Runner:
     ) -> None:
         self._decoder, self._pool, self._options = decoder, pool, options
         spec, device = decoder.spec, decoder.device
-        self._tiles = decoder.ops.tiles(spec.heads // spec.kv_heads, spec.head_dim, decoder.dtype)
+        group, width = spec.heads // spec.kv_heads, spec.head_dim
+        if spec.traits.latent:
+            group, width = latent_group(spec.heads), spec.traits.latent.kv_rank
+        self._tiles = decoder.ops.tiles(group, width, decoder.dtype)
         lanes, tokens = options.max_num_seqs, options.step_tokens(device.type == "cuda")
         self._sizes = {
             False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
@@ -34,6 +37,10 @@ class Runner:
         self._pages = self.latest.new_zeros((lanes + 1, math.ceil(positions / PAGE)))
         self._buffer = self.latest.new_zeros(Shape(tokens, tokens, tokens, tokens).borders()[-1])
         self._hidden = torch.zeros((tokens, spec.hidden), dtype=decoder.dtype, device=device)
+        self._sight = None
+        if spec.vision:
+            features = self._hidden.new_zeros((tokens, 1 + spec.vision.deep_layers, spec.hidden))
+            self._sight = Sight(self.latest.new_zeros((tokens, 4)), features)
         self._graphs: dict[tuple[Shape, Mode], torch.cuda.CUDAGraph] = {}
         self.replays = 0
 
@@ -58,7 +65,7 @@ class Runner:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
-    def run(self, step: Step, received: Tensor | None) -> Tensor:
+    def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
         """The result is overwritten by the next step."""
         batch = Batch(step, self._tiles)
         shape, count = batch.shape, batch.shape.tokens
@@ -67,6 +74,8 @@ class Runner:
             shape = self._bucket(count, shape.prefill > 0)
         self._send(batch, shape)
         self._map_pages(step)
+        if self._sight:
+            self._show(self._sight, step, features)
         if received is not None:
             self._hidden[:count].copy_(received, non_blocking=True)
         if self._graphs:
@@ -78,7 +87,22 @@ class Runner:
 
     def _forward(self, shape: Shape, mode: Mode) -> None:
         rows, hidden = shape.rows(self._buffer, self._pages), self._hidden[: shape.tokens]
-        hidden.copy_(self._decoder.forward(rows, mode, self.latest, hidden))
+        sight = self._sight and Sight(
+            self._sight.coordinates[: shape.tokens], self._sight.features[: shape.tokens]
+        )
+        hidden.copy_(self._decoder.forward(rows, mode, self.latest, hidden, sight))
+
+    def _show(self, sight: Sight, step: Step, features: Tensor | None) -> None:
+        coordinates = [
+            point
+            for chunk in step.chunks
+            for point in chunk.coordinates or text_coordinates(chunk.start, len(chunk.tokens))
+        ]
+        device = sight.coordinates.device
+        sight.coordinates[: len(coordinates)] = upload(coordinates, torch.int32, device)
+        if features is not None:
+            shown = [row for row, point in enumerate(coordinates) if point[3]]
+            sight.features[upload(shown, torch.long, device)] = features
 
     def _bucket(self, tokens: int, prefill: bool) -> Shape:
         """The next size up, with as many work items as a step of that size can have."""

@@ -136,7 +136,7 @@ class Scheduler:
         )
         # Finite logits vouch for the pages behind them. Before that, no other request sees them.
         if self.limits.reuse_prefixes and len(sequence.tokens) >= (sequence.published + 1) * PAGE:
-            extend_hashes(sequence.hashes, sequence.tokens)
+            extend_hashes(sequence.hashes, sequence.tokens, sequence.request.images)
             for i in range(sequence.published, len(sequence.hashes) - 1):
                 self.pages.publish(sequence.pages[i], sequence.hashes[i + 1])
             sequence.published = len(sequence.hashes) - 1
@@ -193,7 +193,7 @@ class Scheduler:
                 return
             if sequence.request.adapter and not (sequence.slot and sequence.slot.ready):
                 continue
-            extend_hashes(sequence.hashes, sequence.tokens)
+            extend_hashes(sequence.hashes, sequence.tokens, sequence.request.images)
             reused = self.pages.reuse(sequence.hashes[1 : sequence.reusable() // PAGE + 1])
             needed = math.ceil(len(sequence.tokens) / PAGE) - len(reused)
             if needed + len(self.running) > self.pages.free:  # those running each get room to grow

@@ -1,7 +1,7 @@
 """A request's progress through the scheduler."""
 
 from lorafleet.kernels.layout import BASE_SLOT
-from lorafleet.replicas.messages import LATEST, Chunk, Request, Sample
+from lorafleet.replicas.messages import LATEST, Chunk, Request, Sample, text_coordinates
 from lorafleet.replicas.pages import root_hash
 from lorafleet.replicas.slots import Slot
 
@@ -55,6 +55,9 @@ class Sequence:
         chunk = Chunk(self.lane, self.slot.index if self.slot else BASE_SLOT, start, tokens)
         chunk.first_page, chunk.pages = self.pages_sent, self.pages[self.pages_sent :]
         prompt = self.request.prompt
+        if known := self.request.coordinates:  # text after the prompt goes on from its last token
+            shift, beyond = max(known[-1][:3]) + 1 - len(known), max(start, len(known))
+            chunk.coordinates = known[start:end] + text_coordinates(beyond + shift, end - beyond)
         if self.scored < (until := min(end, len(prompt) - 1)):
             chunk.score_from, chunk.targets = (
                 self.scored - start,

@@ -70,7 +70,8 @@ def _check_site(stored: packed.PackedSite, deployment: Deployment, vocab: int) -
         raise BadShare(f"{stored.path} is no site of this stage")
     parts = stored.parts
     rows = parts["rows"].shape[0] if "rows" in parts else 0
-    shapes, end = packed.part_shapes(site, stored.rank, vocab, rows), 0
+    halves = site.halves if stored.split else 1
+    shapes, end = packed.part_shapes(site, stored.rank, vocab, rows, halves), 0
     for part, (offset, shape) in ((name, (p.offset, p.shape)) for name, p in parts.items()):
         if shapes.get(part) != shape or offset != end:
             raise BadShare(f"the part {part} does not fit {stored.path}")

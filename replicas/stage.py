@@ -18,6 +18,7 @@ from lorafleet.replicas.results import Finisher
 from lorafleet.replicas.runner import Runner
 from lorafleet.replicas.sampler import Sampler
 from lorafleet.replicas.shares import HostCache
+from lorafleet.replicas.tower import Tower
 from lorafleet.replicas.transfers import Pending
 
 log = logging.getLogger(__name__)
@@ -41,11 +42,14 @@ class Stage:
         self.loader = Loader(deployment, index, store, self.pool, cache)
         self.decoder = Decoder(deployment, self.pool, ops or ops_for(device), self.positions)
         self.runner = Runner(self.decoder, self.pool, options, self.positions)
+        self.tower = Tower(deployment, self.pool) if deployment.spec.vision and index == 0 else None
         self._finisher = None
-        if (head := self.decoder.head) is not None:
+        if (head := self.decoder.weights.head) is not None:
             vocab = deployment.spec.vocab + deployment.extra_vocab
             sampler = Sampler(options.max_num_seqs, vocab, device)
-            self._finisher = Finisher(head, self.pool, sampler, self.runner.latest)
+            self._finisher = Finisher(
+                head, deployment.spec.traits.scales.logits, self.pool, sampler, self.runner.latest
+            )
 
     def prepare(self, pages: int) -> None:
         """`pages` is what the smallest stage of the pipeline has room for."""
@@ -68,6 +72,9 @@ class Stage:
             ),
         )
 
-    def run(self, step: Step, received: Tensor | None) -> Tensor | Pending[StepResult]:
-        hidden = self.runner.run(step, received)
+    def run(
+        self, step: Step, received: Tensor | None, features: Tensor | None = None
+    ) -> Tensor | Pending[StepResult]:
+        """`features` has a row for each token of the step that stands for an image."""
+        hidden = self.runner.run(step, received, features)
         return self._finisher.finish(step, hidden) if self._finisher else hidden

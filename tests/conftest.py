@@ -25,9 +25,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """The folder of a tiny model, by its name in support.models.MODELS."""
-    from support.models import save_model
+    from support.models import MODELS, save_model
+    from support.vision import save_vision_model
 
-    return functools.cache(lambda name: save_model(name, tmp_path_factory.mktemp(name)))
+    return functools.cache(
+        lambda name: (save_model if name in MODELS else save_vision_model)(
+            name, tmp_path_factory.mktemp(name)
+        )
+    )
 
 
 @pytest.fixture

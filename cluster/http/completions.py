@@ -18,8 +18,10 @@ from lorafleet.cluster.http.bodies import read_json
 from lorafleet.cluster.http.errors import ApiError, as_api_error
 from lorafleet.cluster.http.replies import ChatReply, CompletionReply, Reply
 from lorafleet.cluster.http.schemas import MOST_CHOICES, ChatBody, CompletionBody, Options
+from lorafleet.cluster.images import Prompt
 
 routes = APIRouter()
+_CHOICES_WITH_IMAGES = 4  # each carries its own copy of the pixels
 
 
 @routes.post("/v1/completions")
@@ -37,7 +39,7 @@ async def complete(request: Request) -> Response:
     async def work(stack: ExitStack) -> Response:
         target = await fleet.target(tenant, body.model, stack)
         encode, special = target.dialect.encode, body.add_special_tokens
-        prompts = [await encode(p, special) if isinstance(p, str) else p for p in given]
+        prompts = [Prompt(await encode(p, special) if isinstance(p, str) else p) for p in given]
         return await _answer(fleet, target, prompts, body, CompletionReply, stack)
 
     return Attended(work)
@@ -47,17 +49,30 @@ async def complete(request: Request) -> Response:
 async def chat(request: Request) -> Response:
     fleet, tenant = fleet_of(request), tenant_of(request)
     body = await read_json(request, ChatBody)
+    urls = [url for message in body.messages for url in message.image_urls]
+    if urls and not fleet.images:
+        raise ApiError(400, "invalid_image", "This model takes no images.", "messages")
+    if urls and body.n > _CHOICES_WITH_IMAGES:
+        raise ApiError(
+            400, "too_many_choices", f"With images, n may be at most {_CHOICES_WITH_IMAGES}.", "n"
+        )
 
     async def work(stack: ExitStack) -> Response:
         target = await fleet.target(tenant, body.model, stack)
         variables = {
-            "messages": [message.for_template() for message in body.messages],
+            "messages": [
+                message.for_template(fleet.images is not None) for message in body.messages
+            ],
             "add_generation_prompt": body.add_generation_prompt,
         }
         text = await fleet.dialects.render(
             tenant, target.dialect, variables | body.chat_template_kwargs
         )
-        prompt = await target.dialect.encode(text, body.add_special_tokens)
+        prompt = Prompt(await target.dialect.encode(text, body.add_special_tokens))
+        if urls and fleet.images:
+            prompt = await fleet.images.place(
+                prompt.tokens, urls, fleet.pipeline_for(target).max_len
+            )
         return await _answer(fleet, target, [prompt], body, ChatReply, stack)
 
     return Attended(work)
@@ -66,7 +81,7 @@ async def chat(request: Request) -> Response:
 async def _answer(
     fleet: Fleet,
     target: Target,
-    prompts: list[list[int]],
+    prompts: list[Prompt],
     options: Options,
     kind: type[Reply],
     stack: ExitStack,

@@ -3,7 +3,7 @@
 import secrets
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from lorafleet.cluster.dialects import Dialect
 from lorafleet.cluster.http.errors import ApiError
@@ -140,18 +140,44 @@ class TextPart(Body):
     text: str
 
 
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto"] = "auto"
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class Message(BaseModel):
     """Other fields, such as `name`, go to the chat template as they are."""
 
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: str | list[TextPart] | None = None
+    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = []
 
-    def for_template(self) -> dict[str, Any]:
-        content = self.content or ""
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        return self.model_dump(exclude_none=True) | {"content": text}
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: object) -> object:
+        return (
+            [{"type": "text", "text": content or ""}]
+            if content is None or isinstance(content, str)
+            else content
+        )
+
+    @property
+    def image_urls(self) -> list[str]:
+        return [part.image_url.url for part in self.content if isinstance(part, ImagePart)]
+
+    def for_template(self, as_parts: bool) -> dict[str, Any]:
+        """A vision-language model's template takes a list of parts, and any other a string."""
+        parts = [
+            p.model_dump() if isinstance(p, TextPart) else {"type": "image"} for p in self.content
+        ]
+        content = parts if as_parts else "\n".join(part["text"] for part in parts)
+        return self.model_dump(exclude_none=True) | {"content": content}
 
 
 class ChatBody(Options):

@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 
-from lorafleet.kernels import layout, triton_ops, twins
+from lorafleet.kernels import layout
+from lorafleet.kernels.ops import Ops
 from lorafleet.kernels.layout import PAGE, Norm, Pool
 from lorafleet.replicas.batch import Batch, Shape
 from lorafleet.replicas.messages import LATEST, Chunk, Step
@@ -53,7 +54,7 @@ def make_pool(parts, dtype):
     """parts[slot, site] maps columns to tensors. All the rest of the arena is NaN."""
     arena = torch.full((1 << 23,), 0xFF, dtype=torch.uint8, device=DEVICE)
     table, offset = torch.full((4, 4, layout.COLUMNS), layout.ABSENT), 256
-    table[..., layout.RANK] = 0
+    table[..., : layout.A] = 0
     for (slot, site), columns in parts.items():
         for column, tensor in columns.items():
             arena[offset : offset + tensor.nbytes] = tensor.flatten().view(torch.uint8)
@@ -66,7 +67,8 @@ def make_pool(parts, dtype):
 
 def both(compute, group=1, head_dim=16, dtype=torch.float32):
     return [
-        compute(ops, make_rows(ops.tiles(group, head_dim, dtype))) for ops in (triton_ops, twins)
+        compute(ops, make_rows(ops.tiles(group, head_dim, dtype)))
+        for ops in (Ops(triton=True), Ops(triton=False))
     ]
 
 
@@ -150,7 +152,7 @@ def test_rope_store(dtype, heads, head_dim, normed):
     qkv, delta = random(2, PADDED, (heads + 6) * head_dim, dtype=dtype)
     pool = make_pool({(3, 1): {layout.WEIGHT: random(head_dim, dtype=dtype)}}, dtype)
     norms = tuple(Norm(random(head_dim, dtype=dtype), 1e-6, site) for site in (None, 1))
-    rotations = random(160, 2, head_dim // 2, dtype=torch.float32)
+    rotations = random(PADDED, 2, head_dim // 2, dtype=torch.float32)
 
     def compute(ops, rows):
         cache = torch.zeros(2, 71 * PAGE, 3, head_dim, dtype=dtype, device=DEVICE)
@@ -195,3 +197,92 @@ def test_attend_reads_nothing_of_a_page_that_was_not_written(
 def test_silu_mul(dtype, adapted):
     gate_up, delta = random(2, PADDED, 2 * 1100, dtype=dtype)
     assert_same(*both(lambda ops, rows: ops.silu_mul(gate_up, delta if adapted else None)))
+
+
+@pytest.mark.parametrize(
+    ("count", "chosen", "groups", "biased"),
+    [
+        (6, 2, 1, False),
+        (12, 3, 3, False),
+        (12, 3, 3, True),
+        pytest.param(160, 8, 8, True, marks=pytest.mark.gpu),
+    ],
+)
+def test_route(dtype, count, chosen, groups, biased):
+    logits, delta = random(PADDED, count, dtype=torch.float32), random(PADDED, count, dtype=dtype)
+    bias = random(count, dtype=torch.float32) / 10 if biased else None
+    routing = layout.Routing(chosen, biased, 1.5, groups, min(groups, 2), bias)
+    found, expected = both(lambda ops, rows: ops.route(logits, delta, routing, rows))
+    assert torch.equal(found.experts, expected.experts)
+    assert torch.equal(found.counts, expected.counts)
+    assert torch.equal(found.order[: TOKENS * chosen], expected.order[: TOKENS * chosen])
+    assert_same(found.weights, expected.weights)
+    logits[::2] = torch.nan
+    for routes in both(lambda ops, rows: ops.route(logits, None, routing, rows)):
+        assert routes.counts.sum() == TOKENS * chosen
+        assert routes.weights[:TOKENS:2].isnan().all()
+
+
+@pytest.mark.parametrize(("count", "inputs", "outputs"), [(3, 72, 80), (10, 144, 48)])
+def test_experts_read_only_each_adapters_true_rank(dtype, count, inputs, outputs):
+    parts = {
+        (slot, 1): {
+            layout.A: random(count, rank * halves, inputs, dtype=dtype) / inputs**0.5,
+            layout.B: random(count, rank, outputs, dtype=dtype) / rank**0.5,
+        }
+        for slot, rank, halves in ((1, 4, 2), (3, 20, 1))
+    }
+    pool = make_pool(parts, dtype)
+    pool.table[1, 1, layout.RANK], pool.table[1, 1, layout.SPLIT], pool.table[3, 1, layout.RANK] = (
+        4,
+        4,
+        20,
+    )
+    x, shared = random(PADDED, inputs, dtype=dtype), random(PADDED, outputs, dtype=dtype)
+    weight = random(count, outputs, inputs, dtype=dtype) / inputs**0.5
+    logits, routing = (
+        random(PADDED, count, dtype=torch.float32),
+        layout.Routing(2, True, 1.0, 1, 1, None),
+    )
+
+    def compute(ops, rows):
+        routes = ops.route(logits, None, routing, rows)
+        y = ops.expert_matmul(x, weight, routes)
+        ops.expert_lora(x, delta := torch.full_like(y, torch.nan), routes, rows, pool, 1)
+        return ops.combine(y, delta, routes, shared, None)
+
+    assert_same(*both(compute))
+
+
+@pytest.mark.parametrize(
+    ("heads", "rank", "interleaved"),
+    [(3, 48, True), (2, 32, False), pytest.param(32, 512, True, marks=pytest.mark.gpu)],
+)
+def test_latent_attention(dtype, heads, rank, interleaved):
+    plain, value, rotated = 16, 20, 8
+    factors = {
+        layout.A: random(18, rank, dtype=dtype) / rank**0.5,
+        layout.B: random(18, heads * (plain + value), dtype=dtype) / 4,
+    }
+    pool, rotations = (
+        make_pool({(1, 2): factors}, dtype),
+        random(PADDED, 2, rotated // 2, dtype=torch.float32) / 2,
+    )
+    q, kv = (
+        random(PADDED, heads, plain + rotated, dtype=dtype),
+        random(PADDED, rank + rotated, dtype=dtype),
+    )
+    start, earlier = (
+        random(PADDED, heads, rank, dtype=dtype),
+        random(71 * PAGE, rank + rotated, dtype=dtype),
+    )
+
+    def compute(ops, rows):
+        cache, absorbed, out = earlier.clone(), start.clone(), q.new_zeros(PADDED, heads, value)
+        q_rotated = ops.latent_store(q, kv, kv[:, :rank] * 1, rotations, cache, rows, interleaved)
+        ops.absorbed_lora(q[..., :plain].contiguous(), absorbed, rows, pool, 2, plain + value, True)
+        mixed = ops.attend_latent(absorbed, q_rotated, cache, rows, rank**-0.5)
+        ops.absorbed_lora(mixed, out, rows, pool, 2, plain + value, False)
+        return torch.cat([q_rotated, absorbed, mixed, out], 2)
+
+    assert_same(*both(compute, layout.latent_group(heads), rank, dtype))

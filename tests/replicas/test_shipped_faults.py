@@ -180,9 +180,7 @@ def test_batch_launches_only_the_kernels_that_its_adapters_need(base, adapter, m
     calls = []
     for name in ("shrink", "rescale"):
         kernel = getattr(twins, name)
-        monkeypatch.setattr(
-            twins, name, lambda *a, name=name, kernel=kernel: (calls.append(name), kernel(*a))
-        )
+        monkeypatch.setattr(twins, name, lambda *a, n=name, k=kernel: (calls.append(n), k(*a)))
     with Pipeline(deploy(base, targets=("qkv_proj",))) as pipeline:
         dora, plain = pipeline.add(adapter(base, use_dora=True)), pipeline.add(adapter(base))
         for ref, expected in ((dora, ["shrink", "rescale"]), (plain, ["shrink"]), (None, [])):

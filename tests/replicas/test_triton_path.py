@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorafleet.kernels import triton_ops
+from lorafleet.kernels.ops import Ops
 from support import oracle
 from support.forms import FORMS
 from support.models import MODELS, VOCAB, deploy, prompt, save_model
@@ -19,7 +19,7 @@ def test_interpreted_kernels_serve_a_mixed_batch(tmp_path, adapter):
         adapter(base, **options),
         adapter(base, use_dora=True, modules_to_save=["norm"]),
     ]
-    with Pipeline(deploy(base), ops=triton_ops) as pipeline:
+    with Pipeline(deploy(base), ops=Ops(triton=True)) as pipeline:
         refs = [folder and pipeline.add(folder) for folder in folders]
         asked = [pipeline.submit(prompt(18), ref, max_tokens=2) for ref in refs]
         for folder, answer in zip(folders, map(pipeline.answer, asked), strict=True):

@@ -23,7 +23,7 @@ MIXED = [
         "rank_pattern": {"o_proj": 33},
         "alpha_pattern": {"v_proj": 20},
     },
-    {"r": 32, "target_modules": ["o_proj"], "layers_to_transform": 2},
+    {"r": 32, "target_modules": ["o_proj"], "layers_to_transform": 2, "lora_alpha": 128},
 ]
 
 

@@ -16,6 +16,18 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": 2,
+}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 2}
 _SHORT = {"original_max_position_embeddings": 128, "rope_theta": 10000.0}
 MODELS = {
@@ -44,6 +56,49 @@ MODELS = {
         {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **_SHORT}},
     ),
 }
+_LATENT = {
+    "q_lora_rank": 24,
+    "kv_lora_rank": 48,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 20,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "n_shared_experts": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "mscale": 0.7,
+        "mscale_all_dim": 0.9,
+        **_SHORT,
+    },
+}
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 2.0,
+}
+EXPERT_MODELS = {
+    "qwen3-moe": ("qwen3_moe", {**_QWEN_EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 20}),
+    # Its gate_up_proj is square, as in the real model.
+    "granite": (
+        "granitemoe",
+        {**_GRANITE, "num_local_experts": 6, "intermediate_size": 32, "tie_word_embeddings": True},
+    ),
+    "deepseek-v2-lite": ("deepseek_v2", _LATENT | {"q_lora_rank": None, "topk_method": "greedy"}),
+    "deepseek-v2": ("deepseek_v2", _LATENT | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", _LATENT | {"attention_bias": True}),
+}
+MODELS |= EXPERT_MODELS
 
 
 @functools.cache
@@ -74,29 +129,28 @@ def tokenizer():
     )
 
 
+def randomise(model):
+    for key, weight in model.named_parameters():  # no bias is zero and no norm is one
+        spread = (
+            (weight.shape[-1] if weight.ndim < 4 else weight[0].numel()) ** -0.5
+            if weight.ndim > 1
+            else 0.1
+        )
+        values = torch.randn_like(weight) * spread + (weight.ndim == 1 and key.endswith("weight"))
+        weight.data.copy_(values.bfloat16())  # so that every serving dtype has the same base
+    for key, bias in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):
+            bias.normal_(0, 0.1)
+    return model
+
+
 def save_model(name, folder, seed=0, **changes):
     family, options = MODELS[name]
-    sizes = {
-        "vocab_size": VOCAB,
-        "hidden_size": 64,
-        "intermediate_size": 112,
-        "num_hidden_layers": LAYERS,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "tie_word_embeddings": False,
-        "bos_token_id": None,
-        "eos_token_id": 2,
-    }
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes | options | changes)
+        AutoConfig.for_model(family, **SIZES | options | changes)
     )
-    for key, weight in model.named_parameters():  # no bias is zero and no norm is one
-        spread = weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.1
-        values = torch.randn_like(weight) * spread + ("norm" in key)
-        weight.data.copy_(values.bfloat16())  # so that every serving dtype has the same base
-    model.save_pretrained(folder)
+    randomise(model).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -7,14 +7,17 @@ import warnings
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOLERANCE = 2e-3
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def load_base(folder, dtype=torch.float32, vocab=None):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
+        folder, dtype=dtype
+    )
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
     return model.eval()
@@ -58,32 +61,41 @@ def load_oracle(base, adapter=None, dtype=torch.float32, vocab=None):
 
 
 @torch.no_grad()
-def logprobs(model, tokens):
+def logprobs(model, tokens, **pictures):
     """[len(tokens), vocabulary]: row i is the distribution of the token after token i."""
     ids = torch.tensor([tokens], device=next(model.parameters()).device)
-    return model(input_ids=ids).logits[0].float().log_softmax(-1).cpu()
+    pictures = {name: value.to(ids.device) for name, value in pictures.items()}
+    if "image_grid_thw" in pictures:
+        pictures["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+    elif hasattr(model.config, "vision_config"):  # Qwen remembers the last picture's positions
+        pictures["position_ids"] = torch.arange(len(tokens), device=ids.device)[None]
+    return model(input_ids=ids, **pictures).logits[0].float().log_softmax(-1).cpu()
 
 
-def scores(model, tokens):
+def scores(model, tokens, **pictures):
     """The log-probability of each token but the first."""
-    return logprobs(model, tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    return logprobs(model, tokens, **pictures)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[
+        :, 0
+    ]
 
 
-def assert_equals_oracle(model, prompt, generated, found):
+def assert_equals_oracle(model, prompt, generated, found, **pictures):
     """`found` has the log-probabilities of prompt[1:] and of the greedy tokens after it."""
     tokens = prompt + generated
-    expected = logprobs(model, tokens)[:-1]
+    expected = logprobs(model, tokens, **pictures)[:-1]
     own = expected.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
     assert len(found) == len(own)
     error = (torch.tensor(found) - own).abs().max().item()
     assert error <= TOLERANCE
+    if pictures:  # that token was barred
+        expected[:, model.config.image_token_id] = -torch.inf
     assert generated == expected[len(prompt) - 1 :].argmax(1).tolist()
     return error
 
 
-def assert_has_effect(model, base_model, tokens):
+def assert_has_effect(model, base_model, tokens, **pictures):
     """Without this, equality with the oracle would prove nothing."""
-    own, base = logprobs(model, tokens), logprobs(base_model, tokens)
+    own, base = (logprobs(each, tokens, **pictures) for each in (model, base_model))
     width = min(own.shape[1], base.shape[1])
     chosen = torch.tensor(tokens[1:])[:, None]
     assert (own[:-1, :width] - base[:-1, :width]).gather(1, chosen).abs().max() > 5 * TOLERANCE

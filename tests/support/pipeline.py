@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import torch
 import torch.distributed as dist
 
@@ -77,11 +78,17 @@ class Pipeline:
         counts = tuple(plan.summary().count(layers) for layers in self.deployment.stage_layers)
         return AdapterRef(key, counts, plan.wide)
 
-    def submit(self, prompt, adapter=None, tenant="default", **sampling):
+    def submit(self, prompt, adapter=None, tenant="default", shown=None, **sampling):
         request_id = str(next(self._ids))
         self._queues[request_id] = queue.SimpleQueue()
         sampling = Sampling(**{"max_tokens": 6, "logprobs": 0, "prompt_logprobs": 0} | sampling)
-        self.engine.submit(Request(request_id, tenant, prompt, sampling, adapter))
+        images = ()
+        if shown:  # the oracle cannot take an image token that stands for no image
+            sampling = msgspec.structs.replace(
+                sampling, logit_bias={shown.tokens[shown.images[0].positions[0]]: -100}
+            )
+            images = shown.images, shown.coordinates
+        self.engine.submit(Request(request_id, tenant, prompt, sampling, adapter, *images))
         return request_id
 
     def next_output(self, request_id):

@@ -1,0 +1,84 @@
+"""The twins of the experts' kernels. Pair p is token p // chosen with its expert number p % chosen."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from lorafleet.kernels import layout
+from lorafleet.kernels.layout import Pool, Routes, Routing, Rows
+from lorafleet.kernels.twins import part, plus
+
+
+def route(logits: Tensor, delta: Tensor | None, routing: Routing, rows: Rows) -> Routes:
+    """Each token's best experts within its best groups, and the pairs sorted by expert"""
+    x, count = plus(logits, delta), logits.shape[1]
+    scores = x.softmax(1) if routing.bias is None else x.sigmoid()
+    merit = (scores if routing.bias is None else scores + routing.bias).nan_to_num(-1e30)
+    if routing.groups > 1:
+        grouped = merit.unflatten(1, (routing.groups, -1))
+        standing = grouped.topk(1 if routing.bias is None else 2).values.sum(2)
+        losers = standing.topk(routing.groups - routing.groups_chosen, largest=False).indices
+        merit = grouped.scatter(
+            1, losers[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf
+        ).flatten(1)
+    experts = merit.topk(routing.chosen).indices
+    weights = scores.gather(1, experts)
+    if routing.normalise:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    experts[rows.lanes == len(rows.pages) - 1] = count  # padding goes to no expert
+    order, counts = (
+        experts.flatten().argsort(stable=True),
+        experts.flatten().bincount(minlength=count),
+    )
+    return Routes(experts.int(), weights * routing.scale, order.int(), counts[:count].int())
+
+
+def expert_matmul(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
+    """out[p] = x[p] · weight[expert(p)]ᵀ, where x has a row for each token or for each pair"""
+    out = x.new_empty((len(routes.order), weight.shape[1]))
+    for expert, pairs in _by_expert(routes):
+        out[pairs] = x[pairs // (len(out) // len(x))] @ weight[expert].T
+    return out
+
+
+def expert_lora(
+    x: Tensor, delta: Tensor, routes: Routes, rows: Rows, pool: Pool, site: int
+) -> None:
+    """delta[p, half h] = x[p] · A[slot, expert, h · SPLIT : h · SPLIT + rank]ᵀ · B[slot, expert, half h]"""
+    inputs, outputs = x.shape[1], delta.shape[1]
+    delta.zero_()
+    for expert, pairs in _by_expert(routes):
+        slots = rows.slots[pairs // routes.experts.shape[1]]
+        for slot in slots.unique().tolist():
+            entry, own = pool.table[slot, site].tolist(), pairs[slots == slot]
+            if rank := entry[layout.RANK]:
+                split = entry[layout.SPLIT]
+                a = part(
+                    pool.values,
+                    entry[layout.A] + expert * (rank + split) * inputs,
+                    rank + split,
+                    inputs,
+                )
+                b = part(pool.values, entry[layout.B] + expert * rank * outputs, rank, outputs)
+                low = x[own // (len(delta) // len(x))] @ a.T
+                halves = b.chunk(2, 1)
+                delta[own] = torch.cat([low[:, :rank] @ halves[0], low[:, split:] @ halves[1]], 1)
+
+
+def combine(
+    y: Tensor,
+    delta: Tensor | None,
+    routes: Routes,
+    shared: Tensor | None,
+    shared_delta: Tensor | None,
+) -> Tensor:
+    """out[t] = Σ weight(p) · (y[p] + delta[p]) over its pairs, + shared[t] + shared_delta[t]"""
+    total = (plus(y, delta).unflatten(0, routes.weights.shape) * routes.weights[..., None]).sum(1)
+    return (total if shared is None else total + plus(shared, shared_delta)).to(y.dtype)
+
+
+def _by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:
+    counts = routes.counts.tolist()
+    runs = routes.order[: sum(counts)].long().split(counts)
+    return ((expert, pairs) for expert, pairs in enumerate(runs) if len(pairs))

@@ -1,0 +1,200 @@
+"""The families of models that are served, each as a reading of its transformers config."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lorafleet.registry.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: tuple[int, ...]
+    count: int
+    chosen: int  # for each token
+    inner: int
+    normalise: bool  # whether the chosen weights are made to sum to 1
+    block: str = "mlp"
+    router: str = "gate"
+    shared_inner: int = 0
+    scale: float = 1.0
+    groups: int = 1
+    groups_chosen: int = 1
+    # Scores are sigmoids, a stored bias steers the choice, and a group counts by its best two.
+    sigmoid: bool = False
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Attention whose keys and values are expanded from one compressed vector."""
+
+    q_rank: int  # 0 if queries are not compressed
+    kv_rank: int
+    plain_dim: int  # of a key, without its rotated part
+    value_dim: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Scales:
+    embedding: float = 1.0
+    residual: float = 1.0
+    attention: float | None = None  # by default 1 / sqrt(head_dim)
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Where families differ. `windows` has a sliding window, or 0, for each layer."""
+
+    windows: tuple[int, ...]
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    experts: Experts | None = None
+    latent: Latent | None = None
+    scales: Scales = Scales()
+
+
+@dataclass(frozen=True)
+class Family:
+    architectures: tuple[str, ...]
+    traits: Callable[[Any], Traits]  # of the language model's config
+    prefix: str = "model"  # the language model's path
+    towers: tuple[str, ...] = ()  # the modules that turn an image into embeddings
+
+
+def _same_window(c: Any) -> tuple[int, ...]:
+    return (getattr(c, "sliding_window", None) or 0,) * int(c.num_hidden_layers)
+
+
+def _windows_by_layer_type(c: Any) -> tuple[int, ...]:
+    sizes = {"full_attention": 0, "sliding_attention": c.sliding_window}
+    for kind in c.layer_types:
+        if sizes.get(kind) is None:
+            raise SetupError(
+                f"layer_types holds {kind!r}; lorafleet computes full_attention, and "
+                "sliding_attention where a sliding_window is in use."
+            )
+    return tuple(sizes[kind] for kind in c.layer_types)
+
+
+def _full(c: Any, **more: Any) -> Traits:
+    return Traits((0,) * c.num_hidden_layers, c.attention_bias, c.attention_bias, **more)
+
+
+def _llama(c: Any) -> Traits:
+    return _full(c, mlp_bias=c.mlp_bias)
+
+
+def _qwen2(c: Any) -> Traits:
+    return Traits(_windows_by_layer_type(c), qkv_bias=True)
+
+
+def _qwen3(c: Any) -> Traits:
+    return replace(_full(c, qk_norm=True), windows=_windows_by_layer_type(c))
+
+
+def _qwen3_moe(c: Any) -> Traits:
+    step = c.decoder_sparse_step
+    layers = tuple(
+        i for i in range(step - 1, c.num_hidden_layers, step) if i not in c.mlp_only_layers
+    )
+    experts = Experts(
+        layers, c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob
+    )
+    return replace(_full(c, qk_norm=True, experts=experts), windows=_same_window(c))
+
+
+def _in_every_layer(c: Any, **names: Any) -> Experts:
+    layers = tuple(range(c.num_hidden_layers))
+    return Experts(
+        layers, c.num_local_experts, c.num_experts_per_tok, c.intermediate_size, True, **names
+    )
+
+
+def _granite_moe(c: Any) -> Traits:
+    scales = Scales(
+        c.embedding_multiplier, c.residual_multiplier, c.attention_multiplier, 1 / c.logits_scaling
+    )
+    return _full(
+        c, experts=_in_every_layer(c, block="block_sparse_moe", router="router"), scales=scales
+    )
+
+
+def _deepseek(c: Any) -> Traits:
+    from transformers import AutoModel
+
+    v3 = c.model_type == "deepseek_v3"
+    if not v3 and (c.topk_method not in ("greedy", "group_limited_greedy") or c.norm_topk_prob):
+        raise SetupError(
+            "For DeepSeek-V2, routing must be greedy or group_limited_greedy, without norm_topk_prob."
+        )
+    if c.num_key_value_heads != c.num_attention_heads:
+        raise SetupError("Latent attention needs as many KV heads as heads.")
+    grouped = v3 or c.topk_method != "greedy"
+    experts = Experts(
+        tuple(range(c.first_k_dense_replace, c.num_hidden_layers)),
+        c.n_routed_experts,
+        c.num_experts_per_tok,
+        c.moe_intermediate_size,
+        normalise=v3 and c.norm_topk_prob,
+        shared_inner=c.moe_intermediate_size * c.n_shared_experts,
+        scale=c.routed_scaling_factor,
+        groups=c.n_group if grouped else 1,
+        groups_chosen=c.topk_group if grouped else 1,
+        sigmoid=v3,
+    )
+    latent = Latent(
+        c.q_lora_rank or 0,
+        c.kv_lora_rank,
+        c.qk_nope_head_dim,
+        c.v_head_dim,
+        not v3 or c.rope_interleave,
+    )
+    one_layer = copy.copy(c)
+    one_layer.num_hidden_layers = 1
+    with torch.device("meta"):  # YaRN also changes the scale, by rules that transformers knows
+        scale = AutoModel.from_config(one_layer).layers[0].self_attn.scaling
+    mlp_bias = not v3 and c.mlp_bias
+    return _full(
+        c, mlp_bias=mlp_bias, experts=experts, latent=latent, scales=Scales(attention=scale)
+    )
+
+
+def _inside_idefics3(c: Any) -> Traits:
+    if c.model_type != "llama":
+        raise SetupError(
+            f"The language model is a {c.model_type}; inside Idefics3, lorafleet serves llama."
+        )
+    return _llama(c)
+
+
+_IDEFICS3 = (_inside_idefics3, "model.text_model", ("model.vision_model", "model.connector"))
+_QWEN_VL = ("model.language_model", ("model.visual",))
+FAMILIES = {
+    "llama": Family(("LlamaForCausalLM",), _llama),
+    "mistral": Family(("MistralForCausalLM",), lambda c: Traits(_same_window(c))),
+    # What transformers calls a Mistral whose config has layer_types.
+    "ministral": Family(
+        ("MistralForCausalLM", "MinistralForCausalLM"), lambda c: Traits(_windows_by_layer_type(c))
+    ),
+    "qwen2": Family(("Qwen2ForCausalLM",), _qwen2),
+    "qwen3": Family(("Qwen3ForCausalLM",), _qwen3),
+    "qwen3_moe": Family(("Qwen3MoeForCausalLM",), _qwen3_moe),
+    "mixtral": Family(
+        ("MixtralForCausalLM",), lambda c: Traits(_same_window(c), experts=_in_every_layer(c))
+    ),
+    "granitemoe": Family(("GraniteMoeForCausalLM",), _granite_moe),
+    "deepseek_v2": Family(("DeepseekV2ForCausalLM",), _deepseek),
+    "deepseek_v3": Family(("DeepseekV3ForCausalLM",), _deepseek),
+    "idefics3": Family(("Idefics3ForConditionalGeneration",), *_IDEFICS3),
+    "qwen2_5_vl": Family(("Qwen2_5_VLForConditionalGeneration",), _qwen2, *_QWEN_VL),
+    "qwen3_vl": Family(
+        ("Qwen3VLForConditionalGeneration",), lambda c: _full(c, qk_norm=True), *_QWEN_VL
+    ),
+}

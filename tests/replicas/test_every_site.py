@@ -1,0 +1,115 @@
+"""No site is listed but dead: an adapter on each kind alone changes the output, as PEFT does."""
+
+import pytest
+import torch
+
+from support import oracle, vision
+from support.models import EXPERT_MODELS, deploy, prompt
+from support.pipeline import Pipeline
+from support.site_kinds import save_on, site_kinds
+from support.vision import IMAGE, VISION_MODELS
+
+PICTURES = [vision.picture(1), vision.picture(2, 24, 40)]
+
+
+class Walk:
+    """One adapter for each kind of site, and the base, each asked with text and with pictures."""
+
+    def __init__(self, base, folder, length=30):
+        self.base, kinds = base, site_kinds(base)
+        self.folders = {
+            kind: save_on(base, sites, folder / str(i))
+            for i, (kind, sites) in enumerate(kinds.items())
+        }
+        self.asks = [(prompt(length), None, {})]
+        if deploy(base).spec.vision:
+            shown = vision.place(
+                deploy(base), [*prompt(5), IMAGE, 9, IMAGE, *prompt(length, 1)], PICTURES
+            )
+            self.asks.insert(0, (shown.tokens, shown, vision.picture_inputs(base, PICTURES)))
+        self.oracles = {
+            kind: oracle.load_oracle(base, f) for kind, f in (self.folders | {"base": None}).items()
+        }
+        for kind in kinds:
+            oracle.assert_has_effect(
+                self.oracles[kind], self.oracles["base"], self.asks[0][0], **self.asks[0][2]
+            )
+
+    def answers(self, stages, dtype="float32", device="cpu", max_tokens=4):
+        with Pipeline(
+            deploy(self.base, dtype, stages=stages), device, max_loras=6, max_num_seqs=8
+        ) as pipeline:
+            refs = {kind: pipeline.add(folder) for kind, folder in self.folders.items()} | {
+                "base": None
+            }
+            asked = [
+                (
+                    kind,
+                    tokens,
+                    inputs,
+                    pipeline.submit(tokens, ref, shown=shown, max_tokens=max_tokens),
+                )
+                for kind, ref in refs.items()
+                for tokens, shown, inputs in self.asks
+            ]
+            return [(*ask, pipeline.answer(request)) for *ask, request in asked]
+
+    def assert_exact(self, stages, device="cpu"):
+        for kind, tokens, inputs, answer in self.answers(stages, device=device):
+            try:
+                oracle.assert_equals_oracle(
+                    self.oracles[kind], tokens, answer.tokens, answer.logprobs, **inputs
+                )
+            except AssertionError as error:
+                error.add_note(f"on {kind}")
+                raise
+
+    def bfloat16_errors(self, stages, device):
+        """By kind: our errors and PEFT's in bfloat16, against PEFT in float32."""
+        errors = {}
+        for kind, tokens, inputs, answer in self.answers(stages, "bfloat16", device, 32):
+            rounded = oracle.load_oracle(self.base, self.folders.get(kind), torch.bfloat16).to(
+                device
+            )
+            exact, theirs = (
+                oracle.scores(m, tokens + answer.tokens, **inputs)
+                for m in (self.oracles[kind], rounded)
+            )
+            errors.setdefault(kind, []).append(
+                (torch.stack([torch.tensor(answer.logprobs), theirs]) - exact).abs()
+            )
+        return {kind: torch.cat(each, 1) for kind, each in errors.items()}
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "mistral", "qwen2", "qwen3", *EXPERT_MODELS, *VISION_MODELS]
+)
+def test_each_kind_of_site_in_prefill_and_decode(model, tmp_path, name):
+    walk = Walk(model(name), tmp_path)
+    for stages in (1, 2):
+        walk.assert_exact(stages)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*EXPERT_MODELS, *VISION_MODELS])
+def test_each_kind_of_site_in_cuda_graphs_in_float32(model, tmp_path, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    Walk(model(name), tmp_path).assert_exact(1, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*EXPERT_MODELS, *VISION_MODELS])
+def test_each_kind_of_site_in_cuda_graphs_in_bfloat16(model, tmp_path, name):
+    """By medians for each kind, since rounding now and then chooses another expert."""
+    walk = Walk(model(name), tmp_path, 120)
+    for stages in (1, 2):
+        errors = walk.bfloat16_errors(stages, "cuda")
+        medians = {
+            kind: (both[0].median() / both[1].median()).item() for kind, both in errors.items()
+        }
+        ours, theirs = torch.cat([*errors.values()], 1).mean(1)
+        print(
+            f"{name}, {stages} stages, {len(errors)} kinds: mean {ours / theirs:.2f}, worst median {max(medians.values()):.2f}"
+        )
+        assert ours <= 2 * theirs
+        assert max(medians.values()) <= 2, medians
