@@ -1,4 +1,4 @@
-"""The twins of the experts' kernels. Pair p is token p // chosen with its expert number p % chosen."""
+"""The twins of the experts' kernels. Pair p is token p // chosen, with its choice p % chosen."""
 
 from collections.abc import Iterator
 
@@ -45,7 +45,7 @@ def expert_matmul(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
 def expert_lora(
     x: Tensor, delta: Tensor, routes: Routes, rows: Rows, pool: Pool, site: int
 ) -> None:
-    """delta[p, half h] = x[p] · A[slot, expert, h · SPLIT : h · SPLIT + rank]ᵀ · B[slot, expert, half h]"""
+    """delta[p, half h] = x[p] · A[h · SPLIT :][:rank]ᵀ · B[:, half h], of its slot and expert"""
     inputs, outputs = x.shape[1], delta.shape[1]
     delta.zero_()
     for expert, pairs in _by_expert(routes):
@@ -74,7 +74,9 @@ def combine(
     shared_delta: Tensor | None,
 ) -> Tensor:
     """out[t] = Σ weight(p) · (y[p] + delta[p]) over its pairs, + shared[t] + shared_delta[t]"""
-    total = (plus(y, delta).unflatten(0, routes.weights.shape) * routes.weights[..., None]).sum(1)
+    total: Tensor = (
+        plus(y, delta).unflatten(0, routes.weights.shape) * routes.weights[..., None]
+    ).sum(1)
     return (total if shared is None else total + plus(shared, shared_delta)).to(y.dtype)
 
 

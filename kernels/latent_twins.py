@@ -32,7 +32,7 @@ def latent_store(
 def absorbed_lora(
     x: Tensor, out: Tensor, rows: Rows, pool: Pool, site: int, span: int, keys: bool
 ) -> None:
-    """For keys out[t, h] += x[t, h] · B_key[h]ᵀ · A; for values out[t, h] += x[t, h] · Aᵀ · B_value[h]
+    """out[t, h] += x[t, h] · B_key[h]ᵀ · A for keys, or x[t, h] · Aᵀ · B_value[h] for values
 
     B has `span` columns for each head: first its key's, then its value's.
     """
@@ -52,7 +52,7 @@ def absorbed_lora(
 
 
 def attend_latent(q: Tensor, q_rotated: Tensor, cache: Tensor, rows: Rows, scale: float) -> Tensor:
-    """Attention with one key for all heads, the whole cache row, whose compressed part is the value"""
+    """Attention in which all heads have the cache row as key, and its compressed part as value"""
     both = cache[None, :, None].expand(2, -1, -1, -1)
     out = twins.attend(torch.cat([q, q_rotated], 2), both, rows, 0, scale)
-    return out.unflatten(1, (q.shape[1], -1))[..., : q.shape[2]].contiguous()
+    return out.view(*q.shape[:2], -1)[..., : q.shape[2]].contiguous()

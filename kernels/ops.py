@@ -1,4 +1,4 @@
-"""The kernels as one object: Triton's, or their twins. Typed by the twins, which both must match."""
+"""The kernels as one object: Triton's, or their twins. The twins' signatures are the contract."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast

@@ -160,7 +160,7 @@ def canonical(document: dict[str, Any]) -> bytes:
 
     Nested objects keep their order, since the first matching key of a pattern wins.
     """
-    ordered = {
+    ordered: dict[str, Any] = {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in sorted(document.items())
     }

@@ -132,7 +132,8 @@ def _deepseek(c: Any) -> Traits:
     v3 = c.model_type == "deepseek_v3"
     if not v3 and (c.topk_method not in ("greedy", "group_limited_greedy") or c.norm_topk_prob):
         raise SetupError(
-            "For DeepSeek-V2, routing must be greedy or group_limited_greedy, without norm_topk_prob."
+            "For DeepSeek-V2, topk_method must be greedy or group_limited_greedy, and "
+            "norm_topk_prob false."
         )
     if c.num_key_value_heads != c.num_attention_heads:
         raise SetupError("Latent attention needs as many KV heads as heads.")

@@ -44,14 +44,13 @@ def plan_upload(sandbox: Sandbox, scratch: Scratch, deployment: Deployment, pack
     upload = scratch.folder("upload")
     size = sum(file.stat().st_size for file in upload.iterdir())
     base = [math.prod(shape) for shape in deployment.base.shapes.values()]
-    if pack:  # at worst 16-bit weights are widened, and tied ones packed at both ends
-        scratch.reserve(size * deployment.dtype.itemsize // (1 if deployment.spec.tied else 2))
     return sandbox.call(
         Plan,
         make_plan,
         upload,
         deployment,
         scratch.folder("packed") if pack else None,
+        scratch.reserve,
         what="Reading the adapter",
         seconds=limits.READ_SECONDS
         + limits.READ_SECONDS_PER_GIB * (size + 2 * sum(base)) / limits.GIB,

@@ -55,6 +55,11 @@ def read_spec(folder: Path) -> ModelSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise SetupError("The head size must be even, and the heads a multiple of the KV heads.")
+    tied, vision = bool(getattr(config, "tie_word_embeddings", False)), None
+    if family.towers:
+        model = skeleton(whole)  # the outer and the inner config may disagree about tying
+        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        vision = read_vision(model, family.towers, head_dim // 2)
     return ModelSpec(
         family=whole.model_type,
         layers=config.num_hidden_layers,
@@ -65,19 +70,13 @@ def read_spec(folder: Path) -> ModelSpec:
         head_dim=head_dim,
         vocab=config.vocab_size,
         norm_eps=config.rms_norm_eps,
-        tied=_is_tied(whole) if family.towers else bool(config.tie_word_embeddings),
+        tied=tied,
         dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
         traits=family.traits(config),
         rope=_read_rope(config, head_dim),
         prefix=family.prefix,
-        vision=read_vision(whole, family.towers, head_dim // 2) if family.towers else None,
+        vision=vision,
     )
-
-
-def _is_tied(config: Any) -> bool:
-    """The outer and the inner config may disagree, so the built model is asked."""
-    model = skeleton(config)
-    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
 
 def _read_config(folder: Path) -> Any:

@@ -4,6 +4,7 @@ A stage's share is one run of weights.bin, so loading it is one read and one cop
 """
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Literal
@@ -17,6 +18,7 @@ from lorafleet.registry.sites import Site
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 ALIGNMENT = 256
+_RESERVE_STEP = 32 << 20
 
 Part = Literal["a", "b", "gain", "shift", "weight", "rows", "index"]
 
@@ -96,7 +98,9 @@ def checksum(values: memoryview, parts: dict[Part, PackedPart]) -> str:
 
 
 class PackedWriter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, reserve: Callable[[int], None]) -> None:
+        """Room is claimed as the file grows: a few experts' tensors take the space of all."""
+        self._reserve, self._room = reserve, 0
         self.sites: list[PackedSite] = []
         self._file = (folder / WEIGHTS).open("wb")
 
@@ -113,6 +117,10 @@ class PackedWriter:
         for part, tensor in tensors.items():
             parts[part] = PackedPart(size, tuple(tensor.shape))
             size += part_bytes(part, parts[part].shape, tensor.dtype)
+        if size > self._room:
+            self._room = max(size, _RESERVE_STEP)
+            self._reserve(self._room)
+        self._room -= size
         block = torch.zeros(size, dtype=torch.uint8)
         for part, tensor in tensors.items():
             block[parts[part].offset :][: tensor.nbytes] = tensor.flatten().view(torch.uint8)

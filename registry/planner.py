@@ -28,15 +28,22 @@ from lorafleet.registry.text import TEXT, Text, check_tokens_fit, read_text_file
 Sink = Callable[[Site, dict[packed.Part, torch.Tensor]], None]
 
 
-def make_plan(upload: Path, deployment: Deployment, output: Path | None = None) -> Plan:
+def make_plan(
+    upload: Path,
+    deployment: Deployment,
+    output: Path | None = None,
+    reserve: Callable[[int], None] = lambda size: None,
+) -> Plan:
     """Plans the files in `upload`. With `output`, writes the packed form and the plan there."""
     plan = Plan(upload_bytes=sum(file.stat().st_size for file in upload.iterdir()))
     try:
         if output is None:
             _fill(plan, upload, deployment, lambda site, parts: None)
         else:
-            _pack(plan, upload, deployment, output)
+            _pack(plan, upload, deployment, output, reserve)
     except Refusal as refusal:
+        if refusal.code == "no_space":  # it says nothing of the adapter, so no plan may keep it
+            raise
         plan.refused = Refused(refusal.code, refusal.message)
     if output is not None:
         if plan.refused:
@@ -45,8 +52,10 @@ def make_plan(upload: Path, deployment: Deployment, output: Path | None = None) 
     return plan
 
 
-def _pack(plan: Plan, upload: Path, deployment: Deployment, output: Path) -> None:
-    with packed.PackedWriter(output) as writer:
+def _pack(
+    plan: Plan, upload: Path, deployment: Deployment, output: Path, reserve: Callable[[int], None]
+) -> None:
+    with packed.PackedWriter(output, reserve) as writer:
         text = _fill(plan, upload, deployment, writer.add)
     assert plan.digest is not None
     manifest = packed.Manifest(plan.digest, deployment.fingerprint, plan.vocab, writer.sites)

@@ -33,8 +33,8 @@ def skeleton(config: Any) -> Any:
         return AutoModelForImageTextToText.from_config(config)
 
 
-def read_vision(config: Any, towers: tuple[str, ...], frequencies: int) -> Vision:
-    model, inside = skeleton(config), tuple(f"{tower}." for tower in towers)
+def read_vision(model: Any, towers: tuple[str, ...], frequencies: int) -> Vision:
+    config, inside = model.config, tuple(f"{tower}." for tower in towers)
     modules = tuple(
         TowerModule(
             path,

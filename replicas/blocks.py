@@ -55,7 +55,7 @@ def latent_attention(
         found = run.pool.floats[
             (offsets + torch.arange(spec.heads * span, device=x.device)) * (offsets >= 0)
         ]
-        return torch.where(offsets >= 0, found, absent).unflatten(1, (spec.heads, span))
+        return torch.where(offsets >= 0, found, absent).view(-1, spec.heads, span)
 
     q, extended = q[..., :plain], site is not None and run.mode == Mode.EXTENDED
     if extended:  # a shift of the keys is the same for all of them, so softmax removes it

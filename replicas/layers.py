@@ -1,4 +1,4 @@
-"""A stage's weights, by the registry's list of sites, and how one step applies them with adapters."""
+"""A stage's weights, by the list of sites, and how one step applies them with its adapters."""
 
 import itertools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The vision tower and connector, on stage 0: transformers' modules, with a slot's adapter hooked in."""
+"""The vision tower and connector, on stage 0: transformers' modules, with adapters hooked in."""
 
 from functools import partial
 from typing import Any

@@ -74,6 +74,5 @@ def test_smolvlm(adapter, tmp_path):
         reading = oracle.assert_equals_oracle(
             oracle.load_oracle(base, folders[name]), prompt, *scores[name, stages]
         )
-        print(
-            f"SmolVLM, {name}, {stages} stages: errors {seeing:.1e}, {reading:.1e}: {reply.choices[0].message.content}"
-        )
+        print(f"SmolVLM, {name}, {stages} stages: errors {seeing:.1e} and {reading:.1e}")
+        print(reply.choices[0].message.content)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lorafleet.kernels import layout
-from lorafleet.kernels.ops import Ops
 from lorafleet.kernels.layout import PAGE, Norm, Pool
+from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.batch import Batch, Shape
 from lorafleet.replicas.messages import LATEST, Chunk, Step
 

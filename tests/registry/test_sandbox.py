@@ -8,6 +8,7 @@ import time
 import pytest
 
 from lorafleet.registry.errors import Refusal
+from lorafleet.registry.planner import make_plan
 from lorafleet.registry.sandbox import Sandbox
 from lorafleet.registry.scratch import scratch, sweep
 
@@ -48,3 +49,9 @@ def test_sweep_removes_only_what_no_job_holds(tmp_path):
         sweep(tmp_path)
         assert list(tmp_path.iterdir()) == [living.path]
     assert not list(tmp_path.iterdir())
+
+
+def test_packing_stops_at_the_floor(plain, deployment, tmp_path):
+    floor = shutil.disk_usage(tmp_path).free + (1 << 30)
+    with scratch(tmp_path / "scratch", floor) as space, pytest.raises(Refusal, match="to spare"):
+        make_plan(plain, deployment, space.folder("packed"), space.reserve)

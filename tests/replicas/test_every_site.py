@@ -15,13 +15,13 @@ PICTURES = [vision.picture(1), vision.picture(2, 24, 40)]
 class Walk:
     """One adapter for each kind of site, and the base, each asked with text and with pictures."""
 
-    def __init__(self, base, folder, length=30):
+    def __init__(self, base, folder, length=30, texts=1):
         self.base, kinds = base, site_kinds(base)
         self.folders = {
             kind: save_on(base, sites, folder / str(i))
             for i, (kind, sites) in enumerate(kinds.items())
         }
-        self.asks = [(prompt(length), None, {})]
+        self.asks = [(prompt(length, seed), None, {}) for seed in range(texts)]
         if deploy(base).spec.vision:
             shown = vision.place(
                 deploy(base), [*prompt(5), IMAGE, 9, IMAGE, *prompt(length, 1)], PICTURES
@@ -66,11 +66,12 @@ class Walk:
 
     def bfloat16_errors(self, stages, device):
         """By kind: our errors and PEFT's in bfloat16, against PEFT in float32."""
-        errors = {}
+        errors, folders = {}, self.folders | {"base": None}
+        in_bfloat16 = {
+            k: oracle.load_oracle(self.base, f, torch.bfloat16) for k, f in folders.items()
+        }
         for kind, tokens, inputs, answer in self.answers(stages, "bfloat16", device, 32):
-            rounded = oracle.load_oracle(self.base, self.folders.get(kind), torch.bfloat16).to(
-                device
-            )
+            rounded = in_bfloat16[kind].to(device)
             exact, theirs = (
                 oracle.scores(m, tokens + answer.tokens, **inputs)
                 for m in (self.oracles[kind], rounded)
@@ -101,15 +102,15 @@ def test_each_kind_of_site_in_cuda_graphs_in_float32(model, tmp_path, name, monk
 @pytest.mark.parametrize("name", [*EXPERT_MODELS, *VISION_MODELS])
 def test_each_kind_of_site_in_cuda_graphs_in_bfloat16(model, tmp_path, name):
     """By medians for each kind, since rounding now and then chooses another expert."""
-    walk = Walk(model(name), tmp_path, 120)
+    walk = Walk(model(name), tmp_path, 60, texts=6)
     for stages in (1, 2):
         errors = walk.bfloat16_errors(stages, "cuda")
         medians = {
             kind: (both[0].median() / both[1].median()).item() for kind, both in errors.items()
         }
         ours, theirs = torch.cat([*errors.values()], 1).mean(1)
-        print(
-            f"{name}, {stages} stages, {len(errors)} kinds: mean {ours / theirs:.2f}, worst median {max(medians.values()):.2f}"
-        )
+        worst = max(medians, key=medians.get)
+        print(f"{name}, {stages} stages, {len(errors)} kinds: mean {ours / theirs:.2f}", end=", ")
+        print(f"worst median {medians[worst]:.2f} on {worst}")
         assert ours <= 2 * theirs
         assert max(medians.values()) <= 2, medians

@@ -32,7 +32,7 @@ def check(pipeline, folder, expected, base):
 def per_expert(base, name, folder, chosen, router=False):
     """An adapter as transformers 4 had it, and the model with it merged in by hand.
 
-    `chosen` maps an expert and a projection (0 gate, 1 up, 2 down) to a rank. The scale is rsLoRA's.
+    `chosen` maps an expert and a projection (0 gate, 1 up, 2 down) to a rank. It is rsLoRA.
     """
     (block, names), merged, tensors, ranks = OLD_NAMES[name], oracle.load_base(base), {}, {}
     torch.manual_seed(0)
