@@ -30,7 +30,7 @@ from lorafleet.replicas.stage import Stage
 PROMPT, LONG, SHORT, REPEATS = 256, 128, 16, 3
 
 
-def store_adapter(deployment: Deployment, store: Store, seed: int, rank: int) -> AdapterRef:
+def write_adapter(deployment: Deployment, folder: Path, seed: int, rank: int) -> None:
     """On every projection, and on all experts; not on a router."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
     sites = [
@@ -52,9 +52,14 @@ def store_adapter(deployment: Deployment, store: Store, seed: int, rank: int) ->
         "target_modules": "all-linear",
         "target_parameters": [site.path for site in sites if site.experts],
     }
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def store_adapter(deployment: Deployment, store: Store, seed: int, rank: int) -> AdapterRef:
     with tempfile.TemporaryDirectory() as upload, tempfile.TemporaryDirectory() as packed:
-        save_file(tensors, Path(upload, "adapter_model.safetensors"))
-        Path(upload, "adapter_config.json").write_text(json.dumps(config))
+        write_adapter(deployment, Path(upload), seed, rank)
         plan = make_plan(Path(upload), deployment, Path(packed))
         assert plan.is_full and plan.digest, plan.refused
         key = adapter_key("bench", plan.digest)

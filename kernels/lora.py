@@ -5,6 +5,7 @@ No kernel is specialised on the number of tokens.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -16,14 +17,33 @@ from lorafleet.kernels.layout import Pool, Rows
 
 TILE = 16  # rows in a work item, and ranks in a product; larger dots would use wgmma
 _TILE = tl.constexpr(TILE)
-_STEP = 128
-_WIDE = 256
 
 
-def lora_buffers(x: Tensor, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Tuning:
+    """benchmarks/tune_lora.py tries others."""
+
+    splits: int
+    step: int = 256
+    shrink_warps: int = 4
+    shrink_stages: int = 3
+    wide: int = 256
+    expand_warps: int = 4
+    expand_stages: int = 1
+
+
+def tuning(tokens: int, items: int) -> Tuning:
+    """The more work items there are, the less splitting it takes to fill the card."""
+    if tokens > 512:
+        return Tuning(2, step=512, shrink_warps=2, wide=512, expand_stages=3)
+    return Tuning(8 if items <= 3 else 4 if items <= 16 else 2)
+
+
+def lora_buffers(x: Tensor, rows: Rows, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
     # Few rows leave the card idle unless the inputs are split. Expand sums the splits, so there
     # is nothing to zero, no atomic, and the same result every time.
-    splits = min(8 if len(x) <= 512 else 2, triton.cdiv(x.shape[1], _STEP))
+    tuned = tuning(len(x), len(rows.lora_work))
+    splits = min(tuned.splits, triton.cdiv(x.shape[1], tuned.step))
     ranks = triton.cdiv(pool.max_rank, TILE) * TILE
     partials = x.new_empty((len(x), len(widths), splits, ranks), dtype=torch.float32)
     return partials, x.new_empty((len(x), sum(widths)))
@@ -31,10 +51,13 @@ def lora_buffers(x: Tensor, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, 
 
 def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None:
     _, sites, splits, ranks = partials.shape
-    span = triton.cdiv(x.shape[1], splits * _STEP) * _STEP
+    tuned = tuning(len(x), len(rows.lora_work))
+    step = tuned.step * 2 // x.itemsize
+    span = triton.cdiv(x.shape[1], splits * step) * step
     _shrink[(len(rows.lora_work), sites, splits)](
         x, partials, pool.values, pool.table[:, site], pool.table.stride(0), rows.lora_work,
-        x.shape[1], sites, splits, ranks, span, _STEP,
+        x.shape[1], sites, splits, ranks, span, step,
+        num_warps=tuned.shrink_warps, num_stages=tuned.shrink_stages,
     )  # fmt: skip
 
 
@@ -67,9 +90,11 @@ def expand(
     partials: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
 ) -> None:
     _, sites, splits, ranks = partials.shape
-    _expand[(len(rows.lora_work), sum(triton.cdiv(width, _WIDE) for width in widths))](
+    tuned = tuning(len(delta), len(rows.lora_work))
+    _expand[(len(rows.lora_work), sum(triton.cdiv(width, tuned.wide) for width in widths))](
         partials, delta, pool.values, pool.table[:, site], pool.table.stride(0), rows.lora_work,
-        sites, splits, ranks, *(*widths, 0, 0)[:3], _WIDE,
+        sites, splits, ranks, *(*widths, 0, 0)[:3], tuned.wide,
+        num_warps=tuned.expand_warps, num_stages=tuned.expand_stages,
     )  # fmt: skip
 
 

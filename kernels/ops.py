@@ -29,6 +29,7 @@ class Ops:
         self.rope_store = pick(twins.rope_store)
         self.attend = pick(twins.attend)
         self.silu_mul = pick(twins.silu_mul)
+        self.cutoff = pick(twins.cutoff)
         self.route = pick(expert_twins.route)
         self.expert_matmul = pick(expert_twins.expert_matmul)
         self.expert_lora = pick(expert_twins.expert_lora)

@@ -8,11 +8,12 @@ from lorafleet.kernels.fused import add_norm, rope_store, silu_mul
 from lorafleet.kernels.latent import absorbed_lora, latent_store
 from lorafleet.kernels.layout import Tiles
 from lorafleet.kernels.lora import TILE, embed, expand, lora_buffers, rescale, shrink
+from lorafleet.kernels.sampling import cutoff
 
 __all__ = [
-    "absorbed_lora", "add_norm", "attend", "attend_latent", "combine", "embed", "expand",
-    "expert_lora", "expert_matmul", "latent_store", "lora_buffers", "rescale", "rope_store",
-    "route", "shrink", "silu_mul", "tiles",
+    "absorbed_lora", "add_norm", "attend", "attend_latent", "combine", "cutoff", "embed",
+    "expand", "expert_lora", "expert_matmul", "latent_store", "lora_buffers", "rescale",
+    "rope_store", "route", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
 
 

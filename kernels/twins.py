@@ -17,7 +17,7 @@ def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
     return Tiles(lora=1 << 20, prefill=512)
 
 
-def lora_buffers(x: Tensor, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
+def lora_buffers(x: Tensor, rows: Rows, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Uninitialised: what shrink writes, and what expand writes."""
     partials = x.new_empty((len(x), len(widths), 1, pool.max_rank), dtype=torch.float32)
     return partials, x.new_empty((len(x), sum(widths)))
@@ -157,6 +157,15 @@ def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
     """silu(gate) · up, of gate_up + delta"""
     gate, up = plus(gate_up, delta).chunk(2, 1)
     return (functional.silu(gate) * up).to(gate_up.dtype)
+
+
+def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """[rows, 1]: the least weight that top-k, and then top-p, keep. Weights lie in [0, 1]."""
+    ranked, width = weights.sort(1, descending=True).values, weights.shape[1]
+    bar = torch.where(top_k < width, ranked.gather(1, top_k.long().clamp(max=width) - 1), 0)
+    mass = torch.where(ranked >= bar, ranked, 0).cumsum(1)
+    last = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
+    return torch.where(top_p < 1, ranked.gather(1, last), bar)
 
 
 def plus(x: Tensor, delta: Tensor | None) -> Tensor:

@@ -109,7 +109,7 @@ class Pass:
 
         if (site := self.site(path)) is None:
             return product(), None
-        partials, delta = ops.lora_buffers(x, pool, projection.widths)
+        partials, delta = ops.lora_buffers(x, rows, pool, projection.widths)
 
         def lora() -> None:
             ops.shrink(x, partials, rows, pool, site)

@@ -48,20 +48,22 @@ class Runner:
         """Compiles the kernels and records a graph for each size and mode, on padding alone."""
         stream, memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         padding = Batch(Step([]), self._tiles)
+        shapes = [
+            shape
+            for prefill in (True, False)
+            for size in reversed(self._sizes[prefill])  # the smaller fit in the larger's memory
+            for shape in self._shapes(size, prefill)
+        ]
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            for prefill in (True, False):
-                for size in reversed(
-                    self._sizes[prefill]
-                ):  # the smaller fit in the larger's memory
-                    shape = self._bucket(size, prefill)
-                    self._send(padding, shape)
-                    for mode in Mode:
-                        self._forward(shape, mode)
-                        self._graphs[shape, mode] = graph = torch.cuda.CUDAGraph()
-                        graph.capture_begin(memory, capture_error_mode="thread_local")
-                        self._forward(shape, mode)
-                        graph.capture_end()
+            for shape in shapes:
+                self._send(padding, shape)
+                for mode in Mode:
+                    self._forward(shape, mode)
+                    self._graphs[shape, mode] = graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(memory, capture_error_mode="thread_local")
+                    self._forward(shape, mode)
+                    graph.capture_end()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
@@ -71,7 +73,7 @@ class Runner:
         shape, count = batch.shape, batch.shape.tokens
         mode = max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)
         if self._graphs:
-            shape = self._bucket(count, shape.prefill > 0)
+            shape = self._bucket(shape)
         self._send(batch, shape)
         self._map_pages(step)
         if self._sight:
@@ -104,18 +106,26 @@ class Runner:
             shown = [row for row, point in enumerate(coordinates) if point[3]]
             sight.features[upload(shown, torch.long, device)] = features
 
-    def _bucket(self, tokens: int, prefill: bool) -> Shape:
-        """The next size up, with as many work items as a step of that size can have."""
-        sizes, options = self._sizes[prefill], self._options
-        size = sizes[bisect.bisect_left(sizes, tokens)]
+    def _bucket(self, needed: Shape) -> Shape:
+        sizes = self._sizes[needed.prefill > 0]
+        size = sizes[bisect.bisect_left(sizes, needed.tokens)]
+        return next(s for s in self._shapes(size, needed.prefill > 0) if s.lora >= needed.lora)
+
+    def _shapes(self, size: int, prefill: bool) -> list[Shape]:
+        """Room for as many work items as a step of this size can have.
+
+        Even an empty LoRA item takes its turn on the card, so decoding also has a shape for
+        steps on one or two adapters.
+        """
 
         def items(tile: int, runs: int) -> int:
             return runs + (size - runs) // tile
 
-        sequences = min(size, options.max_num_seqs)
-        lora = items(self._tiles.lora, min(sequences, options.max_loras + 1))
+        sequences = min(size, self._options.max_num_seqs)
+        most = min(sequences, self._options.max_loras + 1)
+        runs = [most] if prefill or most < 8 else [2, most]
         tiles = items(self._tiles.prefill, min(sequences, size // 2)) if prefill else 0
-        return Shape(size, lora, sequences, tiles)
+        return [Shape(size, items(self._tiles.lora, count), sequences, tiles) for count in runs]
 
     def _send(self, batch: Batch, shape: Shape) -> None:
         host = torch.from_numpy(batch.pack(shape, self._options.max_num_seqs))

@@ -6,6 +6,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from lorafleet.kernels.ops import ops_for
 from lorafleet.replicas.messages import Sample
 from lorafleet.replicas.transfers import upload
 
@@ -14,7 +15,9 @@ _COLDEST = 1e-5  # below this temperature, sampling is greedy
 
 class Sampler:
     def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
-        self._device = device
+        self._device, self._ops = device, ops_for(device)
+        one = torch.ones((1, 1), device=device)
+        self._ops.cutoff(one.repeat(1, 2), one, one)  # compiles it before any request waits
         # For lanes with penalties: twice the times a token was generated, plus 1 if in the prompt.
         self._seen = torch.empty((lanes, vocab), dtype=torch.int32, device=device)
 
@@ -82,14 +85,7 @@ class Sampler:
         highest, likeliest = logits.max(1, keepdim=True)
         weights = ((logits - highest) / temperature).exp()  # the likeliest has weight 1
         if any(o.top_k or o.top_p < 1 for o in options):
-            ranked = weights.sort(1, descending=True).values
-            ranked = torch.where(torch.arange(width, device=self._device) < top_k, ranked, 0)
-            mass = ranked.cumsum(1)
-            kept = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
-            last = (
-                torch.where(top_p < 1, kept, width).minimum(top_k.long() - 1).clamp(max=width - 1)
-            )
-            min_p = min_p.maximum(ranked.gather(1, last))
+            min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
         weights = torch.where(weights >= min_p, weights, 0)
         mass = weights.cumsum(1)
         tokens = torch.searchsorted(mass, uniform * mass[:, -1:], right=True).clamp(max=width - 1)

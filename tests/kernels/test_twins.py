@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from lorafleet.kernels import layout
+from lorafleet.kernels import layout, lora
 from lorafleet.kernels.layout import PAGE, Norm, Pool
 from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.batch import Batch, Shape
@@ -75,7 +75,10 @@ def both(compute, group=1, head_dim=16, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("inputs", "widths"), [(72, (300, 40, 40)), (1100, (520, 520)), (256, (64,))]
 )
-def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths):
+@pytest.mark.parametrize("load", [(1, 1), (2048, 128)], ids=["decode", "prefill"])
+def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths, load, monkeypatch):
+    tuned = lora.tuning(*load)
+    monkeypatch.setattr(lora, "tuning", lambda *load: tuned)
     ranks = {(1, 1): 4, (1, 3): 12, (2, 1): 64, (2, 2): 17, (3, 2): 1}
     parts = {
         (slot, site): {
@@ -88,7 +91,9 @@ def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths):
     pool, x = make_pool(parts, dtype), random(PADDED, inputs, dtype=dtype)
 
     def compute(ops, rows):
-        partials, delta = (buffer.fill_(torch.nan) for buffer in ops.lora_buffers(x, pool, widths))
+        partials, delta = (
+            buffer.fill_(torch.nan) for buffer in ops.lora_buffers(x, rows, pool, widths)
+        )
         ops.shrink(x, partials, rows, pool, 1)
         ops.expand(partials, delta, rows, pool, 1, widths)
         return delta
@@ -118,11 +123,11 @@ def test_rescale(dtype):
 def test_embed(dtype):
     hidden, index = 520, torch.full((20,), -1, dtype=torch.int32, device=DEVICE)
     index[[2, 9]] = torch.tensor([1, 0], dtype=torch.int32, device=DEVICE)
-    lora = {layout.A: random(20, 5, dtype=dtype), layout.B: random(5, hidden, dtype=dtype)}
+    factors = {layout.A: random(20, 5, dtype=dtype), layout.B: random(5, hidden, dtype=dtype)}
     parts = {
         (1, 0): {layout.ROWS: random(2, hidden, dtype=dtype), layout.INDEX: index},
-        (2, 0): lora,
-        (3, 0): lora
+        (2, 0): factors,
+        (3, 0): factors
         | {
             layout.WEIGHT: random(20, hidden, dtype=dtype),
             layout.GAIN: random(hidden, dtype=torch.float32),
@@ -286,3 +291,15 @@ def test_latent_attention(dtype, heads, rank, interleaved):
         return torch.cat([q_rotated, absorbed, mixed, out], 2)
 
     assert_same(*both(compute, layout.latent_group(heads), rank, dtype))
+
+
+@pytest.mark.parametrize("width", [300, pytest.param(151_937, marks=pytest.mark.gpu)])
+def test_cutoff_keeps_the_same_tokens_as_sorting(width):
+    torch.manual_seed(0)
+    cases = [(width, 1), (1, 1), (40, 1), (width, 0.9), (width, 1e-45), (20, 0.5), (width + 9, 0.3)]
+    logits = (3 * random(len(cases), width, dtype=torch.float32)).bfloat16().float()  # with ties
+    logits[:, -5:] = -torch.inf
+    weights = (logits - logits.amax(1, keepdim=True)).exp()
+    top_k, top_p = torch.tensor(cases, dtype=torch.float32, device=DEVICE).split(1, 1)
+    found, expected = both(lambda ops, rows: ops.cutoff(weights, top_k, top_p))
+    assert torch.equal(found, expected)

@@ -1,0 +1,54 @@
+"""Top-k and top-p in Triton, without sorting a vocabulary. twins.py states the equation."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    out = weights.new_empty((len(weights), 1))
+    top_k, top_p = top_k.flatten() * 1, top_p.flatten() * 1  # dense, whatever they were cut from
+    _cutoff[(len(out),)](out, weights, top_k, top_p, weights.shape[1], 4096, num_warps=16)
+    return out
+
+
+@triton.jit
+def _totals(
+    row: tl.tensor, width: tl.tensor, bars: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """For each of 8 bars, the number or the sum of the weights that reach it."""
+    totals = tl.zeros((8, STEP), tl.float32)
+    for start in range(0, width, STEP):
+        n = start + tl.arange(0, STEP)[None, :]
+        weights = tl.load(row + n, n < width, -1.0)
+        totals += tl.where(weights >= bars[:, None], 1.0 if COUNT else weights, 0.0)
+    return tl.sum(totals, 1)
+
+
+@triton.jit
+def _highest_bar(
+    row: tl.tensor, width: tl.tensor, goal: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """Floats from 0 to 1 are ordered as their 30 low bits are, so it is found 3 bits at a time."""
+    bits = tl.zeros((8,), tl.int32)
+    for digit in range(10):
+        tried = bits + (tl.arange(0, 8) << (27 - 3 * digit))
+        totals = _totals(row, width, tried.to(tl.float32, bitcast=True), COUNT, STEP)
+        bits = tl.maximum(bits, tl.max(tl.where(totals >= goal, tried, 0), 0))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["width"])  # an adapter may have a vocabulary of its own
+def _cutoff(
+    out: tl.tensor, weights: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, width: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0)
+    row, k, p = weights + i.to(tl.int64) * width, tl.load(top_k + i), tl.load(top_p + i)
+    bar = tl.zeros((8,), tl.float32)
+    if k < width:
+        bar = _highest_bar(row, width, k, True, STEP)
+    if p < 1:
+        goal = tl.maximum(p * tl.max(_totals(row, width, bar, False, STEP), 0), 1e-30)
+        bar = tl.maximum(bar, _highest_bar(row, width, goal, False, STEP))
+    tl.store(out + i, tl.max(bar, 0))
