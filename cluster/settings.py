@@ -130,6 +130,8 @@ class Settings(BaseSettings):
             raise ValueError(f"--host {self.host} needs --api-key, or else --allow-anonymous")
         if self.ray_address and not self.redis_url:
             raise ValueError("--ray-address needs a --redis-url that every node can reach")
+        if self.ray_address and not self.port:
+            raise ValueError("--ray-address needs a --port other than 0")
         if self.base_name in self.lora_modules:
             raise ValueError("--lora-modules uses the base model's name")
         self.state_dir = Path(os.path.abspath(self.state_dir.expanduser()))

@@ -14,7 +14,7 @@ from lorafleet.registry.config import CONFIG, canonical, parse_config, refuse_ot
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.documents import read_object
 from lorafleet.registry.ends import is_wide, resolve_ends
-from lorafleet.registry.errors import Refusal, brief, foremost
+from lorafleet.registry.errors import Refusal, brief, foremost, some
 from lorafleet.registry.experts import gather_pieces
 from lorafleet.registry.forms import form_names, reduce_module
 from lorafleet.registry.placement import Placed, Placement
@@ -116,6 +116,9 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> Text:
             if applied:
                 sink(site, reduced.parts)
     plan.warnings = _warnings(modules, placement, selection, deployment)
+    if text.unapplied:
+        message = f"These settings are not applied: {some(text.unapplied)}."
+        plan.warnings.append(Notice("settings_not_applied", message))
     _refuse_if_nowhere(plan, deployment)
     return text
 

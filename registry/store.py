@@ -102,7 +102,10 @@ class Store:
 
     def remove(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._files.rm(f"{self.location}/adapters/{key}", recursive=True)
+            if self.local:  # fsspec would read brackets in the folder's name as a pattern
+                shutil.rmtree(f"{self.location}/adapters/{key}")
+            else:
+                self._files.rm(f"{self.location}/adapters/{key}", recursive=True)
 
 
 def _move_durably(source: Path, target: Path) -> None:

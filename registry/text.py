@@ -1,5 +1,7 @@
 """What an adapter changes about text: its chat template, added tokens and stop tokens."""
 
+import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,10 +27,13 @@ TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
 )
+_BOOKKEEPING = re.compile(r"_.*|output_.*|.*_token_id|transformers_version|use_cache|do_sample")
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
@@ -55,6 +60,7 @@ class Text(msgspec.Struct):
     special: dict[str, str] = {}
     added: tuple[AddedToken, ...] = ()
     generation: Generation = Generation()
+    unapplied: tuple[str, ...] = ()  # settings that its owner is told of
 
 
 def read_text_files(upload: Path, deployment: Deployment) -> Text:
@@ -73,6 +79,7 @@ def read_text_files(upload: Path, deployment: Deployment) -> Text:
             _special(files, base),
             _added(files, base),
             msgspec.convert(files.get("generation_config.json", {}), Generation),
+            _unapplied(files, deployment.tokenizer_folder),
         )
         text = msgspec.json.decode(msgspec.json.encode(text), type=Text)  # checks every type
     except (msgspec.MsgspecError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -142,6 +149,31 @@ def _added(files: dict[str, Any], base: BaseTokenizer) -> tuple[AddedToken, ...]
         token
         for i, token in sorted(tokens.items())
         if i not in known or known[i].content != token.content
+    )
+
+
+def _unapplied(files: dict[str, Any], base_folder: Path) -> tuple[str, ...]:
+    """Images are always prepared by the base's processor, and only some defaults are taken."""
+    found = [
+        f"{brief(key, 40)} in generation_config.json"
+        for key, value in files.get("generation_config.json", {}).items()
+        if value and key not in Generation.__struct_fields__ and not _BOOKKEEPING.fullmatch(key)
+    ]
+    own: dict[str, Any] = {}
+    base: dict[str, Any] = {}
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        own |= files.get(name, {})
+        if (base_folder / name).exists():
+            base |= json.loads((base_folder / name).read_bytes())
+    own, base = ((each | each.pop("image_processor", {})) for each in (own, base))
+    differing = (key for key, value in base.items() if own.get(key, value) != value)
+    return (
+        *found,
+        *(
+            f"the image processor's {key}"
+            for key in differing
+            if not key.endswith(("_type", "_class"))
+        ),
     )
 
 

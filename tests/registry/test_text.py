@@ -8,7 +8,7 @@ from lorafleet.registry.errors import Refusal
 from lorafleet.registry.templates import render
 from lorafleet.registry.text import Text, read_text_files
 from lorafleet.registry.tokenizer import AddedToken, base_tokenizer, with_tokens
-from support.models import VOCAB, tokenizer
+from support.models import VOCAB, deploy, tokenizer
 from support.plans import assert_refused, plan_of
 
 
@@ -68,3 +68,17 @@ def test_template_renders_as_in_transformers():
 def test_template_cannot_reach_out_or_write_without_end(template):
     with pytest.raises(Refusal, match="chat template"):
         render(template, {"messages": []})
+
+
+def test_owner_is_told_of_settings_that_are_not_applied(model, adapter):
+    base = model("qwen3_vl")
+    folder, processor = adapter(base), json.loads((base / "preprocessor_config.json").read_text())
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    generation = {"top_p": 0.9, "pad_token_id": 1, "transformers_version": "5"}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    assert plan_of(folder, deploy(base)).warnings == []
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": {"size": {}}}))
+    (folder / "generation_config.json").write_text(json.dumps(generation | {"num_beams": 4}))
+    (notice,) = plan_of(folder, deploy(base)).warnings
+    assert notice.code == "settings_not_applied"
+    assert "'num_beams'" in notice.message and "image processor's size" in notice.message
