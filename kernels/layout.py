@@ -36,6 +36,7 @@ class Pool:
     ints: Tensor  # INDEX
     table: Tensor  # int64 [slots + 1, sites, COLUMNS]
     max_rank: int
+    has_experts: bool = False
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,10 @@ class Tuning:
     expand_stages: int = 1
 
 
-def tuning(tokens: int, items: int) -> Tuning:
+def tuning(tokens: int, items: int, has_experts: bool = False) -> Tuning:
     """The more work items there are, the less splitting it takes to fill the card."""
+    if has_experts:  # the values below were found on a dense shape, and gained nothing here
+        return Tuning(8 if tokens <= 512 else 2, step=128, expand_stages=3)
     if tokens > 512:
         return Tuning(2, step=512, shrink_warps=2, wide=512, expand_stages=3)
     return Tuning(8 if items <= 3 else 4 if items <= 16 else 2)
@@ -42,7 +44,7 @@ def tuning(tokens: int, items: int) -> Tuning:
 def lora_buffers(x: Tensor, rows: Rows, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
     # Few rows leave the card idle unless the inputs are split. Expand sums the splits, so there
     # is nothing to zero, no atomic, and the same result every time.
-    tuned = tuning(len(x), len(rows.lora_work))
+    tuned = tuning(len(x), len(rows.lora_work), pool.has_experts)
     splits = min(tuned.splits, triton.cdiv(x.shape[1], tuned.step))
     ranks = triton.cdiv(pool.max_rank, TILE) * TILE
     partials = x.new_empty((len(x), len(widths), splits, ranks), dtype=torch.float32)
@@ -51,7 +53,7 @@ def lora_buffers(x: Tensor, rows: Rows, pool: Pool, widths: Sequence[int]) -> tu
 
 def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None:
     _, sites, splits, ranks = partials.shape
-    tuned = tuning(len(x), len(rows.lora_work))
+    tuned = tuning(len(x), len(rows.lora_work), pool.has_experts)
     step = tuned.step * 2 // x.itemsize
     span = triton.cdiv(x.shape[1], splits * step) * step
     _shrink[(len(rows.lora_work), sites, splits)](
@@ -90,7 +92,7 @@ def expand(
     partials: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
 ) -> None:
     _, sites, splits, ranks = partials.shape
-    tuned = tuning(len(delta), len(rows.lora_work))
+    tuned = tuning(len(delta), len(rows.lora_work), pool.has_experts)
     _expand[(len(rows.lora_work), sum(triton.cdiv(width, tuned.wide) for width in widths))](
         partials, delta, pool.values, pool.table[:, site], pool.table.stride(0), rows.lora_work,
         sites, splits, ranks, *(*widths, 0, 0)[:3], tuned.wide,

@@ -79,6 +79,7 @@ class SlotPool:
             self._arena.view(torch.int32),
             self._empty.repeat(slots + 1, 1, 1).to(device),
             deployment.max_rank,
+            deployment.spec.traits.experts is not None,
         )
 
     def fill(self, slot: int, share: Share) -> int:

@@ -24,20 +24,9 @@ def served_by(cluster, model):
 
 def test_curl_uploads_and_check_prints_the_same_report(cluster, base, adapter, name):
     folder = adapter(base)
-    parts = [arg for path in folder.glob("adapter_*") for arg in ("-F", f"files=@{path}")]
-    curl = [
-        "curl",
-        "-s",
-        "--noproxy",
-        "*",
-        "-X",
-        "PUT",
-        f"{cluster.url}/v1/adapters/{name}",
-        *parts,
-    ]
     if not shutil.which("curl"):
         pytest.skip("needs curl")
-    report = json.loads(subprocess.check_output(curl))
+    report = cluster.curl(name, folder)
     assert (report["name"], report["version"], report["active"], report["coverage"]) == (
         name,
         1,

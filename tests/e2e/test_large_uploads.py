@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import subprocess
 import threading
 import time
 
@@ -67,20 +66,9 @@ def test_cost_grows_no_faster_than_the_file_and_the_router_stays_flat(tmp_path):
         (router,) = cluster.replicas("Router")
         for megabytes in (1, 100, 300, 1000, 2150):  # the first only starts the sandbox
             write_adapter(base, tmp_path, megabytes)
-            parts = [arg for path in tmp_path.glob("adapter_*") for arg in ("-F", f"files=@{path}")]
-            curl = [
-                "curl",
-                "-s",
-                "--noproxy",
-                "*",
-                "-X",
-                "PUT",
-                f"{cluster.url}/v1/adapters/a{megabytes}",
-                *parts,
-            ]
             with growth([router, *psutil.Process(router.pid).children()]) as peaks:
                 began = time.monotonic()
-                report = json.loads(subprocess.check_output(curl))
+                report = cluster.curl(f"a{megabytes}", tmp_path)
                 costs[megabytes] = time.monotonic() - began, peaks[0], sum(peaks[1:])
             assert report["coverage"] == "full"
             print(

@@ -75,7 +75,9 @@ def both(compute, group=1, head_dim=16, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("inputs", "widths"), [(72, (300, 40, 40)), (1100, (520, 520)), (256, (64,))]
 )
-@pytest.mark.parametrize("load", [(1, 1), (2048, 128)], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    "load", [(1, 1), (2048, 128), (1, 1, True)], ids=["decode", "prefill", "moe"]
+)
 def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths, load, monkeypatch):
     tuned = lora.tuning(*load)
     monkeypatch.setattr(lora, "tuning", lambda *load: tuned)

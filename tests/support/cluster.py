@@ -1,6 +1,7 @@
 """A real `lorafleet serve` in a child process, and a client for it."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -119,6 +120,12 @@ class Cluster:
         )
         files = [("files", (Path(path).name, Path(path).read_bytes())) for path in paths]
         return self.call("PUT", f"/v1/adapters/{name}", files=files, params=query)
+
+    def curl(self, name, folder):
+        """Uploads as the README does, streaming from disk. Returns the report."""
+        parts = [arg for path in folder.glob("adapter_*") for arg in ("-F", f"files=@{path}")]
+        command = ["curl", "-s", "--noproxy", "*", "-X", "PUT", f"{self.url}/v1/adapters/{name}"]
+        return json.loads(subprocess.check_output([*command, *parts]))
 
     def add(self, name, folder, **query):
         response = self.put(name, folder, **query)
