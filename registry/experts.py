@@ -23,19 +23,7 @@ def orient_fused(module: Placed, rank: int, peft_version: str) -> None:
         (site.inputs, site.experts * rank),
     )
     if transposed and site.inputs == site.outputs:
-        if not (found := re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(\.dev\d*)?", peft_version)):
-            version = None
-        else:
-            version = tuple(map(int, found.groups()[:3]))
-        # A development build of the next release may be from before the change, or after.
-        if version is None or (found and found[4] and version == (0, 19, 1)):
-            raise Refusal(
-                "unsupported",
-                f"{site.path} is square, and PEFT up to 0.19.0 saved its factors transposed, so "
-                "the shapes do not tell which they are. Set peft_version in the config to the "
-                "release that trained it.",
-            )
-        transposed = version <= _LAST_TRANSPOSED
+        transposed = _saves_transposed(peft_version, site.path)
     if transposed:
         count = site.experts
 
@@ -47,6 +35,19 @@ def orient_fused(module: Placed, rank: int, peft_version: str) -> None:
 
         module.tensors["a"] = Stored(b.key, b.shape[::-1], read_a)
         module.tensors["b"] = Stored(a.key, a.shape[::-1], read_b)
+
+
+def _saves_transposed(peft_version: str, path: str) -> bool:
+    if found := re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(\.dev\d*)?", peft_version):
+        version = tuple(map(int, found.groups()[:3]))
+        # A development build of the next release may be from before the change, or after.
+        if not (found[4] and version == (0, 19, 1)):
+            return version <= _LAST_TRANSPOSED
+    raise Refusal(
+        "unsupported",
+        f"{path} is square, and PEFT up to 0.19.0 saved its factors transposed, so the shapes do "
+        "not tell which they are. Set peft_version in the config to the release that trained it.",
+    )
 
 
 def gather_pieces(modules: dict[str, Placed], deployment: Deployment) -> None:

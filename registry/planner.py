@@ -102,10 +102,8 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> Text:
 
     for path, site in deployment.sites.items():
         if module := modules.get(path):
-            reduced, applied = (
-                reduce_module(module, deployment, plan.vocab),
-                path in deployment.served,
-            )
+            reduced = reduce_module(module, deployment, plan.vocab)
+            applied = path in deployment.served
             size = sum(packed.part_bytes(p, t.shape, t.dtype) for p, t in reduced.parts.items())
             forms = form_names(module)
             plan.modules.append(
