@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from lorafleet.replicas.counters import Counters
 from lorafleet.replicas.messages import Output, Residency
 
 ANNOUNCE_SECONDS = 1.0
@@ -17,6 +18,7 @@ class News(Struct, omit_defaults=True):
     load: int  # requests running or waiting, from all routers
     outputs: list[Output] = []
     residency: Residency | None = None  # only when it has changed
+    counters: Counters | None = None  # once in ANNOUNCE_SECONDS
 
 
 def fatal_key(cluster: str) -> str:

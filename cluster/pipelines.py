@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from lorafleet.cluster.live import News
+from lorafleet.replicas.counters import Counters
 from lorafleet.replicas.messages import PIPELINE_DOWN, AdapterRef, Output, Request, Residency
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Pipeline:
     max_len: int = 0  # 0 until it has spoken
     load: int = 0
     residency: Residency = field(default_factory=Residency)
+    counters: Counters = field(default_factory=Counters)
     inboxes: dict[str, asyncio.Queue[Output]] = field(default_factory=dict)
 
     def cost(self, adapter: AdapterRef | None) -> int:
@@ -125,6 +127,7 @@ class Pipelines:
                     news = decoder.decode(await anext(stream))
                 pipeline.max_len, pipeline.load = news.max_len, news.load
                 pipeline.residency = news.residency or pipeline.residency
+                pipeline.counters = news.counters or pipeline.counters
                 for output in news.outputs:
                     pipeline.deliver(output)
         except Exception as error:  # noqa: BLE001

@@ -11,6 +11,7 @@ class AdapterRef(Struct, frozen=True, array_like=True):
     key: str  # tenant and digest
     counts: tuple[int, ...]  # the modules that the plan gives each stage
     wide: bool = False
+    pinned: bool = False  # it keeps its slot while idle
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -31,6 +32,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     # Runs in steps of its own, without cached pages, and returns its last logits. Two such runs
     # differ only by their adapters, and not by the rounding that batching brings.
     probe: bool = False
+    grammar: str | None = None  # each token must reach the host before the next is sampled
 
     @property
     def penalised(self) -> bool:
@@ -63,6 +65,7 @@ class Request(Struct, array_like=True):
     adapter: AdapterRef | None = None
     images: list[Image] = []
     coordinates: list[Coordinates] = []  # of the prompt, if it has images
+    weight: float = 1.0  # the tenant's share of a busy pipeline, against the other tenants'
 
 
 class Scored(Struct, array_like=True):
@@ -103,7 +106,7 @@ class Sample(Struct, array_like=True):
 
     sampling: Sampling
     index: int  # how many tokens the request has been given before
-    history: tuple[list[int], list[int]] | None  # prompt and output, when penalties start anew
+    history: tuple[list[int], list[int]] | None  # prompt and output, when a lane starts anew
 
 
 class Chunk(Struct, array_like=True):
@@ -134,6 +137,7 @@ class ChunkResult(Struct, array_like=True):
     scored: Scored | None = None
     prompt_scores: list[Scored] = []
     logits: bytes | None = None
+    failure: Failure | None = None  # ends this request alone
 
 
 class StepResult(Struct, tag=True, array_like=True):
@@ -150,6 +154,8 @@ class Loaded(Struct, tag=True, array_like=True):
     stage: int
     modules: int  # counted while the slot was filled
     failure: Failure | None = None
+    from_host: bool = False
+    seconds: float = 0.0
 
 
 class Forget(Struct, tag=True, array_like=True):

@@ -118,8 +118,9 @@ class Scheduler:
             sequence.in_flight -= 1
             if sequence.done:
                 self._free(sequence)
-            elif not outcome.finite:
-                self.outputs.append(Output(sequence.request.id, failure=_OVERFLOW))
+            elif outcome.failure or not outcome.finite:
+                failure = outcome.failure if outcome.finite else _OVERFLOW
+                self.outputs.append(Output(sequence.request.id, failure=failure))
                 self._end(sequence)
             elif chunk.sample:
                 self._advance(sequence, outcome)

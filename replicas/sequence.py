@@ -39,7 +39,7 @@ class Sequence:
         if self.done or self.generated + self.pending >= max(self.sampling.max_tokens, 1):
             return 0
         if self.pending:
-            return int(run_ahead)
+            return int(run_ahead and self.sampling.grammar is None)
         return len(self.tokens) - self.scheduled
 
     def reusable(self) -> int:
@@ -66,7 +66,9 @@ class Sequence:
             chunk.alternatives, self.scored = self.sampling.prompt_logprobs or 0, until
         if end == len(self.tokens) + self.pending:
             history = None
-            if self.sampling.penalised and not self.history_sent:
+            if not self.history_sent and (
+                self.sampling.penalised or self.sampling.grammar is not None
+            ):
                 history, self.history_sent = (prompt, self.tokens[len(prompt) :]), True
             chunk.sample = Sample(self.sampling, self.generated + self.pending, history)
             self.pending += 1
