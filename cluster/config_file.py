@@ -33,7 +33,8 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
         if name in settings:
             raise SetupError(f"{path} sets {key!r} twice.")
         settings[name] = value
-    for name in ("api_key", "metrics_key"):  # a key lost in templating must not open the server
+    # A key lost in templating must not open the server.
+    for name in ("api_key", "admin_key", "metrics_key"):
         if name in settings and settings[name] is None:
             raise SetupError(
                 f"{path} has an empty {name.replace('_', '-')}. Fill it in, or remove it."

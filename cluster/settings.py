@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,9 @@ from lorafleet.registry.record import NAME_RULE, is_name
 _Words = Annotated[list[str], NoDecode]
 _Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
 
+# SGLang's names for two settings.
+ALIASES = {"lora_paths": "lora_modules", "max_loras_per_batch": "max_loras"}
+
 
 def _flag(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
@@ -29,7 +33,7 @@ class Settings(BaseSettings):
     )
 
     model: str = _flag(..., "A hub id or a folder")
-    host: str = _flag("127.0.0.1", "Off loopback, --api-key or --allow-anonymous is required")
+    host: str = _flag("127.0.0.1", "Off loopback, a key or --allow-anonymous is required")
     port: int = _flag(8000, "0 picks a free one", ge=0, le=65535)
     state_dir: Path = _flag(
         platformdirs.user_data_path("lorafleet"), "Holds the private Redis and store"
@@ -38,11 +42,14 @@ class Settings(BaseSettings):
     store: str | None = _flag(None, "A folder or an fsspec URL, in place of the private store")
     ray_address: str | None = _flag(None, "A Ray cluster to use in place of the private one")
     routers: int = _flag(1, "Router processes, which share the port", ge=1)
+    log_format: Literal["text", "json"] = _flag("text", "json writes one object a line")
 
     served_model_name: str | None = _flag(None, "What requests call the base; by default MODEL")
     tokenizer: str | None = _flag(None, "A hub id or a folder; by default MODEL")
     revision: str = _flag("main", "Of MODEL on the hub")
     chat_template: str | None = _flag(None, "A file, or the template itself, for the base")
+    tool_call_parser: str | None = _flag(None, "How tool calls are written; by default the model's")
+    reasoning_parser: str | None = _flag(None, "How reasoning is marked; by default the model's")
     allow_base_change: bool = _flag(False, "Start on other base weights than the catalogue's")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _flag(
         "auto", "auto is the model's on a GPU, and float32 on a CPU"
@@ -61,6 +68,9 @@ class Settings(BaseSettings):
     pipeline_parallel_size: int = _flag(1, "Stages in each pipeline", ge=1)
     tensor_parallel_size: int = _flag(1, "Must be 1", ge=1)
     pipelines: int = _flag(1, "Copies of the whole model", ge=1)
+    max_pipelines: int | None = _flag(
+        None, "Autoscaling adds pipelines up to this; by default --pipelines", ge=1
+    )
     enforce_eager: bool = _flag(False, "No CUDA graphs")
 
     max_loras: int = _flag(8, "Slots in each stage", ge=1)
@@ -82,11 +92,12 @@ class Settings(BaseSettings):
     max_image_pixels: int = _flag(1 << 24, "Pixels in one image", ge=1)
     allowed_media_domains: _Words = _flag([], "Hosts, or host:port, that an image URL may name")
 
-    api_key: _Key | None = _flag(None, "The key that callers must send")
+    api_key: _Key | None = _flag(None, "The key of the tenant `default`")
+    admin_key: _Key | None = _flag(None, "The key for /admin, which makes tenants")
     metrics_key: _Key | None = _flag(None, "The key for /metrics")
     allow_anonymous: bool = _flag(False, "Serve without a key off loopback")
     enable_lora: Literal[True] = _flag(True, "Always on")
-    enable_auto_tool_choice: bool = _flag(True, "Accepted for vLLM's sake; `tools` is refused")
+    enable_auto_tool_choice: Literal[True] = _flag(True, "Always on")
 
     @field_validator("lora_target_modules", "adapter_root", "allowed_media_domains", mode="before")
     @classmethod
@@ -95,7 +106,7 @@ class Settings(BaseSettings):
             return json.loads(value) if value.startswith("[") else value.split()
         return value
 
-    @field_validator("enable_lora", mode="before")
+    @field_validator("enable_lora", "enable_auto_tool_choice", mode="before")
     @classmethod
     def _true(cls, value: object) -> object:
         return str(value).lower() in ("true", "1", "yes", "on")
@@ -126,6 +137,10 @@ class Settings(BaseSettings):
             )
         if self.saved_module_slots > self.max_loras:
             raise ValueError("--saved-module-slots is a part of --max-loras, and cannot be more")
+        if self.most_pipelines < self.pipelines:
+            raise ValueError("--max-pipelines cannot be less than --pipelines")
+        if self.admin_key and self.admin_key in (self.api_key, self.metrics_key):
+            raise ValueError("--admin-key must differ from --api-key and --metrics-key")
         if not (self.on_loopback or self.has_key or self.allow_anonymous):
             raise ValueError(f"--host {self.host} needs --api-key, or else --allow-anonymous")
         if self.ray_address and not self.redis_url:
@@ -142,8 +157,12 @@ class Settings(BaseSettings):
         return self.served_model_name or self.model
 
     @property
+    def most_pipelines(self) -> int:
+        return self.max_pipelines or self.pipelines
+
+    @property
     def has_key(self) -> bool:
-        return bool(self.api_key or self.metrics_key)
+        return bool(self.api_key or self.admin_key or self.metrics_key)
 
     @property
     def on_loopback(self) -> bool:
@@ -163,6 +182,10 @@ def _name_and_source(entry: Any) -> tuple[str, str]:
         entry = {"name": name, "path": source}
     elif isinstance(entry, str):
         entry = json.loads(entry)
+    if isinstance(entry, dict) and "lora_name" in entry:
+        if str(entry.get("pinned", False)).lower() != "false":
+            raise ValueError('pin an adapter once it is served, with PATCH {"pinned": true}')
+        entry = {key.removeprefix("lora_"): v for key, v in entry.items() if key != "pinned"}
     if (
         not isinstance(entry, dict)
         or entry.keys() - {"base_model_name"} != {"name", "path"}
@@ -175,22 +198,36 @@ def _name_and_source(entry: Any) -> tuple[str, str]:
 def load_settings(flags: dict[str, Any], config: str | None = None) -> Settings:
     """A flag beats a variable, which beats the file."""
     config = config or os.environ.get("LORAFLEET_CONFIG")
-    from_file = read_config_file(Path(config), Settings.model_fields) if config else {}
-    variables = {name.upper() for name in os.environ}
-    from_file = {k: v for k, v in from_file.items() if f"LORAFLEET_{k.upper()}" not in variables}
+    names = [*Settings.model_fields, *ALIASES]
+    from_file = read_config_file(Path(config), names) if config else {}
+    environment = {name.upper(): value for name, value in os.environ.items()}
+    variables = {n: environment[v] for n in names if (v := _variable(n)) in environment}
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    layers: list[tuple[dict[str, Any], Callable[[str], str]]] = [
+        (from_file, lambda name: f"{name.replace('_', '-')} in {config}"),
+        (variables, _variable),
+        (flags, lambda name: f"--{name.replace('_', '-')}"),
+    ]
+    for layer, origin in layers:
+        for given, value in layer.items():
+            name = ALIASES.get(given, given)
+            if name != given and name in layer:
+                raise SetupError(f"{origin(given)} is another name for {origin(name)}. Give one.")
+            values[name], origins[name] = value, origin(given)
     try:
-        return Settings(**from_file | flags)
+        return Settings(**values)
     except ValidationError as error:
         problems = []
         for problem in error.errors():
             message = problem["msg"].removeprefix("Value error, ")
-            if problem["loc"]:
-                name = str(problem["loc"][0])
-                origin = f"LORAFLEET_{name.upper()}"
-                if name in flags:
-                    origin = f"--{name.replace('_', '-')}"
-                elif name in from_file:
-                    origin = f"{name.replace('_', '-')} in {config}"
-                message = "Name a MODEL" if problem["type"] == "missing" else f"{origin}: {message}"
+            if problem["type"] == "missing":
+                message = "Name a MODEL"
+            elif problem["loc"]:
+                message = f"{origins[str(problem['loc'][0])]}: {message}"
             problems.append(f"{message}.")
         raise SetupError(" ".join(problems)) from None
+
+
+def _variable(name: str) -> str:
+    return f"LORAFLEET_{name.upper()}"

@@ -82,8 +82,21 @@ def test_wrong_file_is_named_with_its_cause(tmp_path, content, words):
         (["--lora-modules", "a b=c"], "no adapter name"),
         (["--lora-modules", "a"], "NAME=SOURCE"),
         (["--no-enable-lora"], "--enable-lora"),
+        (["--max-loras-per-batch", "0"], "--max-loras-per-batch"),
+        (["--max-loras-per-batch", "2", "--max-loras", "3"], "another name for --max-loras"),
+        (["--pipelines", "2", "--max-pipelines", "1"], "less than --pipelines"),
+        (["--api-key", "k", "--admin-key", "k"], "must differ"),
     ],
 )
 def test_wrong_call_exits_with_2_and_says_why(capsys, flags, words):
     assert main(["serve", "model", *flags]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_sglang_names_are_flags_variables_and_keys_with_the_same_precedence(tmp_path, monkeypatch):
+    entry = '{"lora_name": "a", "lora_path": "x", "pinned": false}'
+    (tmp_path / "c.yaml").write_text(f"model: m\nmax-loras: 3\nlora-paths: [{entry}, b=y]")
+    monkeypatch.setenv("LORAFLEET_MAX_LORAS_PER_BATCH", "5")
+    settings = load_settings({}, str(tmp_path / "c.yaml"))
+    assert (settings.max_loras, settings.lora_modules) == (5, {"a": "x", "b": "y"})
+    assert load_settings({"max_loras": "7"}, str(tmp_path / "c.yaml")).max_loras == 7
