@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> int:
-    configure_logs()
+    configure_logs(settings)
+    if settings.log_format == "json":  # Ray would put the replica's name before each of its lines
+        os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
     _stop_on_signals()
     try:
         with contextlib.ExitStack() as stack:
