@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from lorafleet.cluster.settings import ALIASES, Settings, load_settings
 
@@ -28,6 +28,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             "help": field.description,
             "metavar": name.rpartition("_")[2].upper(),
         }
+        if get_origin(field.annotation) is Literal:
+            options["metavar"] = "|".join(map(str, get_args(field.annotation)))
         if isinstance(field.default, bool):
             options = {"help": field.description, "action": argparse.BooleanOptionalAction}
         elif isinstance(field.default, list | dict):

@@ -48,8 +48,12 @@ class Settings(BaseSettings):
     tokenizer: str | None = _flag(None, "A hub id or a folder; by default MODEL")
     revision: str = _flag("main", "Of MODEL on the hub")
     chat_template: str | None = _flag(None, "A file, or the template itself, for the base")
-    tool_call_parser: str | None = _flag(None, "How tool calls are written; by default the model's")
-    reasoning_parser: str | None = _flag(None, "How reasoning is marked; by default the model's")
+    tool_call_parser: Literal[
+        "auto", "none", "hermes", "qwen", "qwen25", "llama3_json", "llama3", "mistral"
+    ] = _flag("auto", "How tool calls are written; auto reads the chat template")
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek-r1"] = _flag(
+        "auto", "How reasoning is marked; auto reads the chat template"
+    )
     allow_base_change: bool = _flag(False, "Start on other base weights than the catalogue's")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _flag(
         "auto", "auto is the model's on a GPU, and float32 on a CPU"
