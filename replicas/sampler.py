@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from lorafleet.kernels.ops import ops_for
+from lorafleet.replicas.guide import Mask
 from lorafleet.replicas.messages import Sample
 from lorafleet.replicas.transfers import upload
 
@@ -20,6 +22,16 @@ class Sampler:
         self._ops.cutoff(one.repeat(1, 2), one, one)  # compiles it before any request waits
         # For lanes with penalties: twice the times a token was generated, plus 1 if in the prompt.
         self._seen = torch.empty((lanes, vocab), dtype=torch.int32, device=device)
+        self._bits = upload([1 << i for i in range(8)], torch.uint8, device)
+        self.confine(one.repeat(1, 2), {0: np.ones(1, np.uint8)})  # loads its kernels
+
+    def confine(self, logits: Tensor, masks: dict[int, Mask]) -> None:
+        """Rules out, in each of these rows, the tokens that its mask does not have."""
+        rows, packed = self._longs([*masks]), torch.from_numpy(np.stack([*masks.values()]))
+        if self._device.type == "cuda":
+            packed = packed.pin_memory().to(self._device, non_blocking=True)
+        barred = (packed[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
+        logits[rows] = logits[rows].masked_fill_(barred, -torch.inf)
 
     def choose(
         self, logits: Tensor, finite: Tensor, samples: Sequence[Sample], lanes: Sequence[int]
