@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from lorafleet.registry.deployment import Deployment
-from lorafleet.registry.plan import kinds
 from lorafleet.registry.store import Store
 from lorafleet.replicas.messages import Failure, Load, Loaded
 from lorafleet.replicas.pool import SlotPool
-from lorafleet.replicas.shares import BadShare, HostCache, read_share
+from lorafleet.replicas.shares import BadShare, HostCache, Share, read_share
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +27,14 @@ class Loader:
         self._threads = ThreadPoolExecutor(4, "loader")
 
     def start(self, load: Load, done: Callable[[Loaded], None]) -> None:
-        self._threads.submit(lambda: done(self._load(load)))
+        self._threads.submit(lambda: done(self._try(load)))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _load(self, load: Load) -> Loaded:
+    def _try(self, load: Load) -> Loaded:
         try:
-            return Loaded(load.slot, self._stage, self._fill(load))
+            return self._load(load)
         except BadShare as error:
             log.error("Stage %d refuses %s: %s", self._stage, load.adapter.key, error)
             failure = Failure(
@@ -48,12 +47,27 @@ class Loader:
             )
         return Loaded(load.slot, self._stage, 0, failure)
 
-    def _fill(self, load: Load) -> int:
-        began, key, planned = time.monotonic(), load.adapter.key, load.adapter.counts[self._stage]
-        share = cached = self.cache.get(key)
-        if share is None:
-            layers = self._deployment.stage_layers[self._stage]
-            share = read_share(self._store, self._deployment, layers, key, self._stream is not None)
+    def _load(self, load: Load) -> Loaded:
+        began, key = time.monotonic(), load.adapter.key
+        cached = self.cache.get(key)
+        share = cached or self._read(key)
+        written = self._fill(load, share)
+        if cached is None:
+            self.cache.put(key, share)
+        from_host, seconds = cached is not None, time.monotonic() - began
+        log.info(
+            "Stage %d loaded %s into slot %d from the %s in %.0f ms: %s",
+            *(self._stage, key, load.slot, "host cache" if from_host else "store"),
+            *(1000 * seconds, share.description),
+        )
+        return Loaded(load.slot, self._stage, written, from_host=from_host, seconds=seconds)
+
+    def _read(self, key: str) -> Share:
+        layers = self._deployment.stage_layers[self._stage]
+        return read_share(self._store, self._deployment, layers, key, self._stream is not None)
+
+    def _fill(self, load: Load, share: Share) -> int:
+        planned = load.adapter.counts[self._stage]
         if len(share.sites) != planned:
             raise BadShare(f"it holds {len(share.sites)} modules where the plan has {planned}")
         if self._stream is None:
@@ -64,10 +78,4 @@ class Loader:
             self._stream.synchronize()
         if written != planned:
             raise BadShare(f"{written} modules were written where the plan has {planned}")
-        self.cache.put(key, share)
-        log.info(
-            "Stage %d loaded %s into slot %d from the %s in %.0f ms: %s",
-            *(self._stage, key, load.slot, "host cache" if cached else "store"),
-            *(1000 * (time.monotonic() - began), kinds([s.path for s in share.sites]) or "nothing"),
-        )
         return written

@@ -87,6 +87,8 @@ class SlotPool:
         start = self._starts[slot]
         if len(share.data) > self._starts[slot + 1] - start:
             raise BadShare("it is larger than its slot")
+        # The table is made while the copy runs.
+        self._arena[start : start + len(share.data)].copy_(share.data, non_blocking=True)
         table, contents = self._empty.numpy().copy(), Contents()
         for stored in share.sites:
             site, entry = self.sites[self.index[stored.path]], table[self.index[stored.path]]
@@ -101,7 +103,6 @@ class SlotPool:
                 elif site.kind != "embedding":  # its kernel reads every part, in any mode
                     needs = Mode.LORA if part in ("a", "b") else Mode.EXTENDED
                     contents.mode = max(contents.mode, needs)
-        self._arena[start : start + len(share.data)].copy_(share.data, non_blocking=True)
         self.view.table[slot].copy_(torch.from_numpy(table))
         self.contents[slot] = contents
         return int((table[:, layout.A :] != layout.ABSENT).any(1).sum())

@@ -1,18 +1,24 @@
 """A stage's share of an adapter: read from the store, checked, and kept in host memory."""
 
+import itertools
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 import torch
 
 from lorafleet.registry import packed
 from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.plan import kinds
 from lorafleet.registry.store import Store, adapter_key, packed_folder
 
 _READ = 16 << 20
+_READERS, _LEAST_FOR_A_READER = 4, 8 << 20
 _TOGETHER = ({"a", "b"}, {"rows", "index"})
 
 
@@ -25,6 +31,10 @@ class Share:
     sites: list[packed.PackedSite]
     data: torch.Tensor  # bytes, from the first site's offset on
     vocab: int
+
+    @cached_property
+    def description(self) -> str:
+        return kinds([site.path for site in self.sites]) or "nothing"
 
     @property
     def host_bytes(self) -> int:
@@ -49,19 +59,31 @@ def read_share(store: Store, deployment: Deployment, layers: range, key: str, pi
             _check_site(site, deployment, manifest.vocab)
             end += site.size
         data = torch.empty(end - start, dtype=torch.uint8, pin_memory=pin)
-        view = data.numpy().data
-        with store.open(f"{folder}/{packed.WEIGHTS}") as file:
-            file.seek(start)
-            for at in range(0, len(view), _READ):
-                block = view[at : at + _READ]
-                if file.readinto(block) != len(block):  # type: ignore[attr-defined]
-                    raise BadShare("its weights are cut short")
+        span = max((end - start) // _READERS + 1, _LEAST_FOR_A_READER)
+        runs = [[*run] for _, run in itertools.groupby(sites, lambda s: (s.offset - start) // span)]
+
+        def read(run: list[packed.PackedSite]) -> None:
+            into = data.numpy().data[run[0].offset - start : run[-1].offset + run[-1].size - start]
+            _read_run(store, f"{folder}/{packed.WEIGHTS}", run, into)
+
+        with ThreadPoolExecutor(_READERS, "reader") as threads:
+            list(threads.map(read, runs))
     except (FileNotFoundError, msgspec.DecodeError) as error:
         raise BadShare("its packed files are missing or unreadable") from error
+    return Share(sites, data, manifest.vocab)
+
+
+def _read_run(store: Store, path: str, sites: list[packed.PackedSite], view: memoryview) -> None:
+    start = sites[0].offset
+    with store.open(path) as file:
+        file.seek(start)
+        for at in range(0, len(view), _READ):
+            block = view[at : at + _READ]
+            if file.readinto(block) != len(block):  # type: ignore[attr-defined]
+                raise BadShare("its weights are cut short")
     for site in sites:
         if packed.checksum(view[site.offset - start :][: site.size], site.parts) != site.checksum:
             raise BadShare(f"the checksum of {site.path} is wrong")
-    return Share(sites, data, manifest.vocab)
 
 
 def _check_site(stored: packed.PackedSite, deployment: Deployment, vocab: int) -> None:
@@ -95,6 +117,7 @@ class HostCache:
         self._most_shares = math.inf if most_shares is None else most_shares
         self._shares: OrderedDict[str, Share] = OrderedDict()
         self._lock = threading.Lock()
+        self.on_change: Callable[[str, bool], None] = lambda key, held: None
 
     def keys(self) -> list[str]:
         with self._lock:
@@ -112,6 +135,7 @@ class HostCache:
             if share.host_bytes <= self._most_bytes:
                 self._shares[key] = share
                 self.bytes += share.host_bytes
+                self.on_change(key, True)
             while self.bytes > self._most_bytes or len(self._shares) > self._most_shares:
                 self._drop(next(iter(self._shares)))
 
@@ -122,3 +146,4 @@ class HostCache:
     def _drop(self, key: str) -> None:
         if share := self._shares.pop(key, None):
             self.bytes -= share.host_bytes
+            self.on_change(key, False)
