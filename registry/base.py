@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,6 +91,7 @@ class BaseWeights:
     def __init__(self, spec: ModelSpec, files: ModelFiles) -> None:
         self.spec = spec
         self.files = files
+        self.on_read: Callable[[str], None] | None = None  # for progress bars
         self.shapes: dict[str, tuple[int, ...]] = {}
         for site in list_sites(spec):
             self.shapes[site.weight_name] = site.weight_shape
@@ -105,6 +107,8 @@ class BaseWeights:
     def read(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
         if self.spec.tied and name == f"{HEAD}.weight":
             name = f"{self.spec.embedding}.weight"
+        if self.on_read:
+            self.on_read(name)
         return self._read(name, device)
 
     def identity(self) -> str:

@@ -15,7 +15,7 @@ from lorafleet.registry.targets import ALL, select_sites
 
 # Raise this with any change to the packed form or to what a plan decides: plans and packed files
 # are then made again from the uploads.
-PACK_FORMAT = 1
+PACK_FORMAT = 2
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.store import Store
 from lorafleet.replicas import memory
 from lorafleet.replicas.decoder import Decoder
+from lorafleet.replicas.guides import Guides
 from lorafleet.replicas.loader import Loader
 from lorafleet.replicas.messages import Step, StepResult
 from lorafleet.replicas.options import EngineOptions
@@ -47,9 +48,8 @@ class Stage:
         if (head := self.decoder.weights.head) is not None:
             vocab = deployment.spec.vocab + deployment.extra_vocab
             sampler = Sampler(options.max_num_seqs, vocab, device)
-            self._finisher = Finisher(
-                head, deployment.spec.traits.scales.logits, self.pool, sampler, self.runner.latest
-            )
+            scale, latest = deployment.spec.traits.scales.logits, self.runner.latest
+            self._finisher = Finisher(head, scale, self.pool, sampler, latest, Guides(deployment))
 
     def prepare(self, pages: int) -> None:
         """`pages` is what the smallest stage of the pipeline has room for."""
