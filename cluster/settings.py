@@ -43,6 +43,7 @@ class Settings(BaseSettings):
     ray_address: str | None = _flag(None, "A Ray cluster to use in place of the private one")
     routers: int = _flag(1, "Router processes, which share the port", ge=1)
     log_format: Literal["text", "json"] = _flag("text", "json writes one object a line")
+    log_file: Path | None = _flag(None, "Each process appends its log here, not to standard error")
 
     served_model_name: str | None = _flag(None, "What requests call the base; by default MODEL")
     tokenizer: str | None = _flag(None, "A hub id or a folder; by default MODEL")
@@ -154,6 +155,8 @@ class Settings(BaseSettings):
         if self.base_name in self.lora_modules:
             raise ValueError("--lora-modules uses the base model's name")
         self.state_dir = Path(os.path.abspath(self.state_dir.expanduser()))
+        if self.log_file:
+            self.log_file = Path(os.path.abspath(self.log_file.expanduser()))
         return self
 
     @property
