@@ -1,0 +1,27 @@
+"""What a Serve config imports, where no launcher runs: `lorafleet.cluster.rayservice:build`."""
+
+from typing import Any
+
+from ray import serve
+
+from lorafleet.cluster import application
+from lorafleet.cluster.logs import configure_logs
+from lorafleet.cluster.preparation import prepare
+from lorafleet.cluster.settings import ALIASES, Settings, load_settings
+from lorafleet.registry.errors import SetupError
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """The application's `args` stand for flags. Serve logs them, so keys belong in variables."""
+    flags = {name.replace("-", "_"): value for name, value in args.items()}
+    if unknown := sorted(flags.keys() - Settings.model_fields.keys() - ALIASES.keys()):
+        raise SetupError(f"The application's args have the unknown key {unknown[0]!r}.")
+    settings = load_settings(flags)
+    if not (settings.redis_url and settings.store):
+        raise SetupError("Set redis-url and store to ones that every node can reach.")
+    if settings.device == "auto":
+        raise SetupError("Set device to cuda or cpu: the nodes with GPUs may not have joined yet.")
+    if not settings.port:
+        raise SetupError("Set a port other than 0.")
+    configure_logs(settings)
+    return application.build(prepare(settings, settings.redis_url, settings.device == "cuda"))
