@@ -76,6 +76,14 @@ class Settings(BaseSettings):
     max_pipelines: int | None = _flag(
         None, "Autoscaling adds pipelines up to this; by default --pipelines", ge=1
     )
+    scale_down_seconds: float = _flag(
+        60, "How long a pipeline must be spare before it is drained", ge=0
+    )
+    max_queued_requests: int | None = _flag(
+        None,
+        "Requests of one tenant that may wait at a pipeline: 4 x --max-num-seqs, at least 128",
+        ge=0,
+    )
     enforce_eager: bool = _flag(False, "No CUDA graphs")
 
     max_loras: int = _flag(8, "Slots in each stage", ge=1)
