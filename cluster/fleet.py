@@ -1,6 +1,7 @@
 """What a router's routes work with, and the step from a model's name to what serves it."""
 
 import asyncio
+import dataclasses
 import random
 from collections import Counter
 from contextlib import ExitStack
@@ -11,11 +12,18 @@ from lorafleet.cluster.blueprint import Blueprint
 from lorafleet.cluster.dialects import Dialect, Dialects
 from lorafleet.cluster.http.errors import ApiError
 from lorafleet.cluster.images import Images
+from lorafleet.cluster.meters import Meters
 from lorafleet.cluster.pipelines import Pipeline, Pipelines
-from lorafleet.registry.errors import brief
+from lorafleet.cluster.quotas import Quotas
+from lorafleet.cluster.tally import Tally
+from lorafleet.cluster.usage import Ledger
+from lorafleet.registry.accounts import Accounts
+from lorafleet.registry.amendment import no_adapter, no_version
+from lorafleet.registry.mirror import Mirror
 from lorafleet.registry.record import Record, is_name
 from lorafleet.registry.report import report
 from lorafleet.registry.store import adapter_key
+from lorafleet.registry.tenants import name_of
 from lorafleet.replicas.messages import AdapterRef
 
 
@@ -27,12 +35,21 @@ class Target:
     adapter: AdapterRef | None
     dialect: Dialect
     headers: dict[str, str]
+    name: str | None = None
+    version: int | None = None
+    weight: float = 1.0  # the tenant's
 
 
 class Fleet:
     def __init__(self, blueprint: Blueprint, stages: Any) -> None:
         self.settings, self.deployment = blueprint.settings, blueprint.deployment
+        self.cluster = blueprint.cluster
         self.registry = blueprint.registry()
+        self.registry.slots = self.settings.max_loras
+        redis = self.registry.catalogue.redis
+        self.accounts, self.mirror = Accounts(self.registry.catalogue), Mirror(redis)
+        self.quotas, self.ledger = Quotas(redis, self.mirror), Ledger(redis)
+        self.meters = Meters(redis, blueprint.cluster)
         self.pipelines = Pipelines(stages)
         self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)
         self.images = (
@@ -48,21 +65,18 @@ class Fleet:
     async def find(self, tenant: str, reference: str, code: str) -> tuple[str, Record, int | None]:
         """Reads NAME or NAME@VERSION. `code` is that of the 404."""
         name, at, digits = reference.partition("@")
-        record = await self.registry.catalogue.record(tenant, name) if is_name(name) else Record()
+        record = await self.mirror.record(tenant, name) if is_name(name) else Record()
         number = next((n for n in record.versions if str(n) == digits), None)
         if not record.versions:
-            raise ApiError(
-                404, code, f"There is no adapter {brief(name)}. GET /v1/models lists all."
-            )
+            raise no_adapter(name, code)
         if at and number is None:
-            raise ApiError(
-                404, code, f"{name} has no version {brief(digits)}; it has {[*record.versions]}."
-            )
+            raise no_version(name, digits, record, code, 404)
         return name, record, number
 
     async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
         if model == self.settings.base_name:
-            return Target(tenant, None, self.dialects.base, {})
+            weight = self.mirror.known(tenant).weight
+            return Target(tenant, None, self.dialects.base, {}, weight=weight)
         reference = model.removeprefix(f"{self.settings.base_name}:")
         return await self.adapter_target(tenant, reference, stack, "model_not_found")
 
@@ -81,7 +95,7 @@ class Fleet:
         self.in_use[key] += 1
         stack.callback(self._release, key)
 
-        plan, text = await self.registry.plan(key)
+        plan, text = await self.registry.plan(key, version.stored)
         if objection := self.registry.objection(plan, version):
             body = report(plan, self.deployment, name, number)
             raise ApiError(409, objection.code, objection.message, report=body)
@@ -96,12 +110,29 @@ class Fleet:
             if text.added
             else build(text, plan.vocab)
         )
-        return Target(tenant, AdapterRef(key, counts, plan.wide), dialect, headers)
+        pinned = record.pinned and number == record.current
+        adapter = AdapterRef(key, counts, plan.wide, pinned=pinned)
+        weight = self.mirror.known(tenant).weight
+        return Target(tenant, adapter, dialect, headers, name, number, weight)
+
+    async def admit(self, target: Target, tally: Tally, stack: ExitStack) -> None:
+        """Holds a call to its tenant's quota, and counts what `tally` says when `stack` closes."""
+        stack.callback(self._count, target, tally)
+        try:
+            await self.quotas.admit(self.mirror.known(target.tenant), tally, stack)
+        except ApiError as error:
+            tally.outcome = error.code
+            raise
 
     def pipeline_for(self, target: Target) -> Pipeline:
         if (pipeline := self.pipelines.choose(target.adapter)) is None:
             raise ApiError(503, "no_pipeline", "No pipeline is running. Try again shortly.")
         return pipeline
+
+    def _count(self, target: Target, tally: Tally) -> None:
+        self.ledger.add(target.tenant, tally)
+        named = dataclasses.replace(tally, tenant=name_of(target.tenant))
+        self.meters.record(named, partial="X-Lorafleet-Coverage" in target.headers)
 
     def _release(self, key: str) -> None:
         self.in_use[key] -= 1

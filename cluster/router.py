@@ -1,26 +1,30 @@
 """A router as a Serve replica: its own uvicorn on the public port, and its background chores."""
 
 import asyncio
+import logging
 from typing import Any
 
 import uvicorn
+from redis import RedisError
 
-from lorafleet.cluster import live
+from lorafleet.cluster import live, meters, usage
 from lorafleet.cluster.blueprint import Blueprint
 from lorafleet.cluster.chores import repeat
 from lorafleet.cluster.claims import bind
 from lorafleet.cluster.fleet import Fleet
 from lorafleet.cluster.http.app import create_app
+from lorafleet.cluster.http.logged import Logged
 from lorafleet.cluster.logs import configure_logs
 from lorafleet.registry import upkeep
 from lorafleet.registry.scratch import sweep
 
+log = logging.getLogger(__name__)
 DRAIN_SECONDS = 60
 
 
 class Router:
     async def __init__(self, blueprint: Blueprint, stages: Any) -> None:  # type: ignore[misc]
-        configure_logs()
+        configure_logs(blueprint.settings)
         sweep(blueprint.scratch_root)
         self._fleet = fleet = Fleet(blueprint, stages)
         registry, catalogue = fleet.registry, fleet.registry.catalogue
@@ -29,20 +33,34 @@ class Router:
             fleet.pipelines.meet(await live.announced(catalogue.redis, blueprint.cluster))
 
         async def free_deleted() -> None:
-            unused = {key for key in await catalogue.marked() if not await catalogue.is_used(key)}
-            await fleet.pipelines.forget(unused)
-            await upkeep.collect(registry)
+            await fleet.pipelines.forget(await catalogue.unused(await catalogue.marked()))
+
+        async def collect() -> None:
+            await fleet.accounts.purge()
+            # After an outage, running requests get time to lease their files again.
+            if fleet.mirror.seconds_in_reach > upkeep.GRACE_SECONDS:
+                await upkeep.collect(registry)
+
+        async def claim_fingerprint() -> None:
+            await catalogue.claim_fingerprint(blueprint.deployment.fingerprint)
 
         self._chores = [
+            repeat("Following the catalogue", 0, fleet.mirror.follow),
+            repeat("Settling quotas", 0, fleet.quotas.follow),
+            repeat("Counting usage", usage.FLUSH_SECONDS, fleet.ledger.flush),
+            repeat("Counting calls", meters.FLUSH_SECONDS, fleet.meters.flush),
             repeat("Looking for pipelines", 0.25, meet_pipelines),
             repeat(
                 "Renewing leases", 1, lambda: catalogue.lease(fleet.in_use, upkeep.LEASE_SECONDS)
             ),
             repeat("Freeing deleted adapters", 0.5, free_deleted),
             repeat("Planning stored adapters", 60, lambda: upkeep.plan_all(registry)),
+            repeat("Collecting unused files", 0.5, collect),
+            repeat("Claiming the packed forms", 60, claim_fingerprint),
+            repeat("Collecting packed forms", 3600, lambda: upkeep.collect_packed(registry)),
         ]
         config = uvicorn.Config(
-            create_app(fleet),
+            Logged(create_app(fleet)),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -67,7 +85,15 @@ class Router:
         await self._serving
         for chore in self._chores:
             chore.cancel()
-        await self._fleet.close()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        fleet = self._fleet
+        try:
+            async with fleet.mirror.patience():
+                for flush in (fleet.ledger.flush, fleet.quotas.settle, fleet.meters.flush):
+                    await flush()
+        except RedisError as error:
+            log.error("Redis did not take the last counts: %r. %s", error, fleet.ledger.unwritten())
+        await fleet.close()
 
     async def __del__(self) -> None:
         if hasattr(self, "_serving"):  # Serve calls this after a failed start too

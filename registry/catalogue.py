@@ -1,21 +1,19 @@
 """The catalogue in Redis. It keeps to the commands of Redis 6.2.
 
     lorafleet:meta                   hash: format, id, base
-    lorafleet:tenants                set of tenant ids
+    lorafleet:tenants                set of the ids of the tenants that have had adapters
     lorafleet:names:TENANT           sorted set of the names that have versions
     lorafleet:record:TENANT:NAME     a Record, as JSON
-    lorafleet:users:KEY              set of the names that have a version with this content
+    lorafleet:bytes:TENANT           the size of the uploads of all its versions
+    lorafleet:pins                   hash: TENANT:NAME → the KEY of its current version
     lorafleet:summaries:KEY          hash: fingerprint → Summary, as JSON
-    lorafleet:garbage                sorted set: KEY → when it may last have been needed
-    lorafleet:leases                 sorted set: KEY → until when a request holds it
-    lorafleet:lock:KEY               held while its files are written or removed
     lorafleet:rejections             hash: TENANT:CODE → count
 
-KEY is TENANT/DIGEST.
+TENANT is an id, and KEY is TENANT/DIGEST. `custody`, `accounts` and `changes` hold the rest.
 """
 
-import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
@@ -23,26 +21,48 @@ import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError, WatchError
 
+from lorafleet.registry.allowance import PINS, check_actor, check_limits
+from lorafleet.registry.changes import OPERATOR, Deed, audit, difference, publish
+from lorafleet.registry.custody import Custody
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.plan import Summary
 from lorafleet.registry.record import Record
 from lorafleet.registry.store import adapter_key
+from lorafleet.registry.tenants import Tenant, name_of
 
 FORMAT = 1
+RECORD, ACCOUNT = "lorafleet:record:", "lorafleet:account:"
 _T = TypeVar("_T")
-_LOCK_SECONDS = 10
 _SAFE = {"maxmemory-policy": "noeviction", "appendonly": "yes", "appendfsync": "always"}
+_UNASKED = Deed(OPERATOR, "update")
+
+# One JSON text for a page, since the client takes longer over 3,000 replies than Redis does.
+_CENSUS = """
+local tenant, after, fingerprint, rows = ARGV[1], ARGV[2], ARGV[3], {}
+local names = redis.call('zrangebylex', 'lorafleet:names:' .. tenant, after, '+', 'limit', 0, 1000)
+for _, name in ipairs(names) do
+    local record = cjson.decode(redis.call('get', 'lorafleet:record:' .. tenant .. ':' .. name))
+    for number, version in pairs(record.versions) do
+        local key = tenant .. '/' .. string.sub(version.digest, 8)
+        local summary = redis.call('hget', 'lorafleet:summaries:' .. key, fingerprint)
+        rows[#rows + 1] = {name, tonumber(number), key, summary or ''}
+    end
+end
+return #rows > 0 and cjson.encode(rows)
+"""
 
 
-class Catalogue:
+class Catalogue(Custody):
     def __init__(self, url: str) -> None:
-        self.redis: Any = Redis.from_url(
-            url,
-            decode_responses=True,
-            socket_timeout=10,
-            socket_connect_timeout=3,
-            protocol=2,
-            max_connections=10_000,
+        super().__init__(
+            Redis.from_url(
+                url,
+                decode_responses=True,
+                socket_timeout=10,
+                socket_connect_timeout=3,
+                protocol=2,
+                max_connections=10_000,
+            )
         )
 
     async def close(self) -> None:
@@ -73,14 +93,14 @@ class Catalogue:
         return found
 
     async def record(self, tenant: str, name: str) -> Record:
-        return _record(await self.redis.get(f"lorafleet:record:{tenant}:{name}"))
+        return Record.decode(await self.redis.get(f"{RECORD}{tenant}:{name}"))
 
     async def page(self, tenant: str, after: str = "", limit: int = 1000) -> dict[str, Record]:
         names = await self.redis.zrangebylex(
             f"lorafleet:names:{tenant}", f"({after}", "+", 0, limit
         )
-        stored = names and await self.redis.mget([f"lorafleet:record:{tenant}:{n}" for n in names])
-        return dict(zip(names, map(_record, stored), strict=True))
+        stored = names and await self.redis.mget([f"{RECORD}{tenant}:{n}" for n in names])
+        return dict(zip(names, map(Record.decode, stored), strict=True))
 
     async def pages(self, tenant: str) -> AsyncIterator[dict[str, Record]]:
         after = ""
@@ -91,29 +111,57 @@ class Catalogue:
     async def tenants(self) -> list[str]:
         return sorted(await self.redis.smembers("lorafleet:tenants"))
 
-    async def update(self, tenant: str, name: str, change: Callable[[Record], Awaitable[_T]]) -> _T:
-        """Applies `change` in one transaction. It runs again if another writer came between."""
-        place = f"lorafleet:record:{tenant}:{name}"
+    async def census(
+        self, fingerprint: str
+    ) -> AsyncIterator[list[tuple[str, str, int, str, Summary | None]]]:
+        """Every version, in pages: its tenant's name, its own, its number, key and summary."""
+        summary = functools.cache(_summary)
+        for tenant in await self.tenants():
+            after, owner = "", name_of(tenant)
+            while page := await self.redis.eval(_CENSUS, 0, tenant, f"({after}", fingerprint):
+                rows = sorted(msgspec.json.decode(page, type=list[tuple[str, int, str, str]]))
+                yield [(owner, name, n, key, summary(stored)) for name, n, key, stored in rows]
+                after = rows[-1][0]
+
+    async def storage(self, tenant: str) -> dict[str, int]:
+        names = await self.redis.zcard(f"lorafleet:names:{tenant}")
+        return {"adapters": names, "bytes": await self._upload_bytes(tenant)}
+
+    async def pinned(self) -> set[str]:
+        return set(await self.redis.hvals(PINS))
+
+    async def update(
+        self,
+        tenant: str,
+        name: str,
+        change: Callable[[Record], Awaitable[_T]],
+        deed: Deed = _UNASKED,
+        most_pins: int = 0,
+        rehearse: bool = False,
+    ) -> _T:
+        """Applies `change` in one transaction. It runs again if another writer came between.
+
+        A rehearsal raises what the change would, and writes nothing.
+        """
+        places = f"{RECORD}{tenant}:{name}", f"{ACCOUNT}{name_of(tenant)}"
+        await self._upload_bytes(tenant)
         while True:
             async with self.redis.pipeline() as transaction:
-                await transaction.watch(place)
-                record = _record(await transaction.get(place))
-                before = _keys(tenant, record)
-                result = await change(record)
-                after, now = _keys(tenant, record), await self._now()
-                transaction.multi()
-                transaction.set(place, msgspec.json.encode(record))
-                transaction.sadd("lorafleet:tenants", tenant)
-                if record.versions:
-                    transaction.zadd(f"lorafleet:names:{tenant}", {name: 0})
-                else:
-                    transaction.zrem(f"lorafleet:names:{tenant}", name)
-                for key in after - before:
-                    transaction.sadd(f"lorafleet:users:{key}", name)
-                for key in before - after:
-                    transaction.srem(f"lorafleet:users:{key}", name)
-                    transaction.zadd("lorafleet:garbage", {key: now})
                 with contextlib.suppress(WatchError):
+                    await transaction.watch(*places)
+                    stored, account = await transaction.mget(places)
+                    owner = Tenant.decode(account, name_of(tenant))
+                    check_actor(owner, tenant, deed.actor)
+                    before, record = Record.decode(stored), Record.decode(stored)
+                    result = await change(record)
+                    record.tidy()
+                    await check_limits(transaction, owner, before, record, most_pins)
+                    if rehearse or record == before:
+                        return result
+                    now = await self.now()
+                    transaction.multi()
+                    write_record(transaction, tenant, name, before, record, now)
+                    audit(transaction, tenant, deed, {"adapter": name} | difference(before, record))
                     await transaction.execute()
                     return result
 
@@ -122,77 +170,57 @@ class Catalogue:
             f"lorafleet:summaries:{key}", fingerprint, msgspec.json.encode(summary)
         )
 
+    async def drop_summary(self, key: str, fingerprint: str) -> None:
+        await self.redis.hdel(f"lorafleet:summaries:{key}", fingerprint)
+
     async def summaries(self, keys: Iterable[str], fingerprint: str) -> list[Summary | None]:
         batch = self.redis.pipeline(transaction=False)
         for key in keys:
             batch.hget(f"lorafleet:summaries:{key}", fingerprint)
-        return [s and msgspec.json.decode(s, type=Summary) for s in await batch.execute()]
+        return [_summary(stored) for stored in await batch.execute()]
 
     async def count_rejection(self, tenant: str, code: str) -> None:
-        await self.redis.hincrby("lorafleet:rejections", f"{tenant}:{code}")
+        await self.redis.hincrby("lorafleet:rejections", f"{name_of(tenant)}:{code}")
 
     async def rejections(self) -> dict[tuple[str, ...], int]:
+        """By the tenant's name and the code."""
         counts = await self.redis.hgetall("lorafleet:rejections")
         return {tuple(field.rsplit(":", 1)): int(count) for field, count in counts.items()}
 
-    async def mark(self, key: str) -> None:
-        """Has the collector look at these files later. Writers mark first, in case they die."""
-        await self.redis.zadd("lorafleet:garbage", {key: await self._now()})
-
-    async def marked(self, seconds_ago: float = 0) -> list[str]:
-        until = await self._now() - seconds_ago
-        keys: list[str] = await self.redis.zrangebyscore("lorafleet:garbage", "-inf", until)
-        return keys
-
-    async def unmark(self, key: str) -> None:
-        """Does nothing if the key lost its last user meanwhile."""
-        script = (
-            "if redis.call('exists', KEYS[1]) == 1 then redis.call('zrem', KEYS[2], ARGV[1]) end"
-        )
-        await self.redis.eval(script, 2, f"lorafleet:users:{key}", "lorafleet:garbage", key)
-
-    async def forget(self, key: str) -> None:
-        transaction = self.redis.pipeline()
-        transaction.delete(f"lorafleet:summaries:{key}")
-        transaction.zrem("lorafleet:leases", key).zrem("lorafleet:garbage", key)
-        await transaction.execute()
-
-    async def is_used(self, key: str) -> bool:
-        return bool(await self.redis.exists(f"lorafleet:users:{key}"))
-
-    async def lease(self, keys: Iterable[str], seconds: float) -> None:
-        if leases := dict.fromkeys(keys, await self._now() + seconds):
-            await self.redis.zadd("lorafleet:leases", leases, gt=True)
-
-    async def is_leased(self, key: str) -> bool:
-        return bool((await self.redis.zscore("lorafleet:leases", key) or 0) > await self._now())
-
-    @contextlib.asynccontextmanager
-    async def locked(self, key: str) -> AsyncIterator[Callable[[], Awaitable[object]]]:
-        """Keeps writers and the collector apart. Yields a check that raises if the lock lapsed."""
-        lock = self.redis.lock(f"lorafleet:lock:{key}", _LOCK_SECONDS, 0.02, thread_local=False)
-
-        async def renew() -> None:
-            while True:
-                await asyncio.sleep(_LOCK_SECONDS / 4)
-                await lock.reacquire()
-
-        async with lock:
-            renewal = asyncio.create_task(renew())
-            try:
-                yield lock.reacquire
-            finally:
-                renewal.cancel()
-
-    async def _now(self) -> float:
-        """Redis's clock, which all machines share."""
-        seconds, microseconds = await self.redis.time()
-        return float(seconds + microseconds / 1e6)
+    async def _upload_bytes(self, tenant: str) -> int:
+        """Counted on first need. Writers come here first, so the count that wins misses none."""
+        place = f"lorafleet:bytes:{tenant}"
+        if (held := await self.redis.get(place)) is None:
+            sizes = [r.upload_bytes async for page in self.pages(tenant) for r in page.values()]
+            _, held = await self.redis.pipeline().setnx(place, sum(sizes)).get(place).execute()
+        return int(held)
 
 
-def _record(stored: str | None) -> Record:
-    return msgspec.json.decode(stored, type=Record) if stored else Record()
+def write_record(
+    transaction: Any, tenant: str, name: str, before: Record, after: Record, now: float
+) -> None:
+    """Queues a record, and all that is derived from it."""
+    publish(transaction, f"{RECORD}{tenant}:{name}", msgspec.json.encode(after))
+    transaction.incrby(f"lorafleet:bytes:{tenant}", after.upload_bytes - before.upload_bytes)
+    if after.versions:
+        transaction.sadd("lorafleet:tenants", tenant).zadd(f"lorafleet:names:{tenant}", {name: 0})
+    else:
+        transaction.zrem(f"lorafleet:names:{tenant}", name)
+    if after.pinned and after.current:
+        key = adapter_key(tenant, after.versions[after.current].digest)
+        transaction.hset(PINS, f"{tenant}:{name}", key)
+    elif before.pinned:
+        transaction.hdel(PINS, f"{tenant}:{name}")
+    had, has = keys_of(tenant, before), keys_of(tenant, after)
+    for key in has - had:
+        transaction.sadd(f"lorafleet:users:{key}", name)
+    for key in had - has:
+        transaction.srem(f"lorafleet:users:{key}", name).zadd("lorafleet:garbage", {key: now})
 
 
-def _keys(tenant: str, record: Record) -> set[str]:
+def keys_of(tenant: str, record: Record) -> set[str]:
     return {adapter_key(tenant, version.digest) for version in record.versions.values()}
+
+
+def _summary(stored: str | None) -> Summary | None:
+    return msgspec.json.decode(stored, type=Summary) if stored else None

@@ -1,4 +1,4 @@
-"""The two ways in which the registry says no: to an operator, and to an adapter's owner."""
+"""The ways in which the registry says no: to an operator, to an adapter, and to a caller."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
@@ -38,6 +38,22 @@ class Refusal(Exception):
     @property
     def status(self) -> int:
         return {"too_large": 413, "no_space": 507}.get(self.code, 422)
+
+
+class Denied(Exception):
+    """A change that the catalogue's state does not allow. Nothing was written."""
+
+    def __init__(self, code: str, status: int, message: str) -> None:
+        super().__init__(message)
+        self.code, self.status, self.message = code, status, message
+
+
+class StoreDamage(Exception):
+    """A stored file is missing or not as it was written. Uploading the adapter again repairs it."""
+
+
+class StoreAway(OSError):
+    """The store did not answer, or would not let a file be read or written."""
 
 
 def foremost(refusals: Sequence[Refusal]) -> Refusal:

@@ -22,18 +22,30 @@ class Version(msgspec.Struct):
     upload_bytes: int
     # Each set of lost modules that the owner has agreed to, one for each deployment.
     agreed: list[list[str]]
+    # When its files were last written, in microseconds. A plan read before then may be stale.
+    stored: int = 0
 
     def allows(self, lost: list[str]) -> bool:
         return any(set(lost) <= set(modules) for modules in self.agreed)
 
 
-class Record(msgspec.Struct):
+class Record(msgspec.Struct, omit_defaults=True):
     """It outlives its versions, so that their numbers are never used again."""
 
     last_version: int = 0
     versions: dict[int, Version] = {}
     traffic: dict[int, int] = {}
     past_digests: list[str] = []  # of deleted versions
+    pinned: bool = False  # holds for the current version
+    keep_versions: int | None = None
+
+    @classmethod
+    def decode(cls, stored: str | None) -> "Record":
+        return msgspec.json.decode(stored, type=cls) if stored else cls()
+
+    @property
+    def upload_bytes(self) -> int:
+        return sum(version.upload_bytes for version in self.versions.values())
 
     @property
     def current(self) -> int | None:
@@ -53,3 +65,14 @@ class Record(msgspec.Struct):
         self.traffic.pop(number, None)
         if digest not in self.past_digests:
             self.past_digests.append(digest)
+
+    def tidy(self) -> None:
+        """Ends every change. Pruning spares the newest versions, and any that has traffic."""
+        if self.keep_versions:
+            for number in sorted(self.versions)[: -self.keep_versions]:
+                if number not in self.traffic:
+                    self.remove(number)
+        if not self.traffic:
+            self.pinned = False
+        if not self.versions:
+            self.keep_versions = None

@@ -4,6 +4,7 @@ from typing import Any
 
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import Refusal
+from lorafleet.registry.layer_map import layer_map
 from lorafleet.registry.plan import Plan
 
 
@@ -39,6 +40,7 @@ def report(
         "rank": max((module.rank for module in plan.modules), default=0),
         "forms": sorted({form for module in plan.modules for form in module.forms}),
         "slot_bytes": 0 if plan.refused else sum(module.size for module in plan.modules),
+        "map": layer_map(plan, deployment),
     }
 
 

@@ -34,8 +34,8 @@ class Scratch:
             if size > room:
                 raise Refusal(
                     "no_space",
-                    f"The adapter needs {size} bytes of disk, and the server has {max(room, 0)} to "
-                    "spare. Delete adapters that are not needed, or try again later.",
+                    f"The adapter needs {size} bytes of disk, which the server cannot spare. "
+                    "Delete adapters that are not needed, or try again later.",
                 )
             (self.path / _RESERVED).write_text(str(_used(self.path) + size))
 

@@ -1,8 +1,8 @@
-"""Registering, looking up and deleting adapters: the catalogue and the store, kept in step."""
+"""Registering, changing and deleting adapters: the catalogue and the store, kept in step."""
 
 import asyncio
 import contextlib
-import errno
+import functools
 import logging
 import time
 import uuid
@@ -10,27 +10,23 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-from cachetools import LRUCache
-
+from lorafleet.registry.allowance import QUOTA_EXCEEDED, no_slot_to_pin
+from lorafleet.registry.amendment import NOT_FOUND, Amendment, no_adapter, no_version
 from lorafleet.registry.catalogue import Catalogue
+from lorafleet.registry.changes import OPERATOR, Deed
 from lorafleet.registry.deployment import Deployment
-from lorafleet.registry.errors import Refusal, SetupError
-from lorafleet.registry.intake import plan_upload, refused_plan, take_in
-from lorafleet.registry.plan import PLAN, Plan, kinds
+from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreDamage
+from lorafleet.registry.intake import refused_plan, take_in
+from lorafleet.registry.plan import Plan, kinds
 from lorafleet.registry.record import Record, Version
 from lorafleet.registry.sandbox import SandboxPool
 from lorafleet.registry.scratch import Scratch, scratch
 from lorafleet.registry.sources import Parts, Source
-from lorafleet.registry.store import Store, adapter_key, packed_folder, upload_folder
-from lorafleet.registry.text import TEXT, Text
+from lorafleet.registry.store import Store, adapter_key, is_full, upload_folder
+from lorafleet.registry.stored_plans import StoredPlans
+from lorafleet.registry.text import Text
 
 log = logging.getLogger(__name__)
-_PLANS_CACHED = 1024
-
-
-class StoreDamage(Exception):
-    """A stored file is missing or not as it was written. Uploading the adapter again repairs it."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,17 @@ class Outcome:
 
 class Registry:
     def __init__(
-        self, deployment: Deployment, catalogue: Catalogue, store: Store, scratch_root: Path
+        self,
+        deployment: Deployment,
+        catalogue: Catalogue,
+        store: Store,
+        scratch_root: Path,
+        slots: int = 1,
     ) -> None:
         self.deployment, self.catalogue, self.store = deployment, catalogue, store
-        self.scratch_root = scratch_root
+        self.scratch_root, self.slots = scratch_root, slots
         self.sandboxes = SandboxPool(2)
-        self._plans: LRUCache[str, tuple[Plan, Text]] = LRUCache(_PLANS_CACHED)
+        self.plans = StoredPlans(deployment, catalogue, store, self.sandboxes, self.workspace)
 
     async def close(self) -> None:
         self.sandboxes.close()
@@ -85,6 +86,7 @@ class Registry:
                 async with self.workspace() as space:
                     self.store.set_identity(identity, space.folder("mark"))
             await self.catalogue.set_meta(identity, base)
+            await self.catalogue.claim_fingerprint(self.deployment.fingerprint)
 
     async def inspect(self, source: Source | Parts, space: Scratch, pack: bool) -> Plan:
         return await self.sandboxes.run(take_in, source, space, self.deployment, pack)
@@ -98,73 +100,74 @@ class Registry:
         strict: bool = False,
         activate: bool | None = None,
         dry_run: bool = False,
+        actor: str = OPERATOR,
+        replace: bool = True,
+        pinned: bool | None = None,
     ) -> Outcome:
         """Stores what `inspect` left in the workspace, unless the verdict is a refusal."""
         refusal = plan.verdict(strict or self.deployment.strict)
-        if refusal is None and dry_run:
-            assert plan.digest is not None
-            return Outcome(
-                plan, version=(await self.catalogue.record(tenant, name)).find(plan.digest)
-            )
-        if refusal is None:
-            try:
-                return await self._commit(tenant, name, plan, space, activate)
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                refusal = Refusal("no_space", "The adapter store is full. Delete some adapters.")
-                plan = refused_plan(refusal)
+        change = functools.partial(self._add, tenant, name, plan, activate, replace, pinned)
+        update = functools.partial(
+            self.catalogue.update, tenant, name, change, Deed(actor, "register"), self.slots - 1
+        )
+        try:
+            if refusal is None:
+                outcome = await update(rehearse=True)
+                if dry_run:
+                    return Outcome(plan, version=None if outcome.created else outcome.version)
+                async with self._storing(adapter_key(tenant, plan.digest or ""), plan, space):
+                    outcome = await update()
+                skipped = kinds([module.path for module in plan.modules if not module.applied])
+                log.info(
+                    "Registered %s@%d of %s. Applied: %s. Skipped: %s.",
+                    *(name, outcome.version, tenant),
+                    *(kinds([module.path for module in plan.applied]), skipped or "nothing"),
+                )
+                return outcome
+        except Denied as denied:
+            if denied.code == QUOTA_EXCEEDED and not dry_run:
+                await self.catalogue.count_rejection(tenant, denied.code)
+            raise
+        except OSError as error:
+            if not is_full(error):
+                raise
+            refusal = Refusal("no_space", "The adapter store is full. Delete some adapters.")
+            plan = refused_plan(refusal)
         if not dry_run:
             await self.catalogue.count_rejection(tenant, refusal.code)
             log.info("Refused %s of %s: %s: %r", name, tenant, refusal.code, refusal.message)
         return Outcome(plan, refusal)
 
-    async def _commit(
-        self, tenant: str, name: str, plan: Plan, space: Scratch, activate: bool | None
-    ) -> Outcome:
-        assert plan.digest is not None
-        digest, key, lost = plan.digest, adapter_key(tenant, plan.digest), plan.lost
-        fingerprint = self.deployment.fingerprint
+    async def amend(self, tenant: str, name: str, amendment: Amendment, actor: str) -> Record:
+        async def change(record: Record) -> Record:
+            had_traffic, was_pinned = set(record.traffic), record.pinned
+            amendment.apply(name, record)
+            for version in (record.versions[n] for n in record.traffic.keys() - had_traffic):
+                if objection := self.objection((await self.plan_of(tenant, version))[0], version):
+                    raise Denied(objection.code, 409, objection.message)
+            if record.pinned and not was_pinned and record.current:
+                plan, _ = await self.plan_of(tenant, record.versions[record.current])
+                await self._leave_a_wide_slot(plan)
+            return record
 
-        async def change(record: Record) -> Outcome:
-            number = known = record.find(digest)
-            if number is None:
-                number = record.add(Version(digest, int(time.time()), plan.upload_bytes, [lost]))
-            elif activate and not record.versions[number].allows(lost):
-                record.versions[number].agreed.append(lost)
-            if activate or (
-                activate is None
-                and (plan.is_full or not await self._serves_in_full(tenant, record, digest))
-            ):
-                record.traffic = {number: 100}
-            active = number in record.traffic and record.versions[number].allows(lost)
-            return Outcome(plan, None, number, known is None, active)
+        deed = Deed(actor, "change")
+        return await self.catalogue.update(tenant, name, change, deed, self.slots - 1)
 
-        async with self.catalogue.locked(key) as confirm_lock:
-            await self.catalogue.mark(key)
-            await asyncio.to_thread(self.store.put, space.folder("upload"), upload_folder(key))
-            await asyncio.to_thread(
-                self.store.put, space.folder("packed"), packed_folder(key, fingerprint)
-            )
-            await self.catalogue.set_summary(key, fingerprint, plan.summary())
-            await confirm_lock()
-            outcome = await self.catalogue.update(tenant, name, change)
-        await self.catalogue.unmark(key)
-        skipped = [module.path for module in plan.modules if not module.applied]
-        log.info(
-            "Registered %s@%d of %s. Applied: %s. Skipped: %s.",
-            *(name, outcome.version, tenant),
-            *(kinds([module.path for module in plan.applied]), kinds(skipped) or "nothing"),
-        )
-        return outcome
+    async def delete(self, tenant: str, name: str, number: int | None, actor: str) -> None:
+        """One version, or all. It touches no file, so it works on a full or damaged store."""
 
-    async def _serves_in_full(self, tenant: str, record: Record, other_than: str) -> bool:
-        for number in record.traffic:
-            if (digest := record.versions[number].digest) != other_than:
-                with contextlib.suppress(StoreDamage):  # then it serves nothing
-                    if (await self.plan(adapter_key(tenant, digest)))[0].is_full:
-                        return True
-        return False
+        async def change(record: Record) -> None:
+            if not record.versions:
+                raise no_adapter(name)
+            if number is not None and number not in record.versions:
+                raise no_version(name, number, record, NOT_FOUND, 404)
+            if number in record.traffic:
+                advice = f"Activate another version, or delete {name}."
+                raise Denied("version_in_use", 409, f"{name}@{number} has traffic. {advice}")
+            for doomed in [n for n in record.versions if number in (None, n)]:
+                record.remove(doomed)
+
+        await self.catalogue.update(tenant, name, change, Deed(actor, "delete"))
 
     def objection(self, plan: Plan, version: Version) -> Refusal | None:
         """Why a stored version cannot be served by today's deployment, if it cannot."""
@@ -175,46 +178,68 @@ class Registry:
         advice = "It covered more when it was registered. To accept this, register it again with"
         return Refusal(shortfall.code, f"{shortfall} {advice} activate=true.")
 
-    async def plan(self, key: str) -> tuple[Plan, Text]:
+    async def plan(self, key: str, stored: int = 0) -> tuple[Plan, Text]:
         """The plan under today's flags, made again from the upload if there is none yet."""
-        found = self._plans.get(key) or await asyncio.to_thread(self._read_plan, key)
-        if found is None:
-            async with self.catalogue.locked(key):
-                found = await asyncio.to_thread(self._read_plan, key) or await self._replan(key)
-        self._plans[key] = found
-        return found
+        return await self.plans.get(key, stored)
 
-    def _read_plan(self, key: str) -> tuple[Plan, Text] | None:
-        folder = packed_folder(key, self.deployment.fingerprint)
-        try:
-            plan = msgspec.json.decode(self.store.read(f"{folder}/{PLAN}"), type=Plan)
-            if plan.refused:
-                return plan, Text()
-            return plan, msgspec.json.decode(self.store.read(f"{folder}/{TEXT}"), type=Text)
-        except FileNotFoundError:
-            return None
-        except msgspec.DecodeError as error:
-            log.warning("The stored plan of %s is damaged, and is made again: %s", key, error)
-            return None
+    async def plan_of(self, tenant: str, version: Version) -> tuple[Plan, Text]:
+        return await self.plan(adapter_key(tenant, version.digest), version.stored)
 
-    async def _replan(self, key: str) -> tuple[Plan, Text]:
-        damage = StoreDamage("The adapter's stored files are missing or damaged. Upload it again.")
-        fingerprint = self.deployment.fingerprint
-        async with self.workspace() as space:
-            try:
-                sizes = await asyncio.to_thread(self.store.sizes, upload_folder(key))
-                await asyncio.to_thread(space.reserve, sum(sizes.values()))
-                await asyncio.to_thread(self.store.get, upload_folder(key), space.folder("upload"))
-            except FileNotFoundError:
-                raise damage from None
-            plan = await self.sandboxes.run(plan_upload, space, self.deployment, True)
-            if adapter_key(key.partition("/")[0], plan.digest or "") != key:
-                raise damage
-            await asyncio.to_thread(
-                self.store.put, space.folder("packed"), packed_folder(key, fingerprint)
-            )
-        await self.catalogue.set_summary(key, fingerprint, plan.summary())
-        log.info("Planned %s again: %d modules apply.", key, sum(plan.summary().layers.values()))
-        if (found := await asyncio.to_thread(self._read_plan, key)) is None:
-            raise damage
-        return found
+    @contextlib.asynccontextmanager
+    async def _storing(self, key: str, plan: Plan, space: Scratch) -> AsyncIterator[None]:
+        """Inside it the files are durable, and safe from the collector."""
+        async with self.catalogue.locked(key) as confirm_lock:
+            await self.catalogue.mark(key)
+            await asyncio.to_thread(self.store.put, space.folder("upload"), upload_folder(key))
+            await self.plans.put(key, plan, space)
+            await confirm_lock()
+            yield
+        await self.catalogue.unmark(key)
+
+    async def _add(
+        self,
+        tenant: str,
+        name: str,
+        plan: Plan,
+        activate: bool | None,
+        replace: bool,
+        pinned: bool | None,
+        record: Record,
+    ) -> Outcome:
+        assert plan.digest is not None
+        digest, lost = plan.digest, plan.lost
+        number = known = record.find(digest)
+        if not replace and record.traffic.keys() - {known}:
+            raise Denied("name_in_use", 400, f"{name} is served already, with other content.")
+        if number is None:
+            number = record.add(Version(digest, int(time.time()), plan.upload_bytes, [lost]))
+        elif activate and not record.versions[number].allows(lost):
+            record.versions[number].agreed.append(lost)
+        record.versions[number].stored = time.time_ns() // 1000
+        if activate or (
+            activate is None
+            and (plan.is_full or not await self._serves_in_full(tenant, record, digest))
+        ):
+            record.traffic = {number: 100}
+        if pinned and not record.pinned:
+            await self._leave_a_wide_slot(plan)
+        Amendment(pinned=pinned).apply(name, record)
+        active = number in record.traffic and record.versions[number].allows(lost)
+        return Outcome(plan, None, number, known is None, active)
+
+    async def _serves_in_full(self, tenant: str, record: Record, other_than: str) -> bool:
+        for version in (record.versions[number] for number in record.traffic):
+            if version.digest != other_than:
+                with contextlib.suppress(StoreDamage):  # then it serves nothing
+                    if (await self.plan_of(tenant, version))[0].is_full:
+                        return True
+        return False
+
+    async def _leave_a_wide_slot(self, plan: Plan) -> None:
+        if plan.wide:
+            taken = 1
+            for key in await self.catalogue.pinned():
+                with contextlib.suppress(StoreDamage):  # then it holds no slot
+                    taken += (await self.plan(key))[0].wide
+            if taken >= self.deployment.saved_module_slots:
+                raise no_slot_to_pin("--saved-module-slots")

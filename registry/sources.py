@@ -62,6 +62,16 @@ def resolve(text: str, roots: Sequence[str] | None = None) -> Source:
     raise Forbidden(f"The source {brief(text)} lies under no --adapter-root. Upload the files.")
 
 
+def keep_out_of(private: Sequence[str], source: Source) -> Source:
+    """Every tenant's uploads lie in the store, so a root that holds it must not open it."""
+    asked = f"{source.location.rstrip('/')}/"
+    for place in private:
+        place = f"{(place if '://' in place else os.path.realpath(place)).rstrip('/')}/"
+        if asked.startswith(place) or place.startswith(asked):
+            raise Forbidden("A source may neither lie in the server's own files nor hold them.")
+    return source
+
+
 def fetch(source: Source | Parts, scratch: Scratch) -> None:
     """Fills the scratch folder `upload` with the adapter's files."""
     if isinstance(source, Parts):

@@ -11,11 +11,12 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from lorafleet.registry.errors import SetupError
+from lorafleet.registry.errors import SetupError, StoreAway
 from lorafleet.registry.plan import PLAN
 
 FORMAT = 1
@@ -68,7 +69,8 @@ class Store:
 
     def is_empty(self) -> bool:
         top = f"{self.location}/adapters"
-        return not (self._files.exists(top) and self._files.find(top))
+        with _reaching():
+            return not (self._files.exists(top) and self._files.find(top))
 
     def set_identity(self, identity: str, folder: Path) -> None:
         """`folder` is an empty one to work in."""
@@ -76,36 +78,64 @@ class Store:
         self.put(folder, ".")
 
     def open(self, path: str) -> IO[bytes]:
-        file: IO[bytes] = self._files.open(f"{self.location}/{path}", "rb")
+        with _reaching():
+            file: IO[bytes] = self._files.open(f"{self.location}/{path}", "rb")
         return file
 
     def read(self, path: str) -> bytes:
-        with self.open(path) as file:
-            return file.read()
+        with _reaching():
+            if self.local:
+                return Path(self.location, path).read_bytes()
+            content: bytes = self._files.cat_file(f"{self.location}/{path}")
+        return content
 
     def put(self, source: Path, folder: str) -> None:
         """Moves a local folder's files in, durably. A plan goes last, and vouches for the rest."""
         target = self.location if folder == "." else f"{self.location}/{folder}"
-        for file in sorted(source.iterdir(), key=lambda file: file.name == PLAN):
-            if self.local:
-                _move_durably(file, Path(target) / file.name)
-            else:
-                self._files.put_file(str(file), f"{target}/{file.name}")
+        with _reaching(missing_ok=False):
+            for file in sorted(source.iterdir(), key=lambda file: file.name == PLAN):
+                if self.local:
+                    _move_durably(file, Path(target) / file.name)
+                else:
+                    self._files.put_file(str(file), f"{target}/{file.name}")
+                    file.unlink()
 
     def get(self, folder: str, target: Path) -> None:
-        for path in self.sizes(folder):
-            self._files.get_file(path, str(target / path.rpartition("/")[2]))
+        with _reaching():
+            for path in self.sizes(folder):
+                self._files.get_file(path, str(target / path.rpartition("/")[2]))
 
     def sizes(self, folder: str) -> dict[str, int]:
-        listed = self._files.ls(f"{self.location}/{folder}", detail=True)
+        with _reaching():
+            listed = self._files.ls(f"{self.location}/{folder}", detail=True)
         return {f["name"]: f["size"] for f in listed if not f["name"].endswith(".partial")}
 
-    def remove(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            if self.local:  # fsspec would read brackets in the folder's name as a pattern
-                shutil.rmtree(f"{self.location}/adapters/{key}")
-            else:
-                self._files.rm(f"{self.location}/adapters/{key}", recursive=True)
+    def remove(self, key: str, fingerprint: str | None = None) -> None:
+        """All of an adapter's files, or one packed form. Plans go first, as they vouch."""
+        folder = packed_folder(key, fingerprint) if fingerprint else f"adapters/{key}"
+        with contextlib.suppress(FileNotFoundError), _reaching():
+            paths = self._files.find(f"{self.location}/{folder}")
+            for path in sorted(paths, key=lambda path: not path.endswith(f"/{PLAN}")):
+                self._files.rm_file(path)
+            if self.local:
+                shutil.rmtree(f"{self.location}/{folder}")
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextlib.contextmanager
+def _reaching(missing_ok: bool = True) -> Iterator[None]:
+    """Each file system's client has errors of its own. Absence and a full disk keep theirs."""
+    try:
+        yield
+    except (SetupError, StoreAway):
+        raise
+    except Exception as error:
+        if is_full(error) or (missing_ok and isinstance(error, FileNotFoundError)):
+            raise
+        raise StoreAway(f"{type(error).__name__}: {error}") from error
 
 
 def _move_durably(source: Path, target: Path) -> None:

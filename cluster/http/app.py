@@ -7,10 +7,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
 from lorafleet.cluster.fleet import Fleet
-from lorafleet.cluster.http import adapters, completions, verify
-from lorafleet.cluster.http.access import admit_to_metrics, fleet_of, tenant_of
+from lorafleet.cluster.http import accounts, adapters, admin, completions, verify
+from lorafleet.cluster.http.access import Identify, admit_to_metrics, caller_of, fleet_of
 from lorafleet.cluster.http.errors import EXPECTED, ApiError, respond_with_error
 from lorafleet.cluster.metrics import exposition
+from lorafleet.registry.config import CONFIG
+from lorafleet.registry.tensors import WEIGHTS
+from lorafleet.registry.text import TEXT_FILES
 
 routes = APIRouter()
 
@@ -23,7 +26,8 @@ async def health() -> dict[str, str]:
 @routes.get("/ready")
 async def ready(request: Request) -> dict[str, int]:
     fleet = fleet_of(request)
-    await fleet.registry.catalogue.redis.ping()
+    if not fleet.mirror.usable:
+        await fleet.mirror.catch_up()
     if not fleet.pipelines.ready:
         raise ApiError(503, "no_pipeline", "No pipeline is running.")
     return {"pipelines": len(fleet.pipelines.ready)}
@@ -37,7 +41,7 @@ async def metrics(request: Request) -> Response:
 
 @routes.get("/v1/deployment")
 async def describe_deployment(request: Request) -> dict[str, Any]:
-    fleet, _ = fleet_of(request), tenant_of(request)
+    fleet, caller = fleet_of(request), caller_of(request)
     deployment, layers = fleet.deployment, fleet.deployment.spec.layers
     return {
         "model": fleet.settings.base_name,
@@ -56,14 +60,19 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
         "lora_strict_loading": deployment.strict,
         "lora_target_modules": deployment.targets,
         "modules": list(deployment.served),
+        "adapter_files": [CONFIG, *WEIGHTS, *TEXT_FILES],
+        "tenant": caller.tenant.name,
+        "scope": caller.scope,
     }
 
 
 def create_app(fleet: Fleet) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.fleet = fleet
-    for module_routes in (completions.routes, verify.routes, adapters.routes, routes):
-        app.include_router(module_routes)
+    app.add_middleware(Identify, fleet=fleet)
+    for module in (completions, verify, adapters, accounts, admin):
+        app.include_router(module.routes)
+    app.include_router(routes)
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, respond_with_error)
     return app

@@ -1,5 +1,6 @@
 """POST /v1/adapters/{name}:verify: one prompt on a live pipeline, with the adapter and without."""
 
+import time
 import uuid
 from contextlib import ExitStack
 
@@ -10,11 +11,12 @@ from starlette.responses import JSONResponse, Response
 
 from lorafleet.cluster.generation import check_prompt
 from lorafleet.cluster.http.access import fleet_of, tenant_of
-from lorafleet.cluster.http.adapters import NOT_FOUND
 from lorafleet.cluster.http.attended import Attended
 from lorafleet.cluster.http.bodies import read_json
 from lorafleet.cluster.http.errors import failure_error
 from lorafleet.cluster.http.schemas import Body
+from lorafleet.cluster.tally import OK, Tally
+from lorafleet.registry.amendment import NOT_FOUND
 from lorafleet.replicas import messages
 
 routes = APIRouter()
@@ -34,9 +36,11 @@ async def verify(request: Request, reference: str) -> Response:
         pipeline, base = fleet.pipeline_for(target), fleet.dialects.base
         prompt = await base.encode(body.prompt, add_special_tokens=True)  # tokens that both have
         check_prompt(prompt, 0, min(base.vocab, target.dialect.vocab), pipeline.max_len)
+        tally = Tally(tenant, target.name, target.version, time.monotonic(), 2 * len(prompt))
+        await fleet.admit(target, tally, stack)
         probe = messages.Sampling(max_tokens=0, probe=True)
         pair = [
-            messages.Request(uuid.uuid4().hex, tenant, prompt, probe, adapter)
+            messages.Request(uuid.uuid4().hex, tenant, prompt, probe, adapter, weight=target.weight)
             for adapter in (target.adapter, None)
         ]
         ticket = fleet.pipelines.submit(pipeline, pair)
@@ -45,9 +49,11 @@ async def verify(request: Request, reference: str) -> Response:
         while len(logits) < len(pair):
             for output in await ticket.outputs():
                 if output.failure:
+                    tally.outcome = output.failure.code
                     raise failure_error(output.failure)
                 if output.logits:
                     logits.append(np.frombuffer(output.logits, np.float32))
+        tally.outcome = OK
         shared = min(base.vocab, target.dialect.vocab)
         difference = float(np.abs(logits[0][:shared].astype(np.float64) - logits[1][:shared]).max())
         applied = difference > 0 or target.dialect.vocab > base.vocab
