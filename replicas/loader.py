@@ -25,17 +25,31 @@ class Loader:
         device = pool.view.table.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._threads = ThreadPoolExecutor(4, "loader")
+        self._ahead = ThreadPoolExecutor(1, "fetcher")
 
     def start(self, load: Load, done: Callable[[Loaded], None]) -> None:
         self._threads.submit(lambda: done(self._try(load)))
 
+    def fetch(self, key: str) -> None:
+        """Reads an adapter into the host cache, while its request waits for a slot."""
+        self._ahead.submit(self._fetch, key)
+
     def close(self) -> None:
+        self._ahead.shutdown(cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
+
+    def _fetch(self, key: str) -> None:
+        try:
+            if self.cache.get(key) is None:
+                self.cache.put(key, self._read(key))
+        except Exception as error:  # noqa: BLE001 (the load that follows tells the request)
+            log.warning("Stage %d cannot read %s ahead: %r", self._stage, key, error)
 
     def _try(self, load: Load) -> Loaded:
         try:
             return self._load(load)
         except BadShare as error:
+            self.cache.drop(load.adapter.key)
             log.error("Stage %d refuses %s: %s", self._stage, load.adapter.key, error)
             failure = Failure(
                 "adapter_damaged", f"The stored adapter is damaged: {error}. Upload it again."
