@@ -16,7 +16,6 @@ from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.messages import (
     PIPELINE_DOWN,
     Image,
-    Load,
     Loaded,
     Message,
     Output,
@@ -26,9 +25,10 @@ from lorafleet.replicas.messages import (
     StepResult,
     Stop,
 )
+from lorafleet.replicas.options import Limits
 from lorafleet.replicas.pages import PagePool
 from lorafleet.replicas.ring import Delivery, Ring
-from lorafleet.replicas.scheduler import Limits, Scheduler
+from lorafleet.replicas.scheduler import Scheduler
 from lorafleet.replicas.sequence import Sequence
 from lorafleet.replicas.slots import SlotTable
 from lorafleet.replicas.stage import Stage
@@ -44,22 +44,33 @@ class Engine(Worker):
     ) -> None:
         super().__init__(stage, ring)
         self.residency = Residency()  # replaced, never changed
+        self.host_changes: deque[tuple[str, bool]] = deque(maxlen=1 << 16)  # key, and if it is held
+        stage.loader.cache.on_change = lambda key, held: self.host_changes.append((key, held))
         self._emit = emit
         self._local: deque[Pending[StepResult]] = deque()  # steps in flight, with a single stage
         self._encoded: WeakKeyDictionary[Sequence, tuple[Image, Tensor]] = WeakKeyDictionary()
         self._stopping = False
         self._changes_seen = 0
 
-    def submit(self, request: Request) -> None:
-        self._inbox.put(lambda: self.scheduler.submit(request))
+    def submit(self, *requests: Request) -> None:
+        """The same step sees all of them."""
+
+        def submit_all() -> None:
+            for request in requests:
+                self.scheduler.submit(request)
+
+        self._inbox.put(submit_all)
         if self._stopping:
-            self._emit([Output(request.id, failure=PIPELINE_DOWN)])
+            self._emit([Output(request.id, failure=PIPELINE_DOWN) for request in requests])
 
     def abort(self, request_id: str) -> None:
         self._inbox.put(lambda: self.scheduler.abort(request_id))
 
     def forget(self, key: str) -> None:
         self._inbox.put(lambda: self.scheduler.slots.forget(key))
+
+    def unpin(self, key: str) -> None:
+        self._inbox.put(lambda: self.scheduler.unpin(key))
 
     def stop(self) -> None:
         self._stopping = True
@@ -159,11 +170,8 @@ class Engine(Worker):
         slots = self.scheduler.slots
         orders, slots.orders = slots.orders, []
         for order in orders:
-            if isinstance(order, Load):
-                self.stage.loader.start(order, lambda loaded: self._inbox.put(Delivery(loaded)))
-            else:
-                self.stage.loader.cache.drop(order.key)
-                slots.changes += 1
+            self._obey(order, lambda loaded: self._inbox.put(Delivery(loaded)))
+            slots.changes += 1
             if self.ring:
                 self.ring.send(order)
 
@@ -173,7 +181,8 @@ class Engine(Worker):
             self._changes_seen = slots.changes
             ready = (slot for slot in slots.slots if slot.ready)
             held = {s.key: [n for _, n in sorted(s.modules.items())] for s in ready if s.key}
-            self.residency = Residency(held, self.stage.loader.cache.keys())
+            pinned = [s.key for s in slots.slots if s.pinned and s.key]
+            self.residency = Residency(held, set(self.stage.loader.cache.keys()), pinned)
         if scheduler.outputs:
             outputs, scheduler.outputs = scheduler.outputs, []
             self._emit(outputs)

@@ -4,7 +4,7 @@ import time
 
 from torch import Tensor
 
-from lorafleet.replicas.messages import Forget, Load, Pages, Step, Stop
+from lorafleet.replicas.messages import Fetch, Forget, Load, Pages, Step, Stop
 from lorafleet.replicas.worker import Worker
 
 
@@ -27,11 +27,8 @@ class Follower(Worker):
                         ring.send_step(message, result)
                     else:
                         ring.send_result(result)
-                case Load() | Forget():
-                    if isinstance(message, Load):
-                        stage.loader.start(message, ring.send)
-                    else:
-                        stage.loader.cache.drop(message.key)
+                case Load() | Fetch() | Forget():
+                    self._obey(message, ring.send)
                     if not last:
                         ring.send(message)
                 case Pages() if not counted:

@@ -85,7 +85,8 @@ PIPELINE_DOWN = Failure("pipeline_down", "The pipeline stopped before the reques
 
 class Residency(Struct):
     slots: dict[str, list[int]] = {}  # adapter key → the modules that each stage wrote
-    host: list[str] = []
+    host: set[str] = set()  # in stage 0's host cache
+    pinned: list[str] = []
 
 
 class Output(Struct, omit_defaults=True):
@@ -158,6 +159,12 @@ class Loaded(Struct, tag=True, array_like=True):
     seconds: float = 0.0
 
 
+class Fetch(Struct, tag=True, array_like=True):
+    """Reads an adapter into the host caches, ahead of its load."""
+
+    key: str
+
+
 class Forget(Struct, tag=True, array_like=True):
     """Drops an adapter from the host caches."""
 
@@ -174,4 +181,4 @@ class Stop(Struct, tag=True, array_like=True):
     pass
 
 
-Message = Step | StepResult | Load | Loaded | Forget | Pages | Stop
+Message = Step | StepResult | Load | Loaded | Fetch | Forget | Pages | Stop

@@ -19,3 +19,14 @@ class EngineOptions:
 
     def step_tokens(self, on_gpu: bool) -> int:
         return self.max_num_batched_tokens or (2048 if on_gpu else 512)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_len: int
+    max_sequences: int
+    max_tokens: int  # in one step
+    stages: int = 1
+    reuse_prefixes: bool = True
+    slot_patience: float = 1.0  # seconds that a request waits before a slot is drained for it
+    queue_seconds: float = 600.0  # and before it fails, if it has not begun by then

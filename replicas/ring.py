@@ -20,7 +20,7 @@ from lorafleet.replicas.messages import Message, Step, StepResult, Stop
 from lorafleet.replicas.transfers import Pending
 
 JOIN_TIMEOUT = timedelta(minutes=30)  # another stage may still be downloading its weights
-_SILENCE = timedelta(seconds=120)
+_SILENCE = timedelta(seconds=30)
 _HEARTBEAT_SECONDS = 5.0
 
 
@@ -50,6 +50,7 @@ class Ring:
                 self._nccl[sends] = nccl(prefixed, int(not sends), 2, nccl.Options())
         self._outbox: queue.SimpleQueue[Pending[Delivery] | Delivery] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._patience = JOIN_TIMEOUT
 
     def start(self, deliver: Callable[[Delivery | Exception], None]) -> None:
         def guarded(loop: Callable[[], None]) -> None:
@@ -61,6 +62,10 @@ class Ring:
         for loop in (self._send_all, lambda: self._receive_all(deliver)):
             self._threads.append(threading.Thread(target=guarded, args=(loop,), daemon=True))
             self._threads[-1].start()
+
+    def expect_heartbeats(self) -> None:
+        """Once every stage has joined, a neighbour that falls silent is taken for dead."""
+        self._patience = _SILENCE
 
     def join(self) -> None:
         """Both threads end once a Stop has passed them."""
@@ -106,7 +111,7 @@ class Ring:
                 parts.append(delivery.hidden.flatten().view(torch.uint8))
             sizes = torch.tensor([len(encoded), sum(map(len, parts[1:]))])
             for work in [gloo.send([part], 1, 0) for part in (sizes, *parts)]:
-                work.wait(_SILENCE)
+                work.wait(self._patience)
             if isinstance(delivery.message, Stop):
                 return
 
@@ -115,7 +120,7 @@ class Ring:
 
         def receive(count: int, dtype: torch.dtype, pin: bool = False) -> Tensor:
             tensor = torch.empty(count, dtype=dtype, pin_memory=pin)
-            self._gloo[False].recv([tensor], 0, 0).wait(_SILENCE)
+            self._gloo[False].recv([tensor], 0, 0).wait(self._patience)
             return tensor
 
         while True:

@@ -4,9 +4,14 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from lorafleet.kernels.layout import PAGE
+from lorafleet.replicas.admission import Admission
+from lorafleet.replicas.counters import Counters, StageCounters
+from lorafleet.replicas.fairness import Accounts
+from lorafleet.replicas.leasing import Leasing
 from lorafleet.replicas.messages import (
     Chunk,
     ChunkResult,
@@ -17,25 +22,19 @@ from lorafleet.replicas.messages import (
     Step,
     StepResult,
 )
+from lorafleet.replicas.options import Limits
 from lorafleet.replicas.pages import PagePool, extend_hashes
 from lorafleet.replicas.sequence import Sequence
-from lorafleet.replicas.slots import Slot, SlotTable
+from lorafleet.replicas.slots import SlotTable
 
 _OVERFLOW = Failure(
     "non_finite_logits",
     "The model's output overflowed to NaN or infinity on this input. With an adapter, its weights "
     "are too large for the serving dtype.",
 )
+_WAITED = Failure("queue_timeout", "The request waited too long for its turn. Try again later.")
 
-
-@dataclass(frozen=True)
-class Limits:
-    max_len: int
-    max_sequences: int
-    max_tokens: int  # in one step
-    stages: int = 1
-    reuse_prefixes: bool = True
-    slot_patience: float = 1.0  # seconds that a request waits before a slot is drained for it
+_Work = list[tuple[Sequence, int]]  # with a count of tokens
 
 
 class Scheduler:
@@ -48,16 +47,45 @@ class Scheduler:
     ) -> None:
         assert limits.max_len <= pages.capacity * PAGE  # so the oldest request can always go on
         self.limits, self.pages, self.slots = limits, pages, slots
-        self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []  # oldest first
         self.in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self.outputs: list[Output] = []
-        self.preemptions = 0
-        self._clock = clock
+        self._counters = Counters(stages=[StageCounters() for _ in range(limits.stages)])
+        self._clock, self._swept = clock, clock()
         self._by_id: dict[str, Sequence] = {}
-        self._lanes = list(range(limits.max_sequences))
         self._probed = False
-        self._yielding: Sequence | None = None  # sits a step out, so that it can be preempted
+        self._accounts = Accounts()
+        self._admission = Admission(limits, pages, self._accounts, self._counters)
+        self.running = self._admission.running
+        self._leasing = Leasing(
+            slots, self._accounts, self.running, self._admission.preempt, limits.slot_patience
+        )
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [sequence for account in self._accounts.queued for sequence in account.waiting]
+
+    @property
+    def preemptions(self) -> int:
+        return self._counters.preemptions
+
+    def counters(self) -> Counters:
+        """Any thread may call this."""
+        table, pages = self.slots, self.pages
+        return replace(
+            self._counters,
+            running=len(self.running),
+            waiting=self._accounts.waiting,
+            slots=len(table.slots),
+            slots_filled=sum(slot.key is not None for slot in table.slots),
+            slots_leased=sum(not slot.idle for slot in table.slots),
+            slots_pinned=sum(slot.pinned for slot in table.slots),
+            leases=sum(slot.leases for slot in table.slots),
+            pages=pages.capacity,
+            pages_held=pages.capacity - pages.free,
+            slot_hits=table.hits,
+            slot_loads=table.loads,
+            evictions=table.evictions,
+        )
 
     def submit(self, request: Request) -> None:
         length = len(request.prompt) + request.sampling.max_tokens
@@ -67,49 +95,57 @@ class Scheduler:
                 Output(request.id, failure=Failure("context_length_exceeded", message))
             )
             return
-        self._by_id[request.id] = sequence = Sequence(request, self._clock())
-        self.waiting.append(sequence)
+        if not self.running and not self._accounts.waiting:
+            self._accounts.settle()
+        account = self._accounts.open(request.tenant, request.weight)
+        self._by_id[request.id] = sequence = Sequence(request, account, self._clock())
+        self._accounts.enqueue(sequence)
+        self._leasing.stale = True
 
     def abort(self, request_id: str) -> None:
         if sequence := self._by_id.get(request_id):
             self._end(sequence)
 
+    def unpin(self, key: str) -> None:
+        self.slots.unpin(key)
+        self._leasing.stale = True
+
     def confirm(self, loaded: Loaded) -> None:
-        slot = self.slots.confirm(loaded)
+        slot, stage = self.slots.confirm(loaded), self._counters.stages[loaded.stage]
+        slot.loaded_at = self._clock()
+        self._leasing.stale |= slot.idle
+        if loaded.failure:
+            stage.failed_loads += 1
+        else:
+            (stage.host_loads if loaded.from_host else stage.store_loads).add(loaded.seconds)
         if (failure := slot.failure) and not slot.unconfirmed:
             for sequence in [s for s in self.waiting if s.slot is slot]:
-                self.outputs.append(Output(sequence.request.id, failure=failure))
-                self._end(sequence)
+                self._fail(sequence, failure)
 
     def schedule(self) -> Step | None:
-        self._lease_slots()
-        self._yielding = None
-        if self._grow():
-            self._admit()
-        run_ahead = self.limits.stages == 1
+        now, run_ahead = self._clock(), self.limits.stages == 1
+        if now - self._swept >= 1:
+            self._sweep(now)
+        self._leasing.review(now)
+        if self._admission.grow(run_ahead):
+            self._admission.admit(now)
         ready = [
-            s
+            (s, count)
             for s in self.running
-            if s.unscheduled(run_ahead)
-            and s.scheduled < len(s.pages) * PAGE
-            and s is not self._yielding
+            if (count := s.unscheduled(run_ahead)) and s.scheduled < len(s.pages) * PAGE
         ]
-        probes = [s for s in ready if s.sampling.probe]
+        probes = [pair for pair in ready if pair[0].sampling.probe]
         self._probed = bool(probes) and (not self._probed or len(probes) == len(ready))
-        ready = probes[:1] if self._probed else [s for s in ready if not s.sampling.probe]
+        if probes:
+            ready = probes[:1] if self._probed else [p for p in ready if not p[0].sampling.probe]
         if not run_ahead:  # leave work for the steps that keep the other stages busy
             del ready[math.ceil(len(self.running) / self.limits.stages) :]
-        ready.sort(key=lambda s: s.unscheduled(run_ahead) > 1)  # no prompt holds up decoding
-
-        budget, planned = self.limits.max_tokens, []
-        for sequence in ready:
-            if count := min(sequence.unscheduled(run_ahead), budget):
-                planned.append((sequence, sequence.next_chunk(count)))
-                budget -= count
-        if not planned:
+        if not ready:
             return None
+        planned = [(s, s.next_chunk(count)) for s, count in _fit(ready, self.limits.max_tokens)]
         planned.sort(key=lambda pair: pair[1].slot)
         self.in_flight.append(planned)
+        self._counters.steps += 1
         return Step([chunk for _, chunk in planned])
 
     def retire(self, result: StepResult) -> None:
@@ -119,15 +155,18 @@ class Scheduler:
             if sequence.done:
                 self._free(sequence)
             elif outcome.failure or not outcome.finite:
-                failure = outcome.failure if outcome.finite else _OVERFLOW
-                self.outputs.append(Output(sequence.request.id, failure=failure))
-                self._end(sequence)
-            elif chunk.sample:
+                self._fail(sequence, outcome.failure if outcome.finite else _OVERFLOW)
+            elif chunk.sample and outcome.token is not None:
                 self._advance(sequence, outcome)
-            elif outcome.prompt_scores:
-                self.outputs.append(
-                    Output(sequence.request.id, prompt_scores=outcome.prompt_scores)
-                )
+            else:
+                if chunk.sample:  # its grammar was not ready, so its last token runs again
+                    sequence.pending -= 1
+                    sequence.scheduled -= 1
+                if scores := outcome.prompt_scores:
+                    self.outputs.append(Output(sequence.request.id, prompt_scores=scores))
+            if sequence.yielding:
+                self._admission.preempt(sequence)
+                self._leasing.stale = True
 
     def _advance(self, sequence: Sequence, outcome: ChunkResult) -> None:
         assert outcome.token is not None
@@ -144,6 +183,7 @@ class Scheduler:
         sequence.pending -= 1
         if sampling.max_tokens:
             sequence.tokens.append(outcome.token)
+            self._counters.generated_tokens += 1
             output.token, output.scored = outcome.token, outcome.scored
         if output.token in sampling.stop_ids:
             output.finish = "stop"
@@ -155,71 +195,15 @@ class Scheduler:
         if output.finish:
             self._end(sequence)
 
-    def _lease_slots(self) -> None:
-        """In order of arrival. One who has waited long closes a slot to all who came later."""
-        closed: set[Slot] = set()
+    def _sweep(self, now: float) -> None:
+        self._swept = now
         for sequence in self.waiting:
-            if sequence.slot or not (adapter := sequence.request.adapter):
-                continue
-            sequence.slot = self.slots.lease(adapter, closed)
-            if not sequence.slot and self._clock() - sequence.arrived >= self.limits.slot_patience:
-                if sequence.draining is None or sequence.draining in closed:
-                    sequence.draining = self.slots.to_drain(adapter, closed)
-                if sequence.draining:
-                    closed.add(sequence.draining)
+            if not sequence.started and now - sequence.arrived > self.limits.queue_seconds:
+                self._fail(sequence, _WAITED)
 
-    def _grow(self) -> bool:
-        """Gives decoding requests their next page, at the cost of the youngest. False if short."""
-        run_ahead, preemptions = self.limits.stages == 1, self.preemptions
-        for sequence in self.running:  # only its tail is ever removed
-            if sequence.scheduled < len(sequence.pages) * PAGE or not sequence.unscheduled(
-                run_ahead
-            ):
-                continue
-            while not self.pages.free:
-                youngest = self.running[-1]
-                if youngest is sequence:
-                    return False
-                if youngest.in_flight:
-                    self._yielding = youngest
-                    return False
-                self._preempt(youngest)
-            sequence.pages += self.pages.take(1)
-        return preemptions == self.preemptions
-
-    def _admit(self) -> None:
-        backlog = sum(len(s.tokens) - s.scheduled for s in self.running if not s.pending)
-        for sequence in list(self.waiting):
-            if not self._lanes or backlog >= self.limits.max_tokens:
-                return
-            if sequence.request.adapter and not (sequence.slot and sequence.slot.ready):
-                continue
-            extend_hashes(sequence.hashes, sequence.tokens, sequence.request.images)
-            reused = self.pages.reuse(sequence.hashes[1 : sequence.reusable() // PAGE + 1])
-            needed = math.ceil(len(sequence.tokens) / PAGE) - len(reused)
-            if needed + len(self.running) > self.pages.free:  # those running each get room to grow
-                self.pages.release(reused)
-                return
-            sequence.lane, sequence.pages = self._lanes.pop(), reused + self.pages.take(needed)
-            sequence.published, sequence.scheduled = len(reused), len(reused) * PAGE
-            sequence.cached_tokens = min(sequence.scheduled, len(sequence.request.prompt))
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            backlog += len(sequence.tokens) - sequence.scheduled
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """It keeps its lease and its tokens, and is computed again later."""
-        self._leave_lane(sequence)
-        self.waiting.insert(0, sequence)
-        self.preemptions += 1
-
-    def _leave_lane(self, sequence: Sequence) -> None:
-        assert sequence.lane is not None
-        self.running.remove(sequence)
-        self._lanes.append(sequence.lane)
-        self.pages.release(sequence.pages)
-        sequence.lane, sequence.pages, sequence.pages_sent = None, [], 0
-        sequence.history_sent = False
+    def _fail(self, sequence: Sequence, failure: Failure | None) -> None:
+        self.outputs.append(Output(sequence.request.id, failure=failure))
+        self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         sequence.done = True
@@ -231,8 +215,25 @@ class Scheduler:
         if sequence.in_flight:
             return
         if sequence.lane is None:
-            self.waiting.remove(sequence)
+            self._accounts.dequeue(sequence)
         else:
-            self._leave_lane(sequence)
-        if sequence.slot:
-            self.slots.release(sequence.slot)
+            self._admission.leave(sequence)
+        self._leasing.release(sequence)
+
+
+def _fit(ready: _Work, budget: int) -> _Work:
+    """No prompt holds up decoding, unless decoding leaves no room for a tenant who has had less."""
+    if sum(count for _, count in ready) <= budget:
+        return ready
+    ready.sort(key=lambda pair: pair[0].account.served)
+    fitted, prompts = [p for p in ready if p[1] == 1], [p for p in ready if p[1] > 1]
+    if fitted:
+        most = fitted[-1][0].account.served
+        owed = sum(count for sequence, count in prompts if sequence.account.served < most)
+        del fitted[budget - min(owed, budget // 2) :]
+    budget -= len(fitted)
+    for sequence, wanted in prompts:
+        if count := min(wanted, budget):
+            fitted.append((sequence, count))
+            budget -= count
+    return fitted

@@ -1,6 +1,9 @@
 """A request's progress through the scheduler."""
 
+from msgspec.structs import replace
+
 from lorafleet.kernels.layout import BASE_SLOT
+from lorafleet.replicas.fairness import Account
 from lorafleet.replicas.messages import LATEST, Chunk, Request, Sample, text_coordinates
 from lorafleet.replicas.pages import root_hash
 from lorafleet.replicas.slots import Slot
@@ -9,21 +12,24 @@ from lorafleet.replicas.slots import Slot
 class Sequence:
     """Lengths, in order: published * PAGE <= scheduled <= len(tokens) + pending."""
 
-    def __init__(self, request: Request, now: float) -> None:
-        self.request, self.sampling = request, request.sampling
-        self.arrived = now
+    def __init__(self, request: Request, account: Account, now: float) -> None:
+        self.request, self.sampling, self.account = request, request.sampling, account
+        self.arrived = self.leased = now
+        self.started = False
         self.tokens = list(request.prompt)  # and those that were sampled and have come back
         self.hashes = [root_hash(request.tenant, request.adapter.key if request.adapter else None)]
         self.pending = 0  # tokens being sampled by steps in flight
         self.scheduled = 0  # tokens whose keys and values some step has been told to write
         self.in_flight = 0
         self.done = False
+        self.yielding = False  # it is preempted as soon as its steps in flight are back
         self.cached_tokens = 0
         # Positions before this one have been scored against the prompt, or need not be.
         self.scored = len(self.tokens) - 1 if self.sampling.prompt_logprobs is None else 0
 
         self.slot: Slot | None = None
-        self.draining: Slot | None = None  # closed to later requests, for this one's sake
+        self.fetched = False
+        self.revoked_at = 0  # its length when its lease was last taken from it
         self.lane: int | None = None
         self.pages: list[int] = []
         self.pages_sent = 0
@@ -34,9 +40,20 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
+    @property
+    def revocable(self) -> bool:
+        """It gains a token between two losses of its lease, or it might never end."""
+        return len(self.tokens) > self.revoked_at
+
+    @property
+    def loaded(self) -> bool:
+        return self.slot.ready if self.slot else self.request.adapter is None
+
     def unscheduled(self, run_ahead: bool) -> int:
         """With `run_ahead`, a token can be fed back on the device before the host has seen it."""
-        if self.done or self.generated + self.pending >= max(self.sampling.max_tokens, 1):
+        if self.done or self.yielding:
+            return 0
+        if self.generated + self.pending >= (self.sampling.max_tokens or 1):
             return 0
         if self.pending:
             return int(run_ahead and self.sampling.grammar is None)
@@ -65,13 +82,14 @@ class Sequence:
             )
             chunk.alternatives, self.scored = self.sampling.prompt_logprobs or 0, until
         if end == len(self.tokens) + self.pending:
-            history = None
-            if not self.history_sent and (
-                self.sampling.penalised or self.sampling.grammar is not None
-            ):
+            sampling, history = self.sampling, None
+            if (sampling.penalised or sampling.grammar) and not self.history_sent:
                 history, self.history_sent = (prompt, self.tokens[len(prompt) :]), True
-            chunk.sample = Sample(self.sampling, self.generated + self.pending, history)
+            elif sampling.grammar:  # the last stage has its text; "" says that it still applies
+                sampling = replace(sampling, grammar="")
+            chunk.sample = Sample(sampling, self.generated + self.pending, history)
             self.pending += 1
         self.scheduled, self.pages_sent = end, len(self.pages)
         self.in_flight += 1
+        self.account.served += count / self.account.weight
         return chunk

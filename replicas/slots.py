@@ -1,10 +1,11 @@
 """Which adapter is in which slot. Stage 0 decides this for the whole pipeline."""
 
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from lorafleet.replicas.messages import AdapterRef, Failure, Forget, Load, Loaded
+from lorafleet.replicas.messages import AdapterRef, Failure, Fetch, Forget, Load, Loaded
+
+_HALF_LIFE = 32  # requests for each slot, after which a use of an adapter counts half
 
 
 @dataclass(eq=False)
@@ -13,7 +14,8 @@ class Slot:
     wide: bool
     key: str | None = None
     leases: int = 0
-    last_used: int = 0
+    pinned: bool = False
+    loaded_at: float = 0.0
     unconfirmed: int = 0  # stages that are still loading
     modules: dict[int, int] = field(default_factory=dict)  # by stage, as each counted them
     failure: Failure | None = None
@@ -30,42 +32,55 @@ class Slot:
 class SlotTable:
     def __init__(self, count: int, wide: int, stages: int) -> None:
         self.slots = [Slot(i + 1, i < wide) for i in range(count)]  # 0 is the base's
-        self.orders: list[Load | Forget] = []  # for the engine to pass to every stage
-        self.changes = 0
+        self.orders: list[Load | Fetch | Forget] = []  # for the engine to pass to every stage
+        self.changes = self.hits = self.loads = self.evictions = 0
         self._stages = stages
         self._slot_of: dict[str, Slot] = {}
         self._forgetting: set[str] = set()
-        self._clock = itertools.count(1)
+        self._uses: dict[str, float] = {}  # of evicted adapters too, for when they come back
+        self._use, self._growth = 1.0, 2 ** (1 / (_HALF_LIFE * count))
+
+    def holds(self, key: str) -> bool:
+        return key in self._slot_of
 
     def lease(self, adapter: AdapterRef, closed: Collection[Slot] = ()) -> Slot | None:
         """The adapter's slot, which may still be loading. None if it has to wait for one."""
         slot = self._slot_of.get(adapter.key)
         if slot is None:
-            idle = [slot for slot in self._fitting(adapter) if slot.idle and slot not in closed]
+            idle = [slot for slot in self.takeable(adapter) if slot.idle and slot not in closed]
             if not idle:
                 return None
-            slot = min(idle, key=lambda slot: (slot.last_used, slot.wide))
+            if adapter.pinned:
+                idle = [slot for slot in idle if self._may_pin(slot)] or idle
+            slot = min(idle, key=lambda slot: (self._worth(slot), slot.wide))
+            self.loads += 1
+            self.evictions += slot.key is not None
             self._clear(slot)
             slot.key, slot.unconfirmed = adapter.key, self._stages
             self._slot_of[adapter.key] = slot
             self.orders.append(Load(slot.index, adapter))
         elif slot in closed:
             return None
+        else:
+            self.hits += 1
         slot.leases += 1
-        slot.last_used = next(self._clock)
+        if adapter.pinned != slot.pinned and (slot.pinned or self._may_pin(slot)):
+            slot.pinned = adapter.pinned
+            self.changes += 1
+        self._count_use(adapter.key)
         return slot
 
     def release(self, slot: Slot) -> None:
         slot.leases -= 1
-        slot.last_used = next(self._clock)
         self._settle(slot)
 
-    def to_drain(self, adapter: AdapterRef, closed: Collection[Slot]) -> Slot | None:
-        """The slot that would soonest be free for this adapter, if it took no more requests."""
-        if adapter.key in self._slot_of:
-            return None
-        others = (slot for slot in self._fitting(adapter) if slot not in closed)
-        return min(others, key=lambda slot: (slot.leases, slot.last_used), default=None)
+    def takeable(self, adapter: AdapterRef) -> list[Slot]:
+        return [s for s in self.slots if not s.pinned and (s.wide or not adapter.wide)]
+
+    def unpin(self, key: str) -> None:
+        if slot := self._slot_of.get(key):
+            slot.pinned = False
+            self.changes += 1
 
     def confirm(self, loaded: Loaded) -> Slot:
         slot = self.slots[loaded.slot - 1]
@@ -84,8 +99,20 @@ class SlotTable:
         else:
             self.orders.append(Forget(key))
 
-    def _fitting(self, adapter: AdapterRef) -> list[Slot]:
-        return [slot for slot in self.slots if slot.wide or not adapter.wide]
+    def _may_pin(self, slot: Slot) -> bool:
+        """Every adapter must still fit somewhere, so the last wide slot is a last slot too."""
+        return any(s is not slot and not s.pinned and s.wide >= slot.wide for s in self.slots)
+
+    def _worth(self, slot: Slot) -> float:
+        return self._uses.get(slot.key, 0) if slot.key else -1
+
+    def _count_use(self, key: str) -> None:
+        """Each use counts for more than the last, which is how the earlier ones fade."""
+        self._uses[key] = self._uses.get(key, 0) + self._use
+        self._use *= self._growth
+        if self._use >= 4:
+            self._uses = {k: n / self._use for k, n in self._uses.items() if n >= 0.25}
+            self._use = 1.0
 
     def _settle(self, slot: Slot) -> None:
         if slot.idle and slot.key and (slot.failure or slot.key in self._forgetting):
@@ -96,5 +123,5 @@ class SlotTable:
     def _clear(self, slot: Slot) -> None:
         if slot.key:
             del self._slot_of[slot.key]
-        slot.key, slot.failure, slot.modules, slot.last_used = None, None, {}, 0
+        slot.key, slot.failure, slot.modules, slot.pinned = None, None, {}, False
         self.changes += 1

@@ -10,12 +10,14 @@ from concurrent.futures import Future
 
 import torch
 
+from lorafleet.replicas.messages import Fetch, Forget, Load, Loaded
 from lorafleet.replicas.ring import Delivery, Ring
 from lorafleet.replicas.stage import Stage
 
 log = logging.getLogger(__name__)
 
-STALL_SECONDS = 300.0
+# With CUDA graphs nothing large is left to compile. Without, or on a CPU, a step can take minutes.
+_STALL_WITH_GRAPHS, _STALL_WITHOUT = 40.0, 300.0
 
 Item = Delivery | Exception | Callable[[], None]
 
@@ -35,6 +37,12 @@ class Worker(ABC):
             self.ring.start(self._inbox.put)
         self._thread.start()
         self._ready.result()
+        if self.ring:
+            self.ring.expect_heartbeats()
+
+    @property
+    def stalled_seconds(self) -> float:
+        return time.monotonic() - self._beat if self._thread.is_alive() else 0.0
 
     def join(self, seconds: float | None = None) -> None:
         self._thread.join(seconds)
@@ -42,8 +50,9 @@ class Worker(ABC):
     def check_health(self) -> None:
         if self.error:
             raise RuntimeError(f"Stage {self.stage.index} failed: {self.error}") from self.error
-        if self._thread.is_alive() and time.monotonic() - self._beat > STALL_SECONDS:
-            raise RuntimeError(f"A step has not finished for {STALL_SECONDS:.0f} s.")
+        graphs = self.stage.device.type == "cuda" and not self.stage.options.enforce_eager
+        if self.stalled_seconds > (_STALL_WITH_GRAPHS if graphs else _STALL_WITHOUT):
+            raise RuntimeError(f"A step has not finished for {self.stalled_seconds:.0f} s.")
 
     def _main(self) -> None:
         try:
@@ -74,6 +83,15 @@ class Worker(ABC):
             return item
         item()
         return None
+
+    def _obey(self, order: Load | Fetch | Forget, loaded: Callable[[Loaded], None]) -> None:
+        match order:
+            case Load():
+                self.stage.loader.start(order, loaded)
+            case Fetch():
+                self.stage.loader.fetch(order.key)
+            case Forget():
+                self.stage.loader.cache.drop(order.key)
 
     @abstractmethod
     def _work(self) -> None: ...

@@ -9,56 +9,12 @@ import pytest
 from lorafleet.replicas.messages import (
     AdapterRef,
     ChunkResult,
-    Load,
     Loaded,
     Request,
     Sampling,
     StepResult,
 )
-from lorafleet.replicas.pages import PagePool
-from lorafleet.replicas.scheduler import Limits, Scheduler
-from lorafleet.replicas.slots import SlotTable
-
-
-class Rig:
-    def __init__(self, slots=1, pages=65, stages=1, budget=32):
-        self.now, self.count, self.loads, self.ended = 0.0, 0, [], {}
-        limits = Limits(64, 8, budget, stages)
-        self.scheduler = Scheduler(
-            limits, PagePool(pages), SlotTable(slots, 1, stages), lambda: self.now
-        )
-
-    def submit(self, key, length=4, wide=False, tokens=5):
-        self.count += 1
-        adapter = key and AdapterRef(key, (1,), wide)
-        request = Request(str(self.count), "t", [7] * length, Sampling(max_tokens=tokens), adapter)
-        self.scheduler.submit(request)
-        return request.id
-
-    def turn(self, depth=1):
-        self.now += 0.1
-        scheduler = self.scheduler
-        step = scheduler.schedule()
-        orders, scheduler.slots.orders = scheduler.slots.orders, []
-        for load in (order for order in orders if isinstance(order, Load)):
-            assert all(
-                chunk.slot != load.slot for flight in scheduler.in_flight for _, chunk in flight
-            )
-            self.loads.append((load.slot, load.adapter.key))
-            for stage in range(scheduler.limits.stages):
-                scheduler.confirm(Loaded(load.slot, stage, 1))
-        if len(scheduler.in_flight) >= depth or (scheduler.in_flight and not step):
-            scheduler.retire(StepResult([ChunkResult(token=9) for _ in scheduler.in_flight[0]]))
-        self.ended |= {o.id: self.now for o in scheduler.outputs if o.finish or o.failure}
-        scheduler.outputs.clear()
-        return step
-
-    def until_ended(self, request_id):
-        for _ in range(500):
-            self.turn()
-            if request_id in self.ended:
-                return
-        pytest.fail("the request never ended")
+from support.rig import Rig
 
 
 def test_it_imports_no_torch():
@@ -89,7 +45,7 @@ def test_endless_traffic_for_one_adapter_does_not_starve_another():
     assert rig.ended[other] <= rig.scheduler.limits.slot_patience + 1.5
 
 
-def test_slot_used_least_recently_goes_first_and_wide_adapters_get_the_wide_slot():
+def test_slot_used_least_goes_first_and_wide_adapters_get_the_wide_slot():
     rig = Rig(slots=3)
     for key in "abcad":
         rig.until_ended(rig.submit(key))
@@ -124,23 +80,71 @@ def test_request_that_can_never_fit_is_refused_at_once():
     assert rig.scheduler.outputs[0].failure.code == "context_length_exceeded"
 
 
-@pytest.mark.parametrize("seed", range(40))
+def test_request_that_waits_past_its_deadline_fails():
+    rig = Rig(lanes=1)
+    first, second = rig.submit(None, tokens=50), rig.submit(None)
+    rig.turn()
+    rig.now += rig.scheduler.limits.queue_seconds
+    rig.until_ended(first)
+    assert rig.failures == {second: "queue_timeout"}
+
+
+def test_grammar_runs_no_step_ahead_and_a_step_without_a_token_is_run_again():
+    scheduler = Rig().scheduler
+    scheduler.submit(Request("r", "t", [1, 2], Sampling(grammar="start: /a+/")))
+    (chunk,) = scheduler.schedule().chunks
+    assert (chunk.sample.sampling.grammar, chunk.sample.history) == ("start: /a+/", ([1, 2], []))
+    assert scheduler.schedule() is None
+    scheduler.retire(StepResult([ChunkResult()]))
+    (chunk,) = scheduler.schedule().chunks
+    assert (chunk.start, chunk.tokens, chunk.sample.index) == (1, [2], 0)
+    assert (chunk.sample.sampling.grammar, scheduler.outputs) == ("", [])
+
+
+def test_counters_tell_what_was_done_and_what_is_held():
+    rig = Rig(lag=2)
+    for key in "aab":
+        rig.until_ended(rig.submit(key, length=20))
+    rig.submit("b")
+    rig.turn()
+    seen = rig.scheduler.counters()
+    assert (seen.slot_loads, seen.slot_hits, seen.evictions) == (2, 2, 1)
+    assert (seen.prompt_tokens, seen.cached_tokens, seen.generated_tokens) == (64, 16, 16)
+    assert (seen.running, seen.waiting, seen.leases, seen.pages_held) == (1, 0, 1, 1)
+    assert sum(seen.slot_wait.counts) == sum(seen.queue_wait.counts) == 4
+    assert seen.slot_wait.seconds == pytest.approx(0.3 + 0.1 + 0.3 + 0.1)
+    assert sum(seen.stages[0].store_loads.counts) == 2
+
+
+@pytest.mark.parametrize("seed", range(250))
 def test_every_way_out_returns_each_lease_page_and_lane(seed):
     draw = random.Random(seed)
-    rig = Rig(slots=2, pages=draw.choice([5, 8, 30]), stages=draw.choice([1, 1, 3]))
+    slots, tenants = draw.choice([1, 2, 4]), draw.choice(["t", "tu", "tuv"])
+    rig = Rig(slots, draw.choice([5, 8, 30]), draw.choice([1, 1, 3]), lag=draw.choice([0, 3]))
     scheduler, depth, aborted = rig.scheduler, draw.choice([1, 2]), set()
     for turn in range(6000):
         if turn < 200 and draw.random() < 0.3:
+            tenant, key = draw.choice(tenants), draw.choice([None, *"abcd"])
             rig.submit(
-                draw.choice([None, *"abcd"]), draw.randint(1, 34), tokens=draw.randint(0, 30)
+                key and tenant + key,
+                draw.randint(1, 34),
+                tokens=draw.randint(0, 30),
+                tenant=tenant,
+                weight=1 + 2 * tenants.index(tenant),
+                wide=key == "c",
+                pinned=key == "d",
             )
         if turn < 200 and draw.random() < 0.1:
             aborted.add(victim := str(draw.randint(0, rig.count)))
             scheduler.abort(victim)
+        if turn > 200 and not (scheduler.running or scheduler.waiting or rig.loading):
+            break
         rig.turn(depth)
         growing = [s.pages[-1] for s in scheduler.running if s.published < len(s.pages)]
         assert len(set(growing)) == len(growing)
     assert rig.ended.keys() | aborted >= {str(i + 1) for i in range(rig.count)}
     assert scheduler.pages.free == scheduler.pages.capacity
-    assert [slot.leases for slot in scheduler.slots.slots] == [0, 0]
+    assert [slot.leases for slot in scheduler.slots.slots] == [0] * slots
+    assert not rig.failures
+    assert all(rig.tokens[i] == rig.wanted[i] for i in rig.ended)
     assert not (scheduler.running or scheduler.waiting or scheduler.in_flight)

@@ -1,0 +1,101 @@
+"""Tenants against each other, on the scheduler alone."""
+
+import itertools
+import random
+import statistics
+
+import pytest
+
+from support.rig import Clients, Rig, run
+
+
+@pytest.mark.parametrize("short_of", [{"lanes": 8}, {"budget": 8}, {"pages": 25}, {"slots": 4}])
+def test_tenants_share_tokens_by_weight(short_of):
+    rig, keys = Rig(**{"lanes": 64, "pages": 400, "budget": 128} | short_of), itertools.count()
+
+    def crowd(tenant, weight):
+        def send():
+            key = f"{next(keys)}" if "slots" in short_of else None
+            return rig.submit(key, tokens=20, tenant=tenant, weight=weight)
+
+        return Clients(rig, 32, send)
+
+    light, heavy = crowd("light", 1), crowd("heavy", 3)
+    run(rig, 2000, light, heavy)
+    assert heavy.tokens / light.tokens == pytest.approx(3, rel=0.15)
+
+
+def test_prompt_tokens_count_too():
+    rig = Rig(lanes=8, pages=400, budget=64)
+    rig.scheduler.pages.publish = lambda page, digest: None  # the rig's prompts are all alike
+    long = Clients(rig, 16, lambda: rig.submit(None, length=50, tokens=10, tenant="long"))
+    short = Clients(rig, 16, lambda: rig.submit(None, length=10, tokens=10, tenant="short"))
+    run(rig, 2000, long, short)
+    assert short.tokens / long.tokens == pytest.approx(3, rel=0.15)
+
+
+def test_time_alone_is_neither_owed_nor_saved_up():
+    rig = Rig(lanes=8)
+    old = Clients(rig, 16, lambda: rig.submit(None, tenant="old"))
+    run(rig, 1000, old)
+    before, new = old.tokens, Clients(rig, 16, lambda: rig.submit(None, tenant="new"))
+    run(rig, 200, old, new)
+    assert new.tokens == pytest.approx(old.tokens - before, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{}, {"stages": 2}, {"slots": 8}, {"lanes": 8}, {"budget": 16}, {"pages": 40}],
+    ids=str,
+)
+def test_flood_over_many_adapters_does_not_hold_up_a_second_tenant(sizes):
+    def flooded():
+        sized = {"slots": 4, "lanes": 64, "pages": 400, "budget": 256, "lag": 1, "tick": 0.01}
+        rig, draw = Rig(**sized | sizes), random.Random(0)
+        return rig, Clients(rig, 64, lambda: rig.submit(f"f{draw.randrange(24)}", tokens=48))
+
+    rig, alone = flooded()
+    run(rig, 2000, alone)
+    (rig, flood), cold = flooded(), itertools.count()
+    second = Clients(rig, 1, lambda: rig.submit(f"c{next(cold)}", tokens=16, tenant="second"))
+    run(rig, 2000, flood, second)
+    assert len(second.sent) > 20
+    assert rig.waits(second.sent)[-1] <= statistics.median(rig.waits(flood.sent)) / 4
+    assert flood.tokens >= 0.7 * alone.tokens
+    assert all(i in rig.ended for i in flood.sent[:-200])  # nor does the flood starve itself
+
+
+def test_more_tenants_than_slots_take_turns_without_preemption():
+    rig = Rig(slots=2, lanes=16)
+    crowds = [Clients(rig, 4, lambda t=t: rig.submit(t, tokens=8, tenant=t)) for t in "abcde"]
+    run(rig, 2000, *crowds)
+    assert min(c.tokens for c in crowds) > 0.8 * max(c.tokens for c in crowds)
+    assert rig.scheduler.preemptions == 0
+
+
+def test_adapter_that_waits_for_a_slot_is_read_ahead_once():
+    rig = Rig()
+    rig.submit("a", tokens=30)
+    rig.until_ended(rig.submit("b"))
+    assert rig.fetched == ["b"]
+
+
+def test_pinned_adapter_keeps_its_slot_until_it_is_unpinned():
+    rig = Rig(slots=2)
+    rig.until_ended(rig.submit("pin", pinned=True))
+    for key in "aabbcc":
+        rig.until_ended(rig.submit(key))
+    assert rig.scheduler.slots.holds("pin")
+    rig.scheduler.unpin("pin")
+    rig.until_ended(rig.submit("d"))
+    assert not rig.scheduler.slots.holds("pin")
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3])
+@pytest.mark.parametrize("wide", [False, True])
+def test_pins_never_take_the_last_slot_nor_the_last_wide_one(slots, wide):
+    rig = Rig(slots=slots)
+    for key in "abcd":
+        rig.until_ended(rig.submit(key, pinned=True, wide=wide))
+    assert rig.scheduler.counters().slots_pinned == (0 if wide else slots - 1)
+    rig.until_ended(rig.submit("other", wide=True))

@@ -1,0 +1,110 @@
+"""The scheduler with no model behind it, and a clock that moves by `tick` in each step."""
+
+from collections import Counter
+
+from lorafleet.replicas.messages import (
+    AdapterRef,
+    ChunkResult,
+    Fetch,
+    Load,
+    Loaded,
+    Request,
+    Sampling,
+    StepResult,
+)
+from lorafleet.replicas.options import Limits
+from lorafleet.replicas.pages import PagePool
+from lorafleet.replicas.scheduler import Scheduler
+from lorafleet.replicas.slots import SlotTable
+
+
+class Rig:
+    def __init__(self, slots=1, pages=65, stages=1, budget=32, lanes=8, lag=0, tick=0.1):
+        """A load takes `lag` steps."""
+        self.now, self.count, self.turns, self.lag, self.tick = 0.0, 0, 0, lag, tick
+        self.loads, self.loading, self.fetched, self.contents = [], [], [], {}
+        self.arrived, self.first, self.ended, self.failures, self.wanted = {}, {}, {}, {}, {}
+        self.tokens = Counter()
+        limits = Limits(64, lanes, budget, stages)
+        self.scheduler = Scheduler(
+            limits, PagePool(pages), SlotTable(slots, 1, stages), lambda: self.now
+        )
+
+    def submit(self, key, length=4, wide=False, tokens=5, tenant="t", weight=1, pinned=False):
+        self.count += 1
+        adapter = key and AdapterRef(key, (1,), wide, pinned)
+        sampling = Sampling(max_tokens=tokens)
+        request = Request(str(self.count), tenant, [7] * length, sampling, adapter, weight=weight)
+        self.arrived[request.id], self.wanted[request.id] = self.now, tokens
+        self.scheduler.submit(request)
+        return request.id
+
+    def turn(self, depth=1):
+        self.now += self.tick
+        self.turns += 1
+        scheduler = self.scheduler
+        step = scheduler.schedule()
+        self._obey()
+        for sequence, chunk in (pair for flight in scheduler.in_flight for pair in flight):
+            adapter = sequence.request.adapter
+            assert self.contents.get(chunk.slot) == (adapter and adapter.key)
+        if len(scheduler.in_flight) >= depth or (scheduler.in_flight and not step):
+            scheduler.retire(StepResult([ChunkResult(token=9) for _ in scheduler.in_flight[0]]))
+        for output in scheduler.outputs:
+            self.first.setdefault(output.id, self.now)
+            self.tokens[output.id] += output.token is not None
+            if output.failure:
+                self.failures[output.id] = output.failure.code
+            if output.finish or output.failure:
+                self.ended[output.id] = self.now
+        scheduler.outputs.clear()
+        return step
+
+    def _obey(self):
+        scheduler = self.scheduler
+        orders, scheduler.slots.orders = scheduler.slots.orders, []
+        self.fetched += [order.key for order in orders if isinstance(order, Fetch)]
+        for load in (order for order in orders if isinstance(order, Load)):
+            self.loads.append((load.slot, load.adapter.key))
+            self.loading.append((self.turns + self.lag, load))
+            self.contents[load.slot] = "loading"
+        while self.loading and self.loading[0][0] <= self.turns:
+            _, load = self.loading.pop(0)
+            self.contents[load.slot] = load.adapter.key
+            for stage in range(scheduler.limits.stages):
+                scheduler.confirm(Loaded(load.slot, stage, 1))
+
+    def until_ended(self, request_id):
+        for _ in range(500):
+            self.turn()
+            if request_id in self.ended:
+                return
+        raise AssertionError("the request never ended")
+
+    def waits(self, request_ids):
+        """For the first token, shortest first."""
+        return sorted(self.first[i] - self.arrived[i] for i in request_ids if i in self.first)
+
+
+class Clients:
+    """`count` of them, each of which sends its next request when its last has ended."""
+
+    def __init__(self, rig, count, send):
+        self.rig, self.count, self.send, self.sent, self._open = rig, count, send, [], []
+
+    def top_up(self):
+        self._open = [i for i in self._open if i not in self.rig.ended]
+        while len(self._open) < self.count:
+            self._open.append(self.send())
+            self.sent.append(self._open[-1])
+
+    @property
+    def tokens(self):
+        return sum(self.rig.tokens[i] for i in self.sent)
+
+
+def run(rig, turns, *crowds, depth=2):
+    for _ in range(turns):
+        for crowd in crowds:
+            crowd.top_up()
+        rig.turn(depth)
