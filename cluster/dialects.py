@@ -1,15 +1,19 @@
 """A dialect is how one model turns text into tokens: the base's way, or an adapter's own."""
 
 import asyncio
+import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 from tokenizers import Tokenizer
 
+from lorafleet.cluster.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Outline, assemble
 from lorafleet.cluster.http.errors import ApiError
 from lorafleet.registry import limits
 from lorafleet.registry.deployment import Deployment
@@ -17,9 +21,10 @@ from lorafleet.registry.errors import Refusal, SetupError
 from lorafleet.registry.sandbox import Sandbox, SandboxPool
 from lorafleet.registry.templates import render
 from lorafleet.registry.text import Generation, Text
-from lorafleet.registry.tokenizer import base_tokenizer, with_tokens
+from lorafleet.registry.tokenizer import AddedToken, base_tokenizer, with_tokens
 
 _QUICK = 2000  # characters that are encoded faster than a thread wakes
+_CACHED_GRAMMAR_BYTES = 16 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,13 @@ class Dialect:
     special: dict[str, str]
     stop_ids: frozenset[int]
     defaults: dict[str, Any]
+    tool_template: str | None = None
+    added: tuple[AddedToken, ...] = ()  # by an adapter
+
+    def single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
+        """The ids of those texts that are one token."""
+        ids = {text: self.tokenizer.token_to_id(text) for text in texts}
+        return {text: i for text, i in ids.items() if i is not None and i < self.vocab}
 
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         encode = partial(
@@ -53,10 +65,12 @@ class Dialects:
             loaded.special,
             _stop_ids(loaded.tokenizer, loaded.special, generation),
             _defaults(generation),
+            None if template else loaded.templates.get("tool_use"),
         )
+        self._grammars: LRUCache[tuple[str, bytes], str] = LRUCache(_CACHED_GRAMMAR_BYTES, len)
         self._with_tokens = lru_cache(16)(partial(with_tokens, loaded.tokenizer))
         self._sandboxes = SandboxPool(4)
-        # One each, so that a tenant whose template runs out its time holds up no other.
+        # One each, so that a tenant whose template or grammar runs out its time holds up no other.
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def close(self) -> None:
@@ -70,26 +84,52 @@ class Dialects:
             tokenizer,
             vocab,
             text.template or base.template,
-            text.template is None,
+            text.template is None and text.tool_template is None,
             base.special | text.special,
             frozenset(token for token in stop_ids if token < vocab),
             base.defaults | _defaults(text.generation),
+            text.tool_template or (None if text.template else base.tool_template),
+            text.added,
         )
 
-    async def render(self, tenant: str, dialect: Dialect, variables: dict[str, Any]) -> str:
-        if dialect.template is None:
-            message = (
-                "This model has no chat template. Use /v1/completions, or set --chat-template."
-            )
-            raise ApiError(400, "no_chat_template", message)
-        variables = dialect.special | {"tools": None, "documents": None} | variables
+    async def render(
+        self, tenant: str, dialect: Dialect, template: str, variables: dict[str, Any]
+    ) -> str:
+        variables = dialect.special | variables
         try:
             if dialect.trusted:
-                return await asyncio.to_thread(render, dialect.template, variables)
-            async with self._turns[tenant]:
-                return await self._sandboxes.run(_render_confined, dialect.template, variables)
+                return await asyncio.to_thread(render, template, variables)
+            return await self._confined(tenant, _render_confined, template, variables)
         except Refusal as refusal:
             raise ApiError(400, "chat_template_failed", refusal.message, "messages") from None
+
+    async def compile(self, tenant: str, outline: Outline, param: str) -> str:
+        """No stage sees a grammar that has not compiled here, within the limits."""
+        key = tenant, hashlib.sha256(msgspec.json.encode(outline)).digest()
+        if (grammar := self._grammars.get(key)) is None:
+            try:
+                grammar = await self._confined(tenant, _assemble_confined, outline)
+            except Refusal as refusal:
+                crashed = refusal.code == "invalid_adapter"
+                cause = "It is too large or too deep to compile." if crashed else refusal.message
+                message = f"The grammar of {param} cannot be used. {cause}"
+                raise ApiError(400, "invalid_grammar", message, param) from None
+            if len(grammar) <= _CACHED_GRAMMAR_BYTES:
+                self._grammars[key] = grammar
+        return grammar
+
+    async def _confined(self, tenant: str, job: Callable[..., str], *arguments: object) -> str:
+        """The tenant's turn lasts until the job ends, even if its client has hung up."""
+
+        def end_turn(task: asyncio.Task[str]) -> None:
+            self._turns[tenant].release()
+            if not task.cancelled():
+                task.exception()  # a client that has left needs no report of it
+
+        await self._turns[tenant].acquire()
+        running = asyncio.create_task(self._sandboxes.run(job, *arguments))
+        running.add_done_callback(end_turn)
+        return await asyncio.shield(running)
 
 
 def read_generation(deployment: Deployment) -> Generation:
@@ -115,6 +155,12 @@ def _render_confined(sandbox: Sandbox, template: str, variables: dict[str, Any])
         what="The adapter's chat template",
         seconds=limits.TEMPLATE_SECONDS,
         memory=limits.TEMPLATE_MEMORY,
+    )
+
+
+def _assemble_confined(sandbox: Sandbox, outline: Outline) -> str:
+    return sandbox.call(
+        str, assemble, outline, what="Compiling it", seconds=GRAMMAR_SECONDS, memory=GRAMMAR_MEMORY
     )
 
 

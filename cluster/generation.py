@@ -1,15 +1,20 @@
 """One call's choices, from submission to their last piece of text."""
 
+import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from lorafleet.cluster.fleet import Fleet, Target
+from lorafleet.cluster.guidance import guidance
 from lorafleet.cluster.http.errors import ApiError, failure_error
 from lorafleet.cluster.http.schemas import Options
 from lorafleet.cluster.images import Prompt
+from lorafleet.cluster.pipelines import Ticket
+from lorafleet.cluster.reader import Expected
 from lorafleet.cluster.spelling import Speller, StopStrings
+from lorafleet.cluster.tally import OK, Tally
 from lorafleet.replicas.messages import Output, Request, Scored
 
 
@@ -34,9 +39,17 @@ class Piece:
 
 
 class _Choice:
-    def __init__(self, index: int, request: Request, target: Target, options: Options) -> None:
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        target: Target,
+        options: Options,
+        markers: dict[int, str],
+    ) -> None:
+        self._markers = markers
         self.index, self.request = index, request
-        self.generated = self.cached = self._length = 0
+        self.generated = self._length = 0
         self.finished = False
         self._dialect, self._options, self._echo = target.dialect, options, options.echoes
         self._prompt_scores: list[Scored | None] = [None]  # nothing predicts the first token
@@ -47,7 +60,6 @@ class _Choice:
 
     def take(self, output: Output, piece: Piece) -> None:
         self._prompt_scores += output.prompt_scores
-        self.cached += output.cached_tokens
         if self._echo and (output.token is not None or output.finish):
             self._repeat_prompt(piece)
         text = ""
@@ -56,7 +68,9 @@ class _Choice:
             piece.tokens.append(token)
             piece.scores.append(output.scored)
             piece.offsets.append(self._length)
-            if output.finish != "stop" or self._options.include_stop_str_in_output:
+            if token in self._markers:  # the reader needs it, even if it is a special token
+                text = self._speller.flush() + self._markers[token]
+            elif output.finish != "stop" or self._options.include_stop_str_in_output:
                 text = self._speller.add(token)
             if output.finish == "stop" and token not in self._dialect.stop_ids:
                 piece.stop_reason = token
@@ -84,49 +98,81 @@ class _Choice:
 
 
 class Generation:
-    """Submits at once. Whatever is unfinished when `stack` closes is aborted."""
+    def __init__(self, choices: list[_Choice], ticket: Ticket, tally: Tally, n: int) -> None:
+        self._choices = {choice.request.id: choice for choice in choices}
+        self._ticket, self._tally, self._firsts = ticket, tally, set(choices[::n])
+        self._unfinished = len(choices)
 
-    def __init__(
-        self,
+    @classmethod
+    async def start(
+        cls,
         fleet: Fleet,
         target: Target,
         prompts: list[Prompt],
         options: Options,
+        expected: Expected,
+        arrived: float,
         stack: ExitStack,
-    ) -> None:
-        pipeline, self._options = fleet.pipeline_for(target), options
-        self._choices: dict[str, _Choice] = {}
+    ) -> "Generation":
+        """Whatever is unfinished when `stack` closes is aborted."""
+        dialect, longest, count = target.dialect, fleet.pipeline_for(target).max_len, options.n
+        wanted = options.wanted_tokens
         for prompt in prompts:
-            room = check_prompt(
-                prompt.tokens, options.wanted_tokens, target.dialect.vocab, pipeline.max_len
-            )
-            for copy in range(options.n):
-                sampling = options.sampling(target.dialect, room, copy)
+            _truncate(prompt, options.truncate_prompt_tokens, longest - (wanted or 1))
+        rooms = [check_prompt(p.tokens, wanted, dialect.vocab, longest) for p in prompts]
+        grammar = await guidance(fleet, target, options, expected, count * len(prompts))
+        markers = {i: text for text, i in dialect.single_tokens(expected.markers).items()}
+        choices: list[_Choice] = []
+        for prompt, room in zip(prompts, rooms, strict=True):
+            for copy in range(count):
                 request = Request(
                     uuid.uuid4().hex,
                     target.tenant,
                     prompt.tokens,
-                    sampling,
+                    options.sampling(dialect, room, copy, grammar),
                     target.adapter,
                     prompt.images,
                     prompt.coordinates,
+                    weight=target.weight,
                 )
-                self._choices[request.id] = _Choice(len(self._choices), request, target, options)
-        self._ticket = fleet.pipelines.submit(pipeline, [c.request for c in self._choices.values()])
-        stack.callback(self._ticket.close)
+                choices.append(_Choice(len(choices), request, target, options, markers))
+        tally = Tally(target.tenant, target.name, target.version, arrived, choices=len(choices))
+        tally.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        await fleet.admit(target, tally, stack)
+        try:
+            ticket = fleet.pipelines.submit(
+                fleet.pipeline_for(target), [c.request for c in choices]
+            )
+        except ApiError as error:
+            tally.outcome = error.code
+            raise
+        stack.callback(ticket.close)
+        return cls(choices, ticket, tally, count)
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """Tokens that arrived together come as one piece."""
-        while not all(choice.finished for choice in self._choices.values()):
+        tally = self._tally
+        while self._unfinished:
             pieces: dict[int, Piece] = {}
-            failure = None
+            failure, before = None, tally.completion_tokens
             for output in await self._ticket.outputs():
-                if not (choice := self._choices[output.id]).finished:
-                    if failure := output.failure:
-                        break
-                    choice.take(output, pieces.setdefault(choice.index, Piece(choice.index)))
-                    if choice.finished:
-                        self._ticket.abort(output.id)  # after a stop string it still runs
+                if (choice := self._choices[output.id]).finished:
+                    continue
+                if failure := output.failure:
+                    tally.outcome = failure.code
+                    break
+                choice.take(output, pieces.setdefault(choice.index, Piece(choice.index)))
+                tally.completion_tokens += output.token is not None
+                if output.cached_tokens and choice in self._firsts:
+                    tally.cached_tokens += output.cached_tokens
+                if choice.finished:
+                    self._unfinished -= 1
+                    self._ticket.abort(output.id)  # after a stop string it still runs
+            if tally.completion_tokens > before:
+                tally.last_token = time.monotonic()
+                tally.first_token = tally.first_token or tally.last_token
+            if not self._unfinished:
+                tally.outcome = OK
             for piece in pieces.values():
                 if piece.tokens or piece.finish:
                     yield piece
@@ -139,19 +185,28 @@ class Generation:
             choices[piece.index].extend(piece)
         return choices
 
+    @property
+    def prompts(self) -> list[list[int]]:
+        """The tokens of each choice's prompt."""
+        return [choice.request.prompt for choice in self._choices.values()]
+
     def usage(self) -> dict[str, object]:
-        choices = list(self._choices.values())
-        firsts = choices[:: self._options.n]
-        prompt, completion = (
-            sum(len(c.request.prompt) for c in firsts),
-            sum(c.generated for c in choices),
-        )
+        tally = self._tally
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached for choice in firsts)},
+            "prompt_tokens": tally.prompt_tokens,
+            "completion_tokens": tally.completion_tokens,
+            "total_tokens": tally.prompt_tokens + tally.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
         }
+
+
+def _truncate(prompt: Prompt, most: int | None, room: int) -> None:
+    """Keeps its end. -1 is as much as leaves room for the answer."""
+    if most is not None and len(prompt.tokens) > (most := room if most < 0 else most) and room > 0:
+        if prompt.images:
+            message = "A prompt with images cannot be truncated."
+            raise ApiError(400, "invalid_request", message, "truncate_prompt_tokens")
+        prompt.tokens = prompt.tokens[len(prompt.tokens) - most :]
 
 
 def check_prompt(prompt: list[int], wanted: int | None, vocab: int, max_len: int) -> int:

@@ -47,6 +47,8 @@ class StopStrings:
 
     def add(self, text: str) -> str:
         """The text that may be shown now. Once `found` is set, that was the last."""
+        if not self._stops:
+            return text
         text = self._held + text
         hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if hits:

@@ -61,6 +61,7 @@ class Text(msgspec.Struct):
     added: tuple[AddedToken, ...] = ()
     generation: Generation = Generation()
     unapplied: tuple[str, ...] = ()  # settings that its owner is told of
+    tool_template: str | None = None  # for requests with tools
 
 
 def read_text_files(upload: Path, deployment: Deployment) -> Text:
@@ -74,12 +75,14 @@ def read_text_files(upload: Path, deployment: Deployment) -> Text:
     }
     base = base_tokenizer(deployment)
     try:
+        template, tool_template = _templates(upload, files, base)
         text = Text(
-            _template(upload, files, base),
+            template,
             _special(files, base),
             _added(files, base),
             msgspec.convert(files.get("generation_config.json", {}), Generation),
             _unapplied(files, deployment.tokenizer_folder),
+            tool_template,
         )
         text = msgspec.json.decode(msgspec.json.encode(text), type=Text)  # checks every type
     except (msgspec.MsgspecError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -104,17 +107,20 @@ def check_tokens_fit(text: Text, vocab: int) -> None:
             )
 
 
-def _template(upload: Path, files: dict[str, Any], base: BaseTokenizer) -> str | None:
+def _templates(
+    upload: Path, files: dict[str, Any], base: BaseTokenizer
+) -> tuple[str | None, str | None]:
+    holder = files.get("chat_template.json") or files.get("tokenizer_config.json", {})
+    given = holder.get("chat_template")
     if (path := upload / "chat_template.jinja").exists():
-        template: Any = read_text(path, limits.TEMPLATE_BYTES)
-    else:
-        holder = files.get("chat_template.json") or files.get("tokenizer_config.json", {})
-        template = holder.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}["default"]
-    if template and len(template) > limits.TEMPLATE_BYTES:
+        given = read_text(path, limits.TEMPLATE_BYTES)
+    named = {e["name"]: e["template"] for e in given} if isinstance(given, list) else {}
+    default, for_tools = named["default"] if named else given, named.get("tool_use")
+    if max(len(default or ""), len(for_tools or "")) > limits.TEMPLATE_BYTES:
         raise Refusal("too_large", f"The chat template is over {limits.TEMPLATE_BYTES} bytes.")
-    return template if template and template != base.templates.get("default") else None
+    if default and default != base.templates.get("default"):
+        return default, for_tools
+    return None, None if for_tools == base.templates.get("tool_use") else for_tools
 
 
 def _special(files: dict[str, Any], base: BaseTokenizer) -> dict[str, str]:
@@ -179,7 +185,8 @@ def _unapplied(files: dict[str, Any], base_folder: Path) -> tuple[str, ...]:
 
 def _check_usable(text: Text, base: BaseTokenizer) -> None:
     try:
-        check_syntax(text.template or "")
+        for template in (text.template, text.tool_template):
+            check_syntax(template or "")
     except (TemplateSyntaxError, RecursionError) as error:
         raise Refusal(
             "invalid_adapter",

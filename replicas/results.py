@@ -26,7 +26,7 @@ class Finisher:
         pool: SlotPool,
         sampler: Sampler,
         latest: Tensor,
-        guides: Guides | None = None,
+        guides: Guides,
     ) -> None:
         self._head, self._pool, self._sampler, self._latest = head, pool, sampler, latest
         self._device, self._scale, self._guides = head.device, scale, guides
@@ -62,7 +62,6 @@ class Finisher:
 
     def _await_masks(self, indices: list[int], step: Step, fills: list[_Fill]) -> dict[int, Guided]:
         """Returns the chunks that can be sampled now."""
-        assert self._guides is not None
         lanes = self._guides.gather([step.chunks[i] for i in indices])
         done = {i: lane for i, lane in zip(indices, lanes, strict=True) if lane.mask.done()}
         failures = {i: failure for i, lane in done.items() if (failure := lane.failure)}
@@ -77,7 +76,6 @@ class Finisher:
         return {i: lane for i, lane in done.items() if i not in failures}
 
     def _advance(self, ready: dict[int, Guided], step: Step, results: list[ChunkResult]) -> None:
-        assert self._guides is not None
         going_on = []
         for i, lane in ready.items():
             sample, token = step.chunks[i].sample, results[i].token

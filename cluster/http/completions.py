@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from typing import Any
@@ -10,8 +11,10 @@ import msgspec
 from fastapi import APIRouter, Request
 from starlette.responses import Response, StreamingResponse
 
+from lorafleet.cluster.chat import expectation, render
 from lorafleet.cluster.fleet import Fleet, Target
 from lorafleet.cluster.generation import Generation, Piece
+from lorafleet.cluster.http import tokens
 from lorafleet.cluster.http.access import fleet_of, tenant_of
 from lorafleet.cluster.http.attended import Attended
 from lorafleet.cluster.http.bodies import read_json
@@ -19,14 +22,16 @@ from lorafleet.cluster.http.errors import ApiError, as_api_error
 from lorafleet.cluster.http.replies import ChatReply, CompletionReply, Reply
 from lorafleet.cluster.http.schemas import MOST_CHOICES, ChatBody, CompletionBody, Options
 from lorafleet.cluster.images import Prompt
+from lorafleet.cluster.reader import Expected
 
 routes = APIRouter()
+routes.include_router(tokens.routes)
 _CHOICES_WITH_IMAGES = 4  # each carries its own copy of the pixels
 
 
 @routes.post("/v1/completions")
 async def complete(request: Request) -> Response:
-    fleet, tenant = fleet_of(request), tenant_of(request)
+    fleet, tenant, arrived = fleet_of(request), tenant_of(request), time.monotonic()
     body = await read_json(request, CompletionBody)
     given: Any = body.prompt
     if isinstance(given, str) or not given or isinstance(given[0], int):
@@ -37,43 +42,28 @@ async def complete(request: Request) -> Response:
         )
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.model, stack)
+        target = await fleet.target(tenant, body.chosen_model(fleet.settings.base_name), stack)
         encode, special = target.dialect.encode, body.add_special_tokens
         prompts = [Prompt(await encode(p, special) if isinstance(p, str) else p) for p in given]
-        return await _answer(fleet, target, prompts, body, CompletionReply, stack)
+        return await _answer(fleet, target, prompts, body, Expected(), arrived, stack)
 
     return Attended(work)
 
 
 @routes.post("/v1/chat/completions")
 async def chat(request: Request) -> Response:
-    fleet, tenant = fleet_of(request), tenant_of(request)
+    fleet, tenant, arrived = fleet_of(request), tenant_of(request), time.monotonic()
     body = await read_json(request, ChatBody)
-    urls = [url for message in body.messages for url in message.image_urls]
-    if urls and not fleet.images:
-        raise ApiError(400, "invalid_image", "This model takes no images.", "messages")
-    if urls and body.n > _CHOICES_WITH_IMAGES:
+    if body.image_urls and body.n > _CHOICES_WITH_IMAGES:
         raise ApiError(
             400, "too_many_choices", f"With images, n may be at most {_CHOICES_WITH_IMAGES}.", "n"
         )
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.model, stack)
-        variables = {
-            "messages": [
-                message.for_template(fleet.images is not None) for message in body.messages
-            ],
-            "add_generation_prompt": body.add_generation_prompt,
-        }
-        text = await fleet.dialects.render(
-            tenant, target.dialect, variables | body.chat_template_kwargs
-        )
-        prompt = Prompt(await target.dialect.encode(text, body.add_special_tokens))
-        if urls and fleet.images:
-            prompt = await fleet.images.place(
-                prompt.tokens, urls, fleet.pipeline_for(target).max_len
-            )
-        return await _answer(fleet, target, [prompt], body, ChatReply, stack)
+        target = await fleet.target(tenant, body.chosen_model(fleet.settings.base_name), stack)
+        rendered = await render(fleet, target, body)
+        expected = expectation(body, rendered)
+        return await _answer(fleet, target, [rendered.prompt], body, expected, arrived, stack)
 
     return Attended(work)
 
@@ -83,11 +73,13 @@ async def _answer(
     target: Target,
     prompts: list[Prompt],
     options: Options,
-    kind: type[Reply],
+    expected: Expected,
+    arrived: float,
     stack: ExitStack,
 ) -> Response:
-    generation = Generation(fleet, target, prompts, options, stack)
-    reply = kind(options, target.dialect.tokenizer)
+    generation = await Generation.start(fleet, target, prompts, options, expected, arrived, stack)
+    kind = ChatReply if isinstance(options, ChatBody) else CompletionReply
+    reply = kind(options, target.dialect.tokenizer, expected, generation.prompts)
     if options.stream:
         pieces = generation.pieces()
         first = await anext(pieces)  # so that a failed load still gets its own status

@@ -3,12 +3,17 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from lorafleet.cluster.conventions import CallFormat
 from lorafleet.cluster.generation import Piece
-from lorafleet.cluster.http.schemas import Options
+from lorafleet.cluster.http.schemas import ChatBody, Options
+from lorafleet.cluster.reader import Call, Expected, Reader
 from lorafleet.cluster.spelling import token_bytes, token_text
 
 _LOWEST = -9999.0  # JSON has no -inf
@@ -18,27 +23,40 @@ class Reply(ABC):
     id_prefix: str
     kinds: tuple[str, str]  # whole, and streamed
 
-    def __init__(self, options: Options, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, options: Options, tokenizer: Tokenizer, expected: Expected, prompts: list[list[int]]
+    ) -> None:
         self._options, self._tokenizer = options, tokenizer
+        self._expected, self._prompts = expected, prompts
+        self._begun: set[int] = set()
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.kinds[options.stream],
             "created": int(time.time()),
-            "model": options.model,
+            "model": options.model or options.lora_path,
         }
 
     def body(self, pieces: list[Piece], usage: dict[str, object] | None) -> dict[str, Any]:
-        choices = []
+        choices: list[dict[str, Any]] = []
+        body = self._head | {"choices": choices, "usage": usage}
         for piece in pieces:
-            choice = {"index": piece.index, **self._content(piece)}
-            choice["logprobs"] = (
-                None if self._options.alternatives is None else self._logprobs(piece)
-            )
-            choice |= {"finish_reason": piece.finish, "stop_reason": piece.stop_reason}
-            choices.append(
-                choice | {"token_ids": piece.tokens} if self._options.return_token_ids else choice
-            )
-        return self._head | {"choices": choices, "usage": usage}
+            choice = {
+                "index": piece.index,
+                "logprobs": None if self._options.alternatives is None else self._logprobs(piece),
+                "finish_reason": piece.finish,
+                "stop_reason": piece.stop_reason,
+                **self._content(piece),
+            }
+            if self._options.return_token_ids:
+                choice["token_ids"] = piece.tokens
+                if piece.index not in self._begun:
+                    self._add_prompt(body, choice, self._prompts[piece.index])
+            self._begun.add(piece.index)
+            choices.append(choice)
+        return body
+
+    def _add_prompt(self, body: dict[str, Any], choice: dict[str, Any], prompt: list[int]) -> None:
+        choice["prompt_token_ids"] = prompt
 
     def _name(self, token: int) -> str:
         if self._options.return_tokens_as_token_ids:
@@ -75,15 +93,44 @@ class CompletionReply(Reply):
 
 class ChatReply(Reply):
     id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    _options: ChatBody
 
-    def __init__(self, options: Options, tokenizer: Tokenizer) -> None:
-        super().__init__(options, tokenizer)
-        self._begun: set[int] = set()
+    @cached_property
+    def _readers(self) -> defaultdict[int, Reader] | None:
+        expected = self._expected
+        if not self._options.separate_reasoning:
+            expected = replace(expected, thinking=None)
+        return defaultdict(lambda: Reader(expected)) if expected.markers else None
+
+    def _add_prompt(self, body: dict[str, Any], choice: dict[str, Any], prompt: list[int]) -> None:
+        body["prompt_token_ids"] = prompt
 
     def _content(self, piece: Piece) -> dict[str, Any]:
-        role = {} if piece.index in self._begun else {"role": "assistant"}
-        self._begun.add(piece.index)
-        return {"delta" if self._options.stream else "message": role | {"content": piece.text}}
+        message: dict[str, Any] = {} if piece.index in self._begun else {"role": "assistant"}
+        content: dict[str, Any] = {"delta" if self._options.stream else "message": message}
+        if self._readers is None:
+            message["content"] = piece.text
+            return content
+        reader, expected = self._readers[piece.index], self._expected
+        parts = reader.add(piece.text, piece.finish is not None)
+        if parts.content or not (parts.reasoning or reader.calls):
+            message["content"] = parts.content
+        elif not self._options.stream:
+            message["content"] = None
+        if parts.reasoning and self._options.include_reasoning:
+            message["reasoning_content"] = message["reasoning"] = parts.reasoning
+        if parts.calls and expected.calls:
+            message["tool_calls"] = [self._call(call, expected.calls) for call in parts.calls]
+        if reader.calls and piece.finish == "stop" and not expected.named:  # as OpenAI does
+            content["finish_reason"] = "tool_calls"
+        return content
+
+    def _call(self, call: Call, form: CallFormat) -> dict[str, Any]:
+        place = {"index": call.index} if self._options.stream else {}
+        if call.name is None:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": form.new_id(), "type": "function", "function": function}
 
     def _logprobs(self, piece: Piece) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:

@@ -3,44 +3,34 @@
 import secrets
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from lorafleet.cluster.dialects import Dialect
+from lorafleet.cluster.http.conversation import ChosenTool, Conversation, Function
 from lorafleet.cluster.http.errors import ApiError
+from lorafleet.cluster.http.fields import Body as Body
+from lorafleet.cluster.http.fields import Token
+from lorafleet.cluster.http.formats import Formats
 from lorafleet.replicas.messages import Sampling
 
 MOST_CHOICES = 1024
 
-_Token = Annotated[int, Field(ge=0, lt=1 << 31, strict=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, given: object) -> object:
-        return (
-            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-        )
-
-
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
 
 
-class PlainText(Body):
-    type: Literal["text"]
-
-
-class Options(Body):
-    model: str
-    max_tokens: _Token | None = None
-    min_tokens: _Token = 0
+class Options(Formats):
+    model: str = ""
+    lora_path: str | None = Field(None, min_length=1)  # SGLang's place for an adapter's name
+    max_tokens: Token | None = None
+    min_tokens: Token = 0
     n: int = Field(1, ge=1, le=128)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, gt=0, le=1)
@@ -53,19 +43,41 @@ class Options(Body):
         {}, max_length=1024
     )
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=32)] = []
-    stop_token_ids: list[_Token] = Field([], max_length=256)
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=32)] = Field([])
+    stop_token_ids: list[Token] = Field([], max_length=256)
     ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool = Field(
+        False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: PlainText | None = None
+    # Clients send these at their defaults, and no other value is served.
+    best_of: Literal[1] = 1
+    use_beam_search: Literal[False] = False
+    length_penalty: float = Field(1, ge=1, le=1)
+    priority: Literal[0] = 0
+    service_tier: Literal["auto", "default"] = "auto"
     # These say who is calling, and cannot change the answer.
     user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
+
+    def chosen_model(self, base: str) -> str:
+        """Beside `lora_path`, SGLang's clients give the base's name, or "default"."""
+        if self.lora_path is None:
+            if "model" not in self.model_fields_set:
+                raise ApiError(400, "invalid_request", "model: Field required.", "model")
+            return self.model
+        named = f"{base}:{self.lora_path}"
+        if self.model not in ("", "default", base, named, self.lora_path):
+            message = f"With lora_path, model must be the base, {base}."
+            raise ApiError(400, "invalid_request", message, "model")
+        return named
 
     @property
     def stops(self) -> list[str]:
@@ -84,7 +96,7 @@ class Options(Body):
     def echoes(self) -> bool:
         return False
 
-    def sampling(self, dialect: Dialect, room: int, copy: int) -> Sampling:
+    def sampling(self, dialect: Dialect, room: int, copy: int, grammar: str | None) -> Sampling:
         """The request's values, then the adapter's generation_config.json, then the base's."""
         for name, tokens in (
             ("logit_bias", self.logit_bias),
@@ -114,17 +126,17 @@ class Options(Body):
             stop_ids=tuple(token for token in stop_ids if token < dialect.vocab),
             logprobs=self.alternatives,
             prompt_logprobs=self.alternatives if self.echoes else None,
+            grammar=grammar,
             **chosen,
         )
 
 
 class CompletionBody(Options):
-    prompt: str | list[_Token] | list[str] | list[list[_Token]]
-    max_tokens: _Token | None = 16
+    prompt: str | list[Token] | list[str] | list[list[Token]]
+    max_tokens: Token | None = 16
     echo: bool = False
     logprobs: _Alternatives | None = None
     add_special_tokens: bool = True
-    best_of: Literal[1] | None = None
 
     @property
     def alternatives(self) -> int | None:
@@ -135,61 +147,18 @@ class CompletionBody(Options):
         return self.echo
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class ImageUrl(Body):
-    url: str
-    detail: Literal["auto"] = "auto"
-
-
-class ImagePart(Body):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-
-class Message(BaseModel):
-    """Other fields, such as `name`, go to the chat template as they are."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: str
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = []
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: object) -> object:
-        return (
-            [{"type": "text", "text": content or ""}]
-            if content is None or isinstance(content, str)
-            else content
-        )
-
-    @property
-    def image_urls(self) -> list[str]:
-        return [part.image_url.url for part in self.content if isinstance(part, ImagePart)]
-
-    def for_template(self, as_parts: bool) -> dict[str, Any]:
-        """A vision-language model's template takes a list of parts, and any other a string."""
-        parts = [
-            p.model_dump() if isinstance(p, TextPart) else {"type": "image"} for p in self.content
-        ]
-        content = parts if as_parts else "\n".join(part["text"] for part in parts)
-        return self.model_dump(exclude_none=True) | {"content": content}
-
-
-class ChatBody(Options):
-    messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: _Token | None = None
+class ChatBody(Options, Conversation):
+    max_completion_tokens: Token | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
-    add_generation_prompt: bool = True
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    tool_choice: Literal["none"] | None = None
-    store: Literal[False] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    stream_reasoning: Literal[True] = True
+    echo: Literal[False] = False
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] = Field([])
 
     @model_validator(mode="after")
     def _consistent(self) -> "ChatBody":
@@ -197,9 +166,14 @@ class ChatBody(Options):
             raise ValueError("top_logprobs needs logprobs to be true")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ")
-        if "messages" in self.chat_template_kwargs:
-            raise ValueError("chat_template_kwargs cannot set messages")
+        if self.tool_choice not in ("auto", "none") and not self.offered:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
         return self
+
+    @property
+    def offered(self) -> list[Function]:
+        name = self.tool_choice.function.name if isinstance(self.tool_choice, ChosenTool) else None
+        return [tool.function for tool in self.tools if name in (None, tool.function.name)]
 
     @property
     def wanted_tokens(self) -> int | None:

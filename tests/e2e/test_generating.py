@@ -104,9 +104,9 @@ def test_echo_with_no_new_tokens_scores_the_prompt_raw(cluster, base):
     ("body", "words"),
     [
         ({"suffix": "x"}, "suffix"),
-        ({"lora_path": "x"}, "lora_path"),
+        ({"lora_path": "x", "model": "y"}, "lora_path"),
         ({"best_of": 2}, "best_of"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format"),
         ({"temperature": -1}, "temperature"),
         ({"prompt": [VOCAB]}, f"token {VOCAB}"),
         ({"prompt": [-1]}, "prompt"),
