@@ -17,8 +17,6 @@ from lorafleet.registry.store import Store
 from lorafleet.registry.targets import split_entries
 from lorafleet.replicas.options import EngineOptions
 
-DEFAULT_TENANT = "default"
-
 
 def wants_gpu(settings: Settings) -> bool:
     """As far as this machine can tell; a Ray cluster is asked for its own."""
@@ -75,4 +73,5 @@ class Blueprint:
         return EngineOptions(device_share=self.device_share, **chosen)
 
     def registry(self) -> Registry:
-        return Registry(self.deployment, Catalogue(self.redis_url), self.store, self.scratch_root)
+        catalogue, slots = Catalogue(self.redis_url), self.settings.max_loras
+        return Registry(self.deployment, catalogue, self.store, self.scratch_root, slots)

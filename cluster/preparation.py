@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError
 from redis import RedisError
 
 from lorafleet.cluster import loading
-from lorafleet.cluster.blueprint import DEFAULT_TENANT, Blueprint, absolute, describe
+from lorafleet.cluster.blueprint import Blueprint, absolute, describe
 from lorafleet.cluster.dialects import read_generation
 from lorafleet.cluster.images import Images
 from lorafleet.cluster.settings import Settings
@@ -20,6 +20,7 @@ from lorafleet.registry.service import Registry
 from lorafleet.registry.sources import resolve
 from lorafleet.registry.store import Store
 from lorafleet.registry.templates import check_syntax
+from lorafleet.registry.tenants import DEFAULT_TENANT
 from lorafleet.registry.tokenizer import base_tokenizer
 from lorafleet.replicas.memory import longest_request
 
