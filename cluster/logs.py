@@ -4,9 +4,11 @@ import json
 import logging
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from lorafleet.cluster.settings import Settings
+from lorafleet.registry.errors import SetupError
 
 # What is known of the HTTP request being served. Every line logged on its behalf carries this.
 request_facts: ContextVar[dict[str, Any] | None] = ContextVar("request_facts", default=None)
@@ -38,10 +40,17 @@ class _Json(logging.Formatter):
         return json.dumps(line | (request_facts.get() or {}))
 
 
+def _handler(file: Path | None) -> logging.Handler:
+    try:
+        return logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
+    except OSError as error:
+        raise SetupError(f"Cannot write --log-file {file}: {error.strerror}.") from error
+
+
 def configure_logs(settings: Settings | None = None) -> None:
     log = logging.getLogger("lorafleet")
     if not log.handlers:
-        handler = logging.StreamHandler()
+        handler = _handler(settings.log_file if settings else None)
         handler.setFormatter(_Json() if settings and settings.log_format == "json" else _Text())
         log.addHandler(handler)
         log.setLevel(logging.INFO)

@@ -3,12 +3,13 @@
 import asyncio
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
 
 from lorafleet.cluster.logs import note
+from lorafleet.cluster.pipeline_metrics import flatten_durations
 from lorafleet.cluster.tally import Tally
 from lorafleet.replicas.counters import Durations
 
@@ -22,13 +23,15 @@ CLUSTER: Row = ("", "", "")  # holds what is not counted by tenant
 
 # A batch whose reply was lost is sent again, and its number keeps it from counting twice.
 _ADD = """
-local totals, last, number, expiry, limit = KEYS[1], KEYS[2], ARGV[1], ARGV[2], tonumber(ARGV[3])
+local totals, own, last = KEYS[1], KEYS[2], KEYS[3]
+local number, expiry, limit = ARGV[1], ARGV[2], tonumber(ARGV[3])
 if redis.call('get', last) == number then return end
 local now = tonumber(redis.call('time')[1])
 for _, entry in ipairs(cjson.decode(ARGV[4])) do
-    local row = entry[1]
-    if redis.call('hexists', totals, row) == 0 and redis.call('hlen', totals) >= limit then
-        row = entry[2]
+    local row, overflow = entry[1], entry[2]
+    if row ~= overflow and redis.call('sismember', own, row) == 0 then
+        if redis.call('scard', own) < limit then redis.call('sadd', own, row)
+        else row = overflow end
     end
     local counts = cjson.decode(redis.call('hget', totals, row) or '{}')
     for name, count in pairs(entry[3]) do counts[name] = (counts[name] or 0) + count end
@@ -37,13 +40,23 @@ for _, entry in ipairs(cjson.decode(ARGV[4])) do
 end
 redis.call('set', last, number, 'ex', expiry)
 redis.call('expire', totals, expiry)
+redis.call('expire', own, expiry)
 """
 
 
 class Meters:
-    def __init__(self, redis: Any, cluster: str, limit: int = MAX_COUNTED) -> None:
+    def __init__(
+        self,
+        redis: Any,
+        cluster: str,
+        retries: Callable[[], int] = lambda: 0,
+        limit: int = MAX_COUNTED,
+    ) -> None:
+        """`retries` gives this router's own count so far."""
         self._redis, self._limit = redis, limit
+        self._retries, self._retries_counted = retries, 0
         self.prefix = f"lorafleet:live:{cluster}:meters"
+        self._own_rows = f"{self.prefix}:adapters"
         self._last_batch = f"{self.prefix}:router:{uuid.uuid4().hex}"
         self._counts: defaultdict[Row, Counter[str]] = defaultdict(Counter)
         self._durations: defaultdict[str, Durations] = defaultdict(Durations)
@@ -73,6 +86,9 @@ class Meters:
         """What Redis does not take is kept for the next time."""
         async with self._flushing:
             await self._send()
+            if more := self._retries() - self._retries_counted:
+                self._counts[CLUSTER]["retries"] += more
+                self._retries_counted += more
             if self._counts:
                 self._number, self._batch = self._number + 1, self._take()
                 await self._send()
@@ -81,22 +97,21 @@ class Meters:
         """Every router's counts, by row. `used` is when the row last grew, on Redis's clock."""
         await self.flush()
         batch = self._redis.pipeline().hgetall(self.prefix).expire(self.prefix, EXPIRY_SECONDS)
-        stored, _ = await batch.execute()
+        stored, *_ = await batch.expire(self._own_rows, EXPIRY_SECONDS).execute()
         return {
             msgspec.json.decode(row, type=Row): msgspec.json.decode(counts)
             for row, counts in stored.items()
         }
 
     async def drop(self, rows: Collection[Row]) -> None:
-        if rows:
-            await self._redis.hdel(self.prefix, *map(_field, rows))
+        if fields := [*map(_field, rows)]:
+            batch = self._redis.pipeline().hdel(self.prefix, *fields)
+            await batch.srem(self._own_rows, *fields).execute()
 
     def _take(self) -> bytes:
         rows: dict[Row, dict[str, float]] = {row: {**of} for row, of in self._counts.items()}
         for name, durations in self._durations.items():
-            own = rows.setdefault(CLUSTER, {})
-            own[f"{name} seconds"] = durations.seconds
-            own |= {f"{name} {bucket}": count for bucket, count in enumerate(durations.counts)}
+            rows.setdefault(CLUSTER, {}).update(flatten_durations(name, durations))
         self._counts.clear()
         self._durations.clear()
         return msgspec.json.encode(
@@ -106,7 +121,8 @@ class Meters:
     async def _send(self) -> None:
         if self._batch:
             arguments = (self._number, EXPIRY_SECONDS, self._limit, self._batch)
-            await self._redis.eval(_ADD, 2, self.prefix, self._last_batch, *arguments)
+            keys = (self.prefix, self._own_rows, self._last_batch)
+            await self._redis.eval(_ADD, len(keys), *keys, *arguments)
             self._batch = b""
 
 

@@ -1,81 +1,134 @@
-"""/metrics, for the whole cluster: from the catalogue, and from every pipeline's stream."""
+"""/metrics, for the whole cluster: from the catalogue, the meters and every pipeline's stream."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from redis import RedisError
 
+from lorafleet.cluster import call_metrics, pipeline_metrics
 from lorafleet.cluster.fleet import Fleet
-from lorafleet.registry.store import adapter_key
+from lorafleet.cluster.pipelines import Pipeline
+from lorafleet.registry.plan import Summary
 
+MAX_LISTED = 20_000  # adapter versions with series from their plans, besides those in slots
 _VERSION = ["tenant", "adapter", "version"]
 
+Version = tuple[str, str, int, str, Summary | None]  # tenant, name, number, key, and its plan
 
+
+@dataclass
 class _Families(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+    families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        return self._families
+        return self.families
 
 
 async def exposition(fleet: Fleet) -> bytes:
-    up = GaugeMetricFamily("lorafleet_redis_up", "Whether this router reaches Redis.")
-    families: list[Metric] = [
-        up,
+    """Counters are left out while Redis is away: one router's own could be behind another's."""
+    pipelines, settings = fleet.pipelines.ready, fleet.settings
+    families = [
+        GaugeMetricFamily("lorafleet_pipelines_ready", "Pipelines that answer.", len(pipelines)),
         GaugeMetricFamily(
-            "lorafleet_pipelines_ready", "Pipelines that answer.", len(fleet.pipelines.ready)
+            "lorafleet_pipelines_minimum", "Pipelines that should answer.", settings.pipelines
         ),
+        *pipeline_metrics.gauges(pipelines),
     ]
+    versions: list[Version] = []
     try:
-        families += await _adapter_families(fleet)
-        up.add_metric([], 1)
+        counters, versions = await _from_redis(fleet, pipelines)
+        families += counters
+        reached = True
     except RedisError:
-        up.add_metric([], 0)
-    registry = CollectorRegistry()
-    registry.register(_Families(families))
-    return await asyncio.to_thread(generate_latest, registry)
+        reached = False
+    families.append(GaugeMetricFamily("lorafleet_redis_up", "Whether Redis answers.", reached))
+
+    def render() -> bytes:
+        resident = {key for pipeline in pipelines for key in pipeline.residency.slots}
+        in_slots = [version for version in versions if version[3] in resident][:MAX_LISTED]
+        listed = listed_versions(versions, in_slots)
+        unlisted = GaugeMetricFamily(
+            "lorafleet_adapter_versions_unlisted",
+            "Stored versions past the limit on series.",
+            len(versions) - len(listed),
+        )
+        everything = _Families([*families, unlisted, _loaded(in_slots, pipelines)])
+        planned = "".join(plan_lines(listed, fleet.deployment.stage_layers))
+        return generate_latest(everything) + planned.encode()
+
+    return await asyncio.to_thread(render)
 
 
-async def _adapter_families(fleet: Fleet) -> list[Metric]:
-    catalogue, deployment = fleet.registry.catalogue, fleet.deployment
-    wrapped = GaugeMetricFamily(
-        "lorafleet_adapter_wrapped_modules",
-        "Modules that the plan applies.",
-        labels=[*_VERSION, "stage"],
+async def _from_redis(
+    fleet: Fleet, pipelines: list[Pipeline]
+) -> tuple[list[Metric], list[Version]]:
+    catalogue, meters = fleet.registry.catalogue, fleet.meters
+    async with fleet.mirror.patience():
+        totals = await meters.totals()  # first, or a new adapter would be taken for a deleted one
+        counters = await pipeline_metrics.counters(catalogue.redis, meters.prefix, pipelines)
+        refused = await catalogue.rejections()
+    versions: list[Version] = []
+    pages = catalogue.census(fleet.deployment.fingerprint)
+    while True:
+        async with fleet.mirror.patience():
+            if (page := await anext(pages, None)) is None:
+                break
+        versions += page
+    named = {row[0] for row in totals if row[0]}
+    tenants = {name for name in named if await fleet.mirror.tenant(name)}
+    over = call_metrics.outlived(totals, {version[:3] for version in versions}, tenants)
+    async with fleet.mirror.patience():
+        await meters.drop(over)
+    counters += call_metrics.families({r: of for r, of in totals.items() if r not in over})
+    rejections = CounterMetricFamily(
+        "lorafleet_adapter_rejections", "Registrations refused.", labels=["tenant", "code"]
     )
-    skipped = GaugeMetricFamily(
-        "lorafleet_adapter_skipped_modules", "Modules that the plan leaves out.", labels=_VERSION
-    )
+    for tenant_and_code, count in refused.items():
+        rejections.add_metric(tenant_and_code, count)
+    return [*counters, rejections], versions
+
+
+def listed_versions(
+    versions: list[Version], in_slots: list[Version], limit: int = MAX_LISTED
+) -> list[Version]:
+    """Those in slots are always listed, so that what was loaded can be compared with its plan."""
+    if len(versions) <= limit:
+        return versions
+    return list({version[:3]: version for version in versions[:limit] + in_slots}.values())
+
+
+def plan_lines(versions: list[Version], stage_layers: list[range]) -> Iterator[str]:
+    """Written directly, as there can be 100,000. Tenants' and adapters' names need no escaping."""
+    planned = [
+        (f'adapter="{name}",tenant="{tenant}",version="{number}"', summary)
+        for tenant, name, number, _, summary in versions
+        if summary  # or else it waits to be planned under today's flags
+    ]
+    wrapped, skipped = "lorafleet_adapter_wrapped_modules", "lorafleet_adapter_skipped_modules"
+    yield f"# HELP {wrapped} Modules that the plan applies.\n# TYPE {wrapped} gauge\n"
+    counts: dict[int, list[int]] = {}  # the catalogue gives equal summaries as one object
+    for labels, summary in planned:
+        if id(summary) not in counts:
+            counts[id(summary)] = [summary.count(layers) for layers in stage_layers]
+        for stage, count in enumerate(counts[id(summary)]):
+            yield f'{wrapped}{{{labels},stage="{stage}"}} {count}\n'
+    yield f"# HELP {skipped} Modules that the plan leaves out.\n# TYPE {skipped} gauge\n"
+    for labels, summary in planned:
+        yield f"{skipped}{{{labels}}} {summary.skipped}\n"
+
+
+def _loaded(versions: list[Version], pipelines: list[Pipeline]) -> Metric:
     loaded = GaugeMetricFamily(
         "lorafleet_adapter_loaded_modules",
         "Modules that a stage wrote into a slot.",
         labels=[*_VERSION, "pipeline", "stage"],
     )
-    rejections = CounterMetricFamily(
-        "lorafleet_adapter_rejections", "Registrations refused.", labels=["tenant", "code"]
-    )
-    for tenant in await catalogue.tenants():
-        async for page in catalogue.pages(tenant):
-            versions = [
-                ([tenant, name, str(number)], adapter_key(tenant, version.digest))
-                for name, record in page.items()
-                for number, version in record.versions.items()
-            ]
-            summaries = await catalogue.summaries(
-                (key for _, key in versions), deployment.fingerprint
-            )
-            for (labels, key), summary in zip(versions, summaries, strict=True):
-                if summary:  # or else it waits to be planned under today's flags
-                    skipped.add_metric(labels, summary.skipped)
-                    for stage, layers in enumerate(deployment.stage_layers):
-                        wrapped.add_metric([*labels, str(stage)], summary.count(layers))
-                for pipeline in fleet.pipelines.ready:
-                    for stage, count in enumerate(pipeline.residency.slots.get(key, ())):
-                        loaded.add_metric([*labels, pipeline.id, str(stage)], count)
-    for tenant_and_code, count in (await catalogue.rejections()).items():
-        rejections.add_metric(tenant_and_code, count)
-    return [wrapped, skipped, loaded, rejections]
+    for tenant, name, number, key, _ in versions:
+        for pipeline in pipelines:
+            for stage, count in enumerate(pipeline.residency.slots.get(key, ())):
+                loaded.add_metric([tenant, name, str(number), pipeline.id, str(stage)], count)
+    return loaded
