@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +12,9 @@ from lorafleet.registry.errors import SetupError
 _COMMANDS = {
     "serve": ("cli:_serve", "Start a cluster"),
     "check": ("check:main", "Give the verdict on an adapter, without registering it"),
+    "adapters": ("commands.adapters:main", "Push, import, list, verify and roll back adapters"),
+    "tenants": ("commands.tenants:main", "Manage tenants, their keys and quotas; see usage"),
+    "replan": ("replan:main", "List the stored adapters that new flags would affect"),
     "bench": ("bench.command:main", "Measure speed"),
     "backup": ("backup:main", "Copy the catalogue and the adapter store"),
     "restore": ("backup:main", "Fill an empty catalogue and store from a backup"),
@@ -18,16 +22,14 @@ _COMMANDS = {
 
 
 def _serve(argv: Sequence[str]) -> int:
-    from lorafleet.cluster.flags import add_flags, command_parser, read_settings
-    from lorafleet.cluster.settings import Settings
+    from lorafleet.cluster.flags import add_serve_flags, command_parser, serve_settings
 
     parser = command_parser(
         "serve",
         "Starts a cluster. Every flag is also a key of --config and a LORAFLEET_* variable.",
     )
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="A hub id or a folder")
-    add_flags(parser, (name for name in Settings.model_fields if name != "model"))
-    settings = read_settings(parser.parse_args(argv))
+    add_serve_flags(parser)
+    settings = serve_settings(parser.parse_args(argv))
 
     from lorafleet.cluster.launcher import serve
 
@@ -67,6 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return status
 
 

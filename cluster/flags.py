@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, get_args, get_origin
 
 from lorafleet.cluster.settings import ALIASES, Settings, load_settings
+from lorafleet.registry.errors import SetupError
 
 # The settings that decide a verdict.
 VERDICT_FLAGS = (
@@ -39,6 +40,19 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
         parser.add_argument(as_flag(name), **options)
         for alias in (alias for alias, meaning in ALIASES.items() if meaning == name):
             parser.add_argument(as_flag(alias), **options | {"help": f"SGLang's {as_flag(name)}"})
+
+
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("named", nargs="?", metavar="MODEL", help="A hub id or a folder")
+    add_flags(parser, Settings.model_fields)
+
+
+def serve_settings(arguments: argparse.Namespace) -> Settings:
+    if arguments.named is not None:
+        if arguments.model not in (None, arguments.named):
+            raise SetupError("MODEL and --model differ. Give one.")
+        arguments.model = arguments.named
+    return read_settings(arguments)
 
 
 def as_flag(name: str) -> str:

@@ -1,0 +1,221 @@
+"""`lorafleet adapters`."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rich.filesize import decimal
+from rich.text import Text
+
+from lorafleet.cluster.bars import byte_bars
+from lorafleet.cluster.commands import importing
+from lorafleet.cluster.commands.client import (
+    EXITS,
+    REFUSED,
+    Client,
+    Declined,
+    adapter_path,
+    add_connection,
+    complain,
+    confirm,
+    run,
+)
+from lorafleet.cluster.commands.output import answer, percent, printable, shares, show, table, when
+from lorafleet.cluster.commands.upload import register
+from lorafleet.cluster.picture import picture
+from lorafleet.registry.errors import SetupError, brief
+
+_Arguments = argparse.Namespace
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "lorafleet adapters",
+        description="Manages adapters through the REST API, with the key in LORAFLEET_API_KEY.",
+        epilog=EXITS,
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, command: Callable[[Client, _Arguments], int], summary: str, takes: str = ""
+    ) -> Callable[..., object]:
+        own = commands.add_parser(
+            name, help=summary, description=f"{summary}.", epilog=EXITS, allow_abbrev=False
+        )
+        own.set_defaults(command=command)
+        if takes:
+            own.add_argument("name", metavar=takes)
+        add_connection(own)
+        return own.add_argument
+
+    flag = add("push", push, "Register an adapter", "NAME")
+    flag("source", metavar="DIR", help="A folder or archive; or a hub id, hf:// or s3:// URL")
+    flag("--dry-run", action="store_true", help="Give the verdict, and store nothing")
+    flag("--strict", action="store_true", help="Refuse it if it is partial or has no effect")
+    flag(
+        "--activate",
+        action=argparse.BooleanOptionalAction,
+        help="Give it all traffic, or none; by default all, unless it would displace a fuller one",
+    )
+    flag = add("import", importing.command, "Register a whole folder of adapters")
+    flag("prefix", metavar="PREFIX", help="A folder, or an s3:// or hf:// prefix")
+    flag("--dry-run", action="store_true", help="Give the verdicts, and store nothing")
+    flag("--strict", action="store_true", help="Refuse those that are partial or have no effect")
+    flag("--jobs", type=int, default=4, metavar="N", help="Adapters sent at once (default: 4)")
+    add("list", _list, "List adapters")
+    add("show", _show, "Show an adapter's verdict, versions and traffic", "NAME[@VERSION]")
+    flag = add("verify", _verify, "See on a live pipeline that it acts", "NAME[@VERSION]")
+    flag("--prompt", help="The text to compare it with the base on")
+    flag = add("rollback", _rollback, "Give all traffic to an earlier version", "NAME[@VERSION]")
+    flag("version", nargs="?", metavar="VERSION", help="By default, the one before the current")
+    flag("--to", metavar="VERSION", help="The same, as a flag")
+    flag = add("set", _set, "Split traffic, pin, or limit the versions kept", "NAME")
+    flag("--traffic", nargs="+", metavar="VERSION=WEIGHT", help="As in 2=90 3=10")
+    flag("--pinned", action=argparse.BooleanOptionalAction, help="Keep it in a slot")
+    flag("--keep-versions", metavar="N|all", help="Delete older versions that have no traffic")
+    flag = add("delete", _delete, "Delete an adapter, or one version", "NAME[@VERSION]")
+    flag("--yes", "-y", action="store_true", help="Do not ask first")
+    arguments = parser.parse_args(argv)
+    return run(arguments.command, arguments)
+
+
+def push(client: Client, arguments: _Arguments, nameless: bool = False) -> int:
+    query = {key: True for key in ("dry_run", "strict") if getattr(arguments, key)}
+    if arguments.activate is not None:
+        query["activate"] = arguments.activate
+    hidden = {"name": None, "version": None, "active": False} if nameless else {}
+    try:
+        with byte_bars() as bars:
+            created, report = register(client, arguments.name, arguments.source, query, bars)
+    except Declined as error:
+        if "report" not in (refusal := error.body["error"]):
+            raise
+        refusal["report"] |= hidden
+        answer(arguments, error.body, picture(refusal["report"], refusal))
+        return error.exit_status
+    if arguments.dry_run:
+        ending = [] if nameless else ["\nThis was a dry run: nothing is stored."]
+        return answer(arguments, report | hidden, picture(report), *ending)
+    name, number = report["name"], report["version"]
+    state = f"Registered {name}@{number}." if created else f"{name}@{number} has this content."
+    traffic = (
+        "It is serving."
+        if report["active"]
+        else f"It has no traffic. To serve it: lorafleet adapters set {name} --traffic {number}=100"
+    )
+    return answer(arguments, report, picture(report), Text(f"\n{state} {traffic}", "bold"))
+
+
+def _list(client: Client, arguments: _Arguments) -> int:
+    entries = list(client.pages("/v1/adapters"))
+    rows = (
+        (
+            entry["name"],
+            shares(entry["traffic"]) + ", pinned" * entry["pinned"],
+            len(entry["versions"]),
+            decimal(sum(version["bytes"] for version in entry["versions"])),
+            when(max(version["created"] for version in entry["versions"])),
+        )
+        for entry in entries
+    )
+    empty = "There are no adapters. Add one with: lorafleet adapters push NAME DIR"
+    listed = table(("name", "traffic", "versions", "size", "updated"), rows, empty)
+    return answer(arguments, {"data": entries, "has_more": False}, listed)
+
+
+def _show(client: Client, arguments: _Arguments) -> int:
+    body = client.call("GET", adapter_path(arguments.name), slow=True)
+    rows = (
+        (
+            version["version"],
+            percent(body["traffic"], version["version"]),
+            when(version["created"]),
+            decimal(version["bytes"]),
+            version["digest"][:19],
+        )
+        for version in reversed(body["versions"])
+    )
+    places = [f"{place['where']} of {place['pipeline']}" for place in body["resident"]]
+    facts = [f"Resident: {', '.join(places) or 'nowhere; it loads on first use'}."]
+    facts += ["Pinned."] * body["pinned"]
+    facts += [f"Keeps {body['keep_versions']} versions."] * bool(body["keep_versions"])
+    return answer(
+        arguments,
+        body,
+        Text(printable(f"{body['name']}@{body['version']}"), "bold"),
+        picture(body, body["refused"]),
+        "",
+        table(("version", "traffic", "created", "size", "digest"), rows, ""),
+        printable(" ".join(facts)),
+    )
+
+
+def _verify(client: Client, arguments: _Arguments) -> int:
+    path = f"{adapter_path(arguments.name)}:verify"
+    body = client.call("POST", path, slow=True, json={"prompt": arguments.prompt})
+    difference = body["max_logit_difference"]
+    line = (
+        Text(f"Applied: logits differ from the base's by up to {difference:.4g}.", "green")
+        if body["applied"]
+        else Text("Not applied: on this prompt it computes what the base does.", "red")
+    )
+    answer(arguments, body, line)
+    return 0 if body["applied"] else REFUSED
+
+
+def _rollback(client: Client, arguments: _Arguments) -> int:
+    adapter_path(arguments.name)
+    name, _, number = arguments.name.partition("@")
+    given = {version for version in (number, arguments.version, arguments.to) if version}
+    if len(given) > 1:
+        raise SetupError("Name one version to roll back to.")
+    number = given.pop() if given else earlier_version(client.call("GET", adapter_path(name)))
+    if number is None:
+        message = f"{name} has no version earlier than the one in service. Name one: {name}@N."
+        error = {"message": message, "type": "invalid_request_error", "param": None}
+        raise Declined(409, {"error": error | {"code": "no_earlier_version"}})
+    return _amend(client, arguments, name, {"traffic": {number: 100}})
+
+
+def earlier_version(entry: dict[str, Any]) -> str | None:
+    """During a canary, the version that it was to replace."""
+    traffic = {int(number): share for number, share in entry["traffic"].items()}
+    earlier = [v["version"] for v in entry["versions"] if v["version"] < max(traffic, default=0)]
+    return str(max(earlier, key=lambda n: (traffic.get(n, 0), n))) if earlier else None
+
+
+def _set(client: Client, arguments: _Arguments) -> int:
+    changes: dict[str, Any] = {}
+    for entry in arguments.traffic or ():
+        number, _, share = entry.removeprefix("@").removesuffix("%").partition("=")
+        if not (number.isdecimal() and share.isdecimal()) or number in changes.get("traffic", ()):
+            raise SetupError(f"--traffic {brief(entry)}: give VERSION=WEIGHT, once for a version.")
+        changes.setdefault("traffic", {})[number] = int(share)
+    if arguments.pinned is not None:
+        changes["pinned"] = arguments.pinned
+    if (keep := arguments.keep_versions) is not None:
+        if keep != "all" and not keep.isdecimal():
+            raise SetupError("--keep-versions takes a number, or all.")
+        changes["keep_versions"] = None if keep == "all" else int(keep)
+    if not changes:
+        raise SetupError("Give --traffic, --pinned, --no-pinned or --keep-versions.")
+    return _amend(client, arguments, arguments.name, changes)
+
+
+def _amend(client: Client, arguments: _Arguments, name: str, changes: dict[str, Any]) -> int:
+    body = client.call("PATCH", adapter_path(name, versioned=False), slow=True, json=changes)
+    line = f"{name} now serves {shares(body['traffic'])}{', pinned' * body['pinned']}."
+    answer(arguments, body, printable(line))
+    for warning in () if arguments.json else body.get("warnings", ()):
+        show(printable(f"Warning: {warning['message']}"))
+    return 0
+
+
+def _delete(client: Client, arguments: _Arguments) -> int:
+    path = adapter_path(arguments.name)
+    what = arguments.name if "@" in arguments.name else f"every version of {arguments.name}"
+    if not confirm(arguments, f"Delete {what}? This cannot be undone."):
+        complain("Nothing is deleted.")
+        return REFUSED
+    client.call("DELETE", path)
+    return answer(arguments, {"deleted": arguments.name}, f"Deleted {what}.")

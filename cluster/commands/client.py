@@ -1,0 +1,169 @@
+"""The REST API for a command: where it is, its errors, and the exit status that each one means."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import httpx
+
+from lorafleet.cluster.commands.output import printable
+from lorafleet.registry.errors import SetupError, brief
+from lorafleet.registry.record import NAME_RULE, is_name
+
+DONE, REFUSED, WRONG_CALL, OUT_OF_REACH = range(4)
+EXITS = "Exits with 0 if done, 1 if refused, 2 on a wrong call, 3 if the server is out of reach."
+DEFAULT_URL = "http://127.0.0.1:8000"
+_QUICK_SECONDS = 60
+_SLOW_SECONDS = 3600  # a server may take half an hour to fetch a source, and then reads it
+
+
+class OutOfReach(Exception):
+    pass
+
+
+class Declined(Exception):
+    """An error in the API's own shape."""
+
+    def __init__(self, status: int, body: dict[str, Any]) -> None:
+        self.status, self.body = status, body
+        self.code, self.message = str(body["error"]["code"]), str(body["error"]["message"])
+        super().__init__(self.message)
+
+    @property
+    def exit_status(self) -> int:
+        if self.status in (502, 503, 504):
+            return OUT_OF_REACH
+        wrong = self.status in (400, 401, 403, 404, 405) and self.code != "quota_exceeded"
+        return WRONG_CALL if wrong else REFUSED
+
+
+class Client:
+    def __init__(self, url: str | None, key: str | None, tenant: str | None = None) -> None:
+        self.url = (url or os.environ.get("LORAFLEET_URL") or DEFAULT_URL).strip().rstrip("/")
+        self.url = self.url.removesuffix("/v1")  # as an OpenAI client is given it
+        if "://" not in self.url:
+            self.url = f"http://{self.url}"
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        if key and not re.fullmatch(r"[!-~]+", key):
+            raise SetupError("The key holds a space, or a character that is not ASCII.")
+        if tenant is not None:
+            headers["X-Lorafleet-Tenant"] = tenant_name(tenant)
+        try:
+            self._http = httpx.Client(base_url=self.url, headers=headers)
+        except httpx.InvalidURL as error:
+            raise SetupError(f"{brief(self.url)} is no URL: {error}.") from error
+        if self._http.base_url.scheme not in ("http", "https") or not self._http.base_url.host:
+            raise SetupError(f"{brief(self.url)} is no http:// or https:// URL.")
+        self.url = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")
+
+    def close(self) -> None:
+        self._http.close()
+
+    def send(
+        self, method: str, path: str, slow: bool = False, **options: Any
+    ) -> tuple[int, dict[str, Any]]:
+        """Returns a success's status and body."""
+        timeout = httpx.Timeout(_SLOW_SECONDS if slow else _QUICK_SECONDS, connect=5)
+        if "json" in options:  # as ASCII, since an argument may hold bytes that are no UTF-8
+            options["content"] = json.dumps(options.pop("json"))
+            options["headers"] = {"Content-Type": "application/json"}
+        try:
+            response = self._http.request(method, path, timeout=timeout, **options)
+        except httpx.RequestError as error:
+            raise OutOfReach(
+                f"{self.url} is out of reach: {str(error) or type(error).__name__}"
+            ) from error
+        status = response.status_code
+        try:
+            body = {} if status == 204 else response.json()
+            if response.is_success and isinstance(body, dict):
+                return status, body
+            raise Declined(status, body)
+        except (ValueError, KeyError, TypeError):
+            raise OutOfReach(
+                f"{self.url} does not answer as lorafleet does: {status} {brief(response.text)}"
+            ) from None
+
+    def call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        return self.send(method, path, **options)[1]
+
+    def pages(self, path: str, cursor: str = "name", **query: Any) -> Iterator[dict[str, Any]]:
+        query["limit"] = 1000
+        while True:
+            page = self.call("GET", path, params=query)
+            yield from page["data"]
+            if not page["has_more"] or not page["data"]:
+                return
+            query["after"] = page["data"][-1][cursor]
+
+    @cached_property
+    def deployment(self) -> dict[str, Any]:
+        return self.call("GET", "/v1/deployment")
+
+
+def adapter_path(reference: str, versioned: bool = True) -> str:
+    """Checked here, since `a/../b` or `a?b` in a URL would reach another adapter."""
+    name, at, version = reference.partition("@")
+    if not is_name(name) or (at and not versioned):
+        raise SetupError(f"{brief(reference)} is no adapter name. {NAME_RULE}")
+    if at and not re.fullmatch(r"[0-9]+", version):
+        raise SetupError(f"{brief(reference)} must be NAME or NAME@VERSION, with a number.")
+    return f"/v1/adapters/{reference}"
+
+
+def tenant_name(text: str) -> str:
+    if not is_name(text) or "/" in text:
+        raise SetupError(f"{brief(text)} is no tenant's name.")
+    return text
+
+
+def add_connection(parser: argparse.ArgumentParser, for_tenant: bool = True) -> None:
+    parser.add_argument("--url", help=f"The deployment; by default LORAFLEET_URL, or {DEFAULT_URL}")
+    if for_tenant:
+        parser.add_argument("--tenant", help="With the admin key: the tenant to act for")
+    parser.add_argument("--json", action="store_true", help="Print JSON, and nothing else")
+
+
+def run(
+    command: Callable[[Client, argparse.Namespace], int],
+    arguments: argparse.Namespace,
+    as_admin: bool = False,
+) -> int:
+    """Keys come from variables alone, since every user of a machine can read a command line."""
+    tenant = getattr(arguments, "tenant", None)
+    keys = [os.environ.get(f"LORAFLEET_{kind}_KEY", "").strip() for kind in ("API", "ADMIN")]
+    key = next(filter(None, reversed(keys) if as_admin or tenant else keys), None)
+    client = Client(arguments.url, key, tenant)
+    try:
+        return command(client, arguments)
+    except Declined as error:
+        if arguments.json:
+            print(json.dumps(error.body))
+        else:
+            hint = " Set LORAFLEET_API_KEY." if error.status == 401 else ""
+            complain(f"{error.message}{hint} ({error.code})")
+        return error.exit_status
+    except OutOfReach as error:
+        complain(str(error))
+        return OUT_OF_REACH
+    finally:
+        client.close()
+
+
+def complain(message: str) -> None:
+    print(f"lorafleet: {printable(message)}", file=sys.stderr)
+
+
+def confirm(arguments: argparse.Namespace, question: str) -> bool:
+    """Only a person is asked."""
+    if arguments.yes or arguments.json or not (sys.stdin.isatty() and sys.stdout.isatty()):
+        return True
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

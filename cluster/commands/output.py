@@ -1,0 +1,55 @@
+"""What a command prints: lines and tables for people, JSON for scripts."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(text: object) -> str:
+    """A server's text may hold escape sequences, which a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def show(*parts: RenderableType) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not sys.stdout.isatty():
+        console.width = 10_000  # a line that grep finds is whole
+    for part in parts:
+        console.print(part, soft_wrap=not isinstance(part, Table))
+
+
+def answer(arguments: argparse.Namespace, body: dict[str, Any], *parts: RenderableType) -> int:
+    if arguments.json:
+        print(json.dumps(body))
+    else:
+        show(*parts)
+    return 0
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> RenderableType:
+    made = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        made.add_column(heading.upper(), overflow="fold")
+    for row in rows:
+        made.add_row(*(c if isinstance(c, Text) else Text(printable(c)) for c in row))
+    return made if made.row_count else empty
+
+
+def when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "-"
+
+
+def shares(traffic: dict[str, int]) -> str:
+    return ", ".join(f"@{number} {percent(traffic, number)}" for number in traffic) or "none"
+
+
+def percent(traffic: dict[str, int], number: object) -> str:
+    """Traffic is in weights, which need not add up to 100."""
+    return f"{100 * traffic.get(str(number), 0) / (sum(traffic.values()) or 1):.3g}%"

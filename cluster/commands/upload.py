@@ -1,0 +1,92 @@
+"""Registers a folder, an archive or a source, and sends only the files that are needed."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import IO, Any
+
+from rich.progress import Progress
+
+from lorafleet.cluster.commands.client import Client, adapter_path
+from lorafleet.registry.errors import SetupError, brief
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the second only without the first
+_NAMES_SENT = 200
+_NO_PARTS = {
+    "content": b"--end--\r\n",
+    "headers": {"Content-Type": "multipart/form-data; boundary=end"},
+}
+
+
+def is_remote(source: str) -> bool:
+    """A URL or a hub id, which the server fetches."""
+    hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?", source, re.ASCII)
+    return "://" in source or (bool(hub_id) and not os.path.exists(source.partition("/")[0]))
+
+
+def register(
+    client: Client, name: str, source: str, query: dict[str, bool], bars: Progress | None = None
+) -> tuple[bool, dict[str, Any]]:
+    """Returns whether the version is new, and its report."""
+    path = adapter_path(name, versioned=False)
+    with contextlib.ExitStack() as stack:
+        if is_remote(source):
+            body: dict[str, Any] = {"json": {"source": source}}
+            if bars:
+                bars.add_task(f"The server is fetching {source}", total=None)
+        else:
+            body = _multipart(client, source, stack, bars)
+        status, report = client.send("PUT", path, slow=True, params=query, **body)
+    return status == 201, report
+
+
+def _multipart(
+    client: Client, source: str, stack: contextlib.ExitStack, bars: Progress | None
+) -> dict[str, Any]:
+    top = Path(source).expanduser()
+    if not source or not top.exists():
+        raise SetupError(f"There is no folder or file {brief(source)}.")
+    parts: list[tuple[str, tuple[str, IO[bytes]]]] = []
+    try:
+        for name, file in choose(top, client.deployment["adapter_files"]).items():
+            content: IO[bytes] = stack.enter_context(file.open("rb")) if file else io.BytesIO()
+            if bars and file and (size := file.stat().st_size):
+                task = bars.add_task(file.name, total=size)
+                content = bars.wrap_file(content, size, task_id=task)  # type: ignore[arg-type]
+            parts.append(("files", (name.encode(errors="replace").decode(), content)))
+    except OSError as error:
+        raise SetupError(f"Cannot read {brief(error.filename)}: {error.strerror}.") from error
+    if bars:
+        bars.add_task("Waiting for the verdict", total=None)
+    return {"files": parts} if parts else _NO_PARTS
+
+
+def choose(top: Path, needed: Collection[str]) -> dict[str, Path | None]:
+    """Each part's name and file. Of a folder that is no whole adapter, names go without content:
+    they are what the server needs to say what is wrong."""
+    if top.is_file():
+        return {top.name: top}
+    seen: list[Path] = []
+    configs: list[Path] = []
+    level = [top]
+    while level and not configs:  # the shallowest config wins, as on the server
+        children = [child for folder in level for child in sorted(folder.iterdir())]
+        seen += [child for child in children if child.is_file()]
+        configs = [child for child in seen if child.name == CONFIG]
+        level = [
+            child
+            for child in children
+            if child.is_dir() and not child.is_symlink() and child.name not in (".git", "__MACOSX")
+        ]
+    if len(configs) == 1:
+        files = {f.name: f for f in seen if f.parent == configs[0].parent and f.name in needed}
+        if WEIGHTS[0] in files:
+            files.pop(WEIGHTS[1], None)
+        if files.keys() & set(WEIGHTS):
+            return dict(files)
+    named = [*configs, *seen][:_NAMES_SENT]
+    return {str(file.relative_to(top)): file if file in configs else None for file in named}
