@@ -1,0 +1,64 @@
+// From what was dropped or chosen, the few files that make an adapter.
+
+const CONFIG = "adapter_config.json";
+const WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]; // in order of preference
+const IGNORED = [".git", "__MACOSX"];
+const NAMES_SENT = 200;
+
+const leaf = (path) => path.split("/").at(-1);
+const folder = (path) => path.slice(0, -leaf(path).length);
+const depth = (path) => path.split("/").length;
+
+export const fromInput = (input) =>
+  [...input.files].map((file) => ({ path: file.webkitRelativePath || file.name, file }));
+
+/** Goes no deeper than the first config, so a training run's checkpoints are not even listed. */
+export async function fromDrop(transfer) {
+  let level = [...transfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
+  if (!level.length) return fromInput(transfer);
+  const found = [];
+  while (level.length && !found.some(({ path }) => leaf(path) === CONFIG)) {
+    const below = [];
+    for (const entry of level) {
+      if (entry.isFile) {
+        const file = await new Promise((...callbacks) => entry.file(...callbacks));
+        found.push({ path: entry.fullPath.slice(1), file });
+      } else if (!IGNORED.includes(entry.name)) below.push(...(await children(entry)));
+    }
+    level = below;
+  }
+  return found;
+}
+
+async function children(directory) {
+  const [reader, all] = [directory.createReader(), []];
+  while (true) {
+    const batch = await new Promise((...callbacks) => reader.readEntries(...callbacks));
+    if (!batch.length) return all;
+    all.push(...batch);
+  }
+}
+
+/** Of a folder that is no whole adapter, names go without content: the server says what is wrong. */
+export function choose(given, needed) {
+  const all = given.filter(({ path }) => !path.split("/").some((part) => IGNORED.includes(part)));
+  if (all.length === 1 && depth(all[0].path) === 1) return all; // an archive
+  let configs = all.filter(({ path }) => leaf(path) === CONFIG);
+  const shallowest = Math.min(...configs.map(({ path }) => depth(path)));
+  configs = configs.filter(({ path }) => depth(path) === shallowest);
+  if (configs.length === 1) {
+    const beside = all.filter(({ path }) => folder(path) === folder(configs[0].path));
+    const weights = WEIGHTS.find((name) => beside.some(({ path }) => leaf(path) === name));
+    const wanted = needed.filter((name) => name === weights || !WEIGHTS.includes(name));
+    if (weights) return beside.filter(({ path }) => wanted.includes(leaf(path)));
+  }
+  const names = all.filter((part) => !configs.includes(part)).slice(0, NAMES_SENT);
+  return [...configs, ...names.map(({ path }) => ({ path, file: new Blob() }))];
+}
+
+export function suggestName(given) {
+  const [{ path }] = given;
+  const archive = given.length === 1 && path.match(/^(.+?)\.(zip|tgz|tar(\.\w+)?)$/i)?.[1];
+  const name = depth(path) > 1 ? path.split("/")[0] : archive || "";
+  return name.replace(/[^\w.-]+/g, "-").replace(/^[^A-Za-z0-9]+|-+$/g, "").slice(0, 128);
+}
