@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.tokenizer import base_tokenizer
+from lorafleet.registry.tokenizer import AddedToken, base_tokenizer
 from lorafleet.replicas.guide import LIMITS, GrammarError, Guidance, Guide, Mask
 from lorafleet.replicas.messages import Chunk, Failure, Sample
 
@@ -117,5 +117,12 @@ class Guides:
 def _token_table(deployment: Deployment) -> LLTokenizer:
     """Its end token is one past all others, since each request has stop tokens of its own."""
     tokenizer = base_tokenizer(deployment).tokenizer
-    end = max(deployment.spec.vocab + deployment.extra_vocab, tokenizer.get_vocab_size())
-    return LLTokenizer(tokenizer.to_str(), n_vocab=end + 1, eos_token=end)
+    if tokenizer.decoder is None:
+        raise ValueError("it does not say how tokens are spelled")
+    size = tokenizer.get_vocab_size()
+    end = max(deployment.spec.vocab + deployment.extra_vocab, size)
+    document = msgspec.json.decode(tokenizer.to_str(), type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(document["added_tokens"])
+    added += [AddedToken(i, f"<|no token {i}|>", special=True) for i in range(size, end + 1)]
+    padded = msgspec.json.encode({**document, "added_tokens": added})
+    return LLTokenizer(padded.decode(), eos_token=end)
