@@ -81,7 +81,7 @@ def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     url = f"http://{host}:{settings.port}"
     if settings.log_format == "json":
-        log.info("lorafleet serves %s at %s", settings.base_name, url)
+        log.info("lorafleet serves %s at %s with its console under /ui.", settings.base_name, url)
     else:
         print(_welcome(settings, url), flush=True)
     while redis_process is None or redis_process.poll() is None:
