@@ -66,7 +66,7 @@ def _pack(
 def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> Text:
     document = read_object(upload / CONFIG, limits.CONFIG_BYTES)
     refuse_other_formats(document)
-    plan.digest = _digest(upload, document)
+    plan.digest = upload_digest(upload, document)
 
     # Each file is judged before any verdict, since a later file's fault may take precedence.
     refusals: list[Refusal] = []
@@ -121,7 +121,7 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> Text:
     return text
 
 
-def _digest(upload: Path, config: dict[str, Any]) -> str:
+def upload_digest(upload: Path, config: dict[str, Any]) -> str:
     hashes = {CONFIG: hashlib.sha256(canonical(config)).hexdigest()}
     for path in upload.iterdir():
         if path.name != CONFIG:
