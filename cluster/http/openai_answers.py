@@ -63,7 +63,9 @@ class CallMade(Answer):
 class Reply(Answer):
     role: Literal["assistant"]
     content: str | None
+    reasoning: str | None = None
     reasoning_content: str | None = None
+    """The same, by its older name."""
     tool_calls: list[CallMade] | None = None
 
 

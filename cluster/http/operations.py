@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from lorafleet.cluster.http import accounts, adapters, admin, load_routes, schemas, verify
+from lorafleet.cluster.http import accounts, adapters, admin, load_routes, schemas, tokens, verify
 from lorafleet.cluster.http import answers as a
 from lorafleet.cluster.http import openai_answers as o
 
@@ -157,6 +157,15 @@ OPERATIONS = {
             "POST /unload_lora_adapter", "manage", "Unload, as in SGLang",
             "The name then has no traffic. Its versions stay stored.", _SGLANG,
             body=load_routes.Unload, example={"lora_name": "support"},
+        ),
+        Operation(
+            "POST /tokenize", "generate", "Tokenize",
+            "A `prompt` or `messages`, with the model's own tokens and chat template.",
+            {200: o.Tokenized}, _MODEL, tokens.TokenizeBody, example={"prompt": "Hello!"},
+        ),
+        Operation(
+            "POST /detokenize", "generate", "Detokenize", "Token ids, as text.",
+            {200: o.Detokenized}, _MODEL, tokens.DetokenizeBody, example={"tokens": [40, 41]},
         ),
     ],
     "Tenants": [
