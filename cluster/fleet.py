@@ -45,7 +45,6 @@ class Fleet:
         self.settings, self.deployment = blueprint.settings, blueprint.deployment
         self.cluster = blueprint.cluster
         self.registry = blueprint.registry()
-        self.registry.slots = self.settings.max_loras
         redis = self.registry.catalogue.redis
         self.accounts, self.mirror = Accounts(self.registry.catalogue), Mirror(redis)
         self.quotas, self.ledger = Quotas(redis, self.mirror), Ledger(redis)

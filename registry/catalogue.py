@@ -24,7 +24,7 @@ from redis.exceptions import ResponseError, WatchError
 from lorafleet.registry.allowance import PINS, check_actor, check_limits
 from lorafleet.registry.changes import OPERATOR, Deed, audit, difference, publish
 from lorafleet.registry.custody import Custody
-from lorafleet.registry.errors import SetupError
+from lorafleet.registry.errors import SetupError, StoreDamage
 from lorafleet.registry.plan import Summary
 from lorafleet.registry.record import Record
 from lorafleet.registry.store import adapter_key
@@ -153,7 +153,12 @@ class Catalogue(Custody):
                     owner = Tenant.decode(account, name_of(tenant))
                     check_actor(owner, tenant, deed.actor)
                     before, record = Record.decode(stored), Record.decode(stored)
-                    result = await change(record)
+                    try:
+                        result = await change(record)
+                    except StoreDamage:
+                        if await transaction.get(places[0]) == stored:
+                            raise
+                        continue  # the version that it read was deleted and collected meanwhile
                     record.tidy()
                     await check_limits(transaction, owner, before, record, most_pins)
                     if rehearse or record == before:

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from lorafleet.registry.allowance import QUOTA_EXCEEDED, no_slot_to_pin
 from lorafleet.registry.amendment import NOT_FOUND, Amendment, no_adapter, no_version
@@ -24,6 +25,7 @@ from lorafleet.registry.scratch import Scratch, scratch
 from lorafleet.registry.sources import Parts, Source
 from lorafleet.registry.store import Store, adapter_key, is_full, upload_folder
 from lorafleet.registry.stored_plans import StoredPlans
+from lorafleet.registry.tenants import DEFAULT_TENANT
 from lorafleet.registry.text import Text
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ class Registry:
         self.deployment, self.catalogue, self.store = deployment, catalogue, store
         self.scratch_root, self.slots = scratch_root, slots
         self.sandboxes = SandboxPool(2)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.plans = StoredPlans(deployment, catalogue, store, self.sandboxes, self.workspace)
 
     async def close(self) -> None:
@@ -88,8 +91,13 @@ class Registry:
             await self.catalogue.set_meta(identity, base)
             await self.catalogue.claim_fingerprint(self.deployment.fingerprint)
 
-    async def inspect(self, source: Source | Parts, space: Scratch, pack: bool) -> Plan:
-        return await self.sandboxes.run(take_in, source, space, self.deployment, pack)
+    async def inspect(
+        self, source: Source | Parts, space: Scratch, pack: bool, tenant: str = DEFAULT_TENANT
+    ) -> Plan:
+        """A tenant other than the operator's own gets one sandbox, and so cannot take all."""
+        turn = self._turns.setdefault(tenant, asyncio.Lock())
+        async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
+            return await self.sandboxes.run(take_in, source, space, self.deployment, pack)
 
     async def register(
         self,

@@ -19,7 +19,7 @@ from lorafleet.registry.errors import Denied
 from lorafleet.registry.tenants import DEFAULT_TENANT, SECRET_PREFIX, Scope, Tenant, hash_secret
 
 TENANT_HEADER = "X-Lorafleet-Tenant"
-_WITHOUT_TENANT = ("/health", "/ready", "/metrics", "/admin/")
+_WITHOUT_TENANT = ("/health", "/ready", "/metrics", "/admin/", "/ui", "/docs", "/openapi.json")
 
 
 @dataclass(frozen=True)

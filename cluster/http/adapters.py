@@ -81,7 +81,7 @@ async def register(request: Request, name: str) -> Response:
     async with registry.workspace() as space:
         try:
             source = await _receive(request, fleet, tenant, space)
-            plan = await registry.inspect(source, space, pack=not query.dry_run)
+            plan = await registry.inspect(source, space, not query.dry_run, tenant)
         except Refusal as refusal:
             plan = refused_plan(refusal)
         outcome = await registry.register(

@@ -7,7 +7,16 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
 from lorafleet.cluster.fleet import Fleet
-from lorafleet.cluster.http import accounts, adapters, admin, completions, verify
+from lorafleet.cluster.http import (
+    accounts,
+    adapters,
+    admin,
+    completions,
+    load_routes,
+    openapi,
+    pages,
+    verify,
+)
 from lorafleet.cluster.http.access import Identify, admit_to_metrics, caller_of, fleet_of
 from lorafleet.cluster.http.errors import EXPECTED, ApiError, respond_with_error
 from lorafleet.cluster.metrics import exposition
@@ -70,7 +79,7 @@ def create_app(fleet: Fleet) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.fleet = fleet
     app.add_middleware(Identify, fleet=fleet)
-    for module in (completions, verify, adapters, accounts, admin):
+    for module in (completions, verify, adapters, accounts, admin, load_routes, openapi, pages):
         app.include_router(module.routes)
     app.include_router(routes)
     for kind in (*EXPECTED, Exception):
