@@ -9,26 +9,7 @@ import pytest
 import requests
 
 from support import oracle
-from support.cluster import Cluster
 from support.models import prompt
-
-
-@pytest.fixture(scope="module")
-def root(base, tmp_path_factory):
-    root = tmp_path_factory.mktemp("root")
-    oracle.save_adapter(base, root / "default" / "a")
-    return root
-
-
-@pytest.fixture(scope="module")
-def guarded(base, s3, root, tmp_path_factory):
-    flags = [
-        *("--api-key", "secret", "--metrics-key", "watcher", "--store", "s3://bucket/store"),
-        *("--adapter-root", root / "{tenant}", "s3://bucket/open", "--device", "cpu"),
-        *("--lora-modules", f"first={root / 'default' / 'a'}", "--routers", 2, "--pipelines", 2),
-    ]
-    with Cluster(base, tmp_path_factory.mktemp("state"), *flags, key="secret") as running:
-        yield running
 
 
 def status(cluster, path, key):
@@ -36,9 +17,9 @@ def status(cluster, path, key):
 
 
 def test_keys(guarded):
-    keys = (None, "wrong", "secret", "watcher")
-    assert [status(guarded, "/v1/models", key) for key in keys] == [401, 401, 200, 401]
-    assert [status(guarded, "/metrics", key) for key in keys] == [401, 401, 401, 200]
+    keys = (None, "wrong", "secret", "watcher", "keeper")
+    assert [status(guarded, "/v1/models", key) for key in keys] == [401, 401, 200, 401, 200]
+    assert [status(guarded, "/metrics", key) for key in keys] == [401, 401, 401, 200, 200]
     assert [status(guarded, path, None) for path in ("/health", "/ready", "/v1/deployment")] == [
         200,
         200,
@@ -52,13 +33,14 @@ def test_source_must_lie_under_an_adapter_root(guarded, s3, root):
         root / "default" / "a",
         "s3://bucket/open/a",
         shutil.copytree(root / "default", root / "other"),
-        "s3://bucket/store",
+        "s3://bucket/closed",
+        "s3://bucket/store",  # a root, but it holds every tenant's uploads
     ]
     responses = [
         guarded.call("PUT", "/v1/adapters/rooted", json={"source": str(source)})
         for source in sources
     ]
-    assert [response.status_code for response in responses] == [201, 200, 403, 403]
+    assert [response.status_code for response in responses] == [201, 200, 403, 403, 403]
 
 
 def test_every_router_sees_a_write_at_once_and_serves_it_from_s3(guarded, s3, base, adapter, root):

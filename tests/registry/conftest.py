@@ -1,9 +1,15 @@
+import functools
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from lorafleet.registry import service
+from lorafleet.registry.sandbox import SandboxPool
+from support import shelf
 from support.models import deploy
 from support.oracle import save_adapter
+from support.tenants import OwnRedis, variant
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +31,35 @@ def _plain(base, tmp_path_factory):
 def plain(_plain, tmp_path):
     """A rank-4 adapter on q_proj and v_proj, which the test may change."""
     return shutil.copytree(_plain, tmp_path / "plain")
+
+
+@pytest.fixture
+def files(_plain):
+    """The files of a different adapter for each number."""
+    return functools.partial(variant, _plain)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def redis():
+    with OwnRedis() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _sandboxes():
+    pool = SandboxPool(1)
+    yield SimpleNamespace(run=pool.run, close=lambda: None)
+    pool.close()
+
+
+@pytest.fixture
+async def registry(deployment, redis, tmp_path, _sandboxes, monkeypatch):
+    """With three slots. All registries share one sandbox, which takes seconds to start."""
+    monkeypatch.setattr(service, "SandboxPool", lambda size: _sandboxes)
+    async with shelf.opened(deployment, redis.url, tmp_path / "store") as opened:
+        yield opened
