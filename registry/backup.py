@@ -23,7 +23,7 @@ from lorafleet.registry.custody import EVERYTHING
 from lorafleet.registry.documents import read_object
 from lorafleet.registry.dump import dump, is_blank, load, used_keys
 from lorafleet.registry.errors import Refusal, SetupError
-from lorafleet.registry.planner import _digest as upload_digest
+from lorafleet.registry.planner import upload_digest
 from lorafleet.registry.store import Store, adapter_key, upload_folder
 
 FORMAT = 1
