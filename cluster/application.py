@@ -4,38 +4,47 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from ray import serve
-from ray.serve.config import GangSchedulingConfig, RequestRouterConfig
+from ray.serve.config import (
+    AutoscalingConfig,
+    AutoscalingPolicy,
+    GangSchedulingConfig,
+    RequestRouterConfig,
+)
 from ray.serve.handle import DeploymentHandle
 from redis import Redis
 
-from lorafleet.cluster import live
+from lorafleet.cluster import live, stage_replica
+from lorafleet.cluster.autoscaling import Policy
 from lorafleet.cluster.blueprint import Blueprint
 from lorafleet.cluster.gang_router import GangRouter
+from lorafleet.cluster.private_ray import ray_fault
 from lorafleet.cluster.router import DRAIN_SECONDS, Router
 from lorafleet.cluster.stage_replica import StageReplica
 from lorafleet.registry.errors import SetupError
 
 log = logging.getLogger(__name__)
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
+_HEALTH_SECONDS = 8  # Serve replaces a replica that misses three checks in a row
 
 
 def build(blueprint: Blueprint) -> serve.Application:
     settings, stages = blueprint.settings, blueprint.deployment.stages
     stage = serve.deployment(StageReplica).options(
-        num_replicas=settings.pipelines * stages,
+        **_count(blueprint),
         gang_scheduling_config=GangSchedulingConfig(gang_size=stages) if stages > 1 else None,
         ray_actor_options={
             "num_cpus": 0.001,
             "num_gpus": blueprint.device_share * blueprint.on_gpu,
         },
         request_router_config=RequestRouterConfig(request_router_class=GangRouter),  # type: ignore[arg-type]
-        max_ongoing_requests=100_000,  # requests queue in the scheduler, not in Serve
-        graceful_shutdown_timeout_s=DRAIN_SECONDS + 10,
+        max_ongoing_requests=100_000,  # every router asks for the address at once
+        graceful_shutdown_timeout_s=stage_replica.DRAIN_SECONDS + 10,
         graceful_shutdown_wait_loop_s=0.1,
         health_check_period_s=2,
-        health_check_timeout_s=60,
+        health_check_timeout_s=_HEALTH_SECONDS,
         logging_config=_QUIET,
     )
     router = serve.deployment(Router).options(
@@ -44,10 +53,26 @@ def build(blueprint: Blueprint) -> serve.Application:
         graceful_shutdown_timeout_s=DRAIN_SECONDS + 10,
         graceful_shutdown_wait_loop_s=0.1,
         health_check_period_s=2,
-        health_check_timeout_s=60,
+        health_check_timeout_s=_HEALTH_SECONDS,
         logging_config=_QUIET,
     )
     return router.bind(blueprint, stage.bind(blueprint))
+
+
+def _count(blueprint: Blueprint) -> dict[str, Any]:
+    settings, stages = blueprint.settings, blueprint.deployment.stages
+    if settings.most_pipelines == settings.pipelines:
+        return {"num_replicas": settings.pipelines * stages}
+    scaling = AutoscalingConfig(
+        min_replicas=settings.pipelines * stages,
+        max_replicas=settings.most_pipelines * stages,
+        metrics_interval_s=1,
+        look_back_period_s=5,
+        upscale_delay_s=5,
+        downscale_delay_s=settings.scale_down_seconds,
+        policy=AutoscalingPolicy(policy_function=Policy, policy_kwargs={"stages": stages}),
+    )
+    return {"autoscaling_config": scaling}
 
 
 @contextlib.contextmanager
@@ -67,9 +92,10 @@ def running(blueprint: Blueprint) -> Iterator[None]:
     try:
         yield
     finally:
-        log.info("Draining.")
-        routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10)
-        serve.delete(name)
+        if not ray_fault():
+            log.info("Draining.")
+            routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10)
+            serve.delete(name)
 
 
 def _wait_until_running(blueprint: Blueprint, name: str, routers: DeploymentHandle[Router]) -> None:
@@ -77,6 +103,8 @@ def _wait_until_running(blueprint: Blueprint, name: str, routers: DeploymentHand
         while True:
             if message := client.get(live.fatal_key(blueprint.cluster)):
                 raise SetupError(message)
+            if fault := ray_fault():
+                raise SetupError(fault)
             status = serve.status().applications[name]
             if status.status == "DEPLOY_FAILED":
                 causes = "\n".join(deployment.message for deployment in status.deployments.values())

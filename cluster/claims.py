@@ -10,9 +10,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from lorafleet.cluster.link import limit_silence
 from lorafleet.registry.errors import SetupError
 
 _RUN_PREFIX = "lorafleet-"
+UNREAD_SECONDS = 30.0  # a client that takes nothing for this long has hung up
 
 
 @contextlib.contextmanager
@@ -65,6 +67,7 @@ def bind(host: str, port: int, shared: bool) -> socket.socket:
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        limit_silence(bound, UNREAD_SECONDS)  # each connection inherits it
         bound.bind(address)
     except OSError:
         bound.close()

@@ -1,4 +1,4 @@
-"""Tells Serve which replica leads a pipeline. Which pipeline to use is decided in pipelines.py."""
+"""Tells Serve which replica leads a pipeline. Which pipeline to use is decided in routing.py."""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
@@ -12,7 +12,7 @@ class GangRouter(RequestRouter):
         """A call's first argument names its pipeline.
 
         With no candidate Serve spins and freezes the event loop, so a call for a pipeline that is
-        gone goes to any replica, which refuses it.
+        gone goes to any replica, which disowns it.
         """
         wanted = pending_request.args[0] if pending_request and pending_request.args else None
         own = [r for r in candidate_replicas if r.replica_metadata.get("leads") == wanted]

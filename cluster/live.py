@@ -1,24 +1,9 @@
-"""A cluster's passing state in Redis, and the messages on a pipeline's stream to a router."""
+"""A cluster's passing state in Redis."""
 
 from typing import Any
 
-from msgspec import Struct
-
-from lorafleet.replicas.counters import Counters
-from lorafleet.replicas.messages import Output, Residency
-
 ANNOUNCE_SECONDS = 1.0
 _EXPIRY = 5
-
-
-class News(Struct, omit_defaults=True):
-    """All that happened since the last one. There is one at least every ANNOUNCE_SECONDS."""
-
-    max_len: int
-    load: int  # requests running or waiting, from all routers
-    outputs: list[Output] = []
-    residency: Residency | None = None  # only when it has changed
-    counters: Counters | None = None  # once in ANNOUNCE_SECONDS
 
 
 def fatal_key(cluster: str) -> str:

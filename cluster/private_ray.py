@@ -7,6 +7,7 @@ import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ _DEFAULTS = {
     "RAY_DEDUP_LOGS": "0",  # stages' lines differ only in their numbers
     "RAY_COLOR_PREFIX": "0",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # a first call also opens the connection
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen one would hold its GPU for minutes
 }
 _KEPT_FROM_HOME = (".aws", ".cache", ".config", ".local", ".netrc", ".triton")
 
@@ -55,6 +57,17 @@ def connect_ray(address: str | None, home: Path, run_dir: Path) -> Iterator[None
         yield
     finally:
         ray.shutdown()
+
+
+def ray_fault() -> str | None:
+    """Says so if the private Ray has lost a process that it cannot do without."""
+    from ray._private import worker
+
+    node: Any = worker._global_node
+    for name, process in node.dead_processes() if node else ():
+        if name in ("gcs_server", "raylet"):
+            return f"The private Ray has stopped: its {name} ended with {process.returncode}."
+    return None
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib.util
+import logging
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import redis
 
 from lorafleet.registry.errors import SetupError
 
+log = logging.getLogger(__name__)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,47 +33,74 @@ def find_server() -> str:
     )
 
 
+class PrivateRedis:
+    """It inherits `lock`, so no second Redis can open its log while it lives."""
+
+    def __init__(self, data: Path, socket: Path, lock: int | None) -> None:
+        self.url = f"unix://{socket}"
+        self._data, self._socket, self._lock = data, socket, lock
+        data.mkdir(parents=True, exist_ok=True)
+        self.process = self._spawn()
+
+    def poll(self) -> int | None:
+        """Starts it again if it has died. Returns an exit code only if it does not come back.
+
+        For the main thread, since the process ends with the thread that started it.
+        """
+        if (code := self.process.poll()) is not None:
+            log.error("The private Redis has ended with %d, and is started again.", code)
+            self.process = self._spawn()
+            self.wait_for_answer()
+        return self.process.returncode
+
+    def wait_for_answer(self) -> bool:
+        while self.process.poll() is None:
+            if _answers(self.url):
+                return True
+            time.sleep(0.05)
+        return False
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(10)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        options = {
+            "port": 0, "unixsocket": self._socket, "unixsocketperm": 700, "save": "",
+            "appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction",
+        }  # fmt: skip
+        flags = (str(part) for name, value in options.items() for part in (f"--{name}", value))
+        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+        with (self._data / "redis.log").open("ab" if hasattr(self, "process") else "wb") as output:
+            return subprocess.Popen(
+                [find_server(), *flags],
+                cwd=self._data,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=() if self._lock is None else (self._lock,),
+                start_new_session=True,  # Ctrl-C must not stop it before the routers have drained
+                preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
+            )
+
+
 @contextlib.contextmanager
 def private_redis(
     data: Path, socket: Path, lock: int | None = None
-) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Yields its URL. It inherits `lock`, so no second Redis can open its log while it lives."""
-    data.mkdir(parents=True, exist_ok=True)
-    options = {
-        "port": 0, "unixsocket": socket, "unixsocketperm": 700, "save": "",
-        "appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction",
-    }  # fmt: skip
-    command = [
-        find_server(),
-        *(str(part) for name, value in options.items() for part in (f"--{name}", value)),
-    ]
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-    log = data / "redis.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=data,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=() if lock is None else (lock,),
-            start_new_session=True,  # Ctrl-C must not stop it before the routers have drained
-            preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
-        )
+) -> Iterator[tuple[str, PrivateRedis]]:
+    """Yields its URL first."""
+    server = PrivateRedis(data, socket, lock)
     try:
-        url = f"unix://{socket}"
-        while not _answers(url):
-            if process.poll() is not None:
-                raise SetupError(f"The private Redis did not start:\n{log.read_text()[-2000:]}")
-            time.sleep(0.05)
-        yield url, process
+        if not server.wait_for_answer():
+            said = (data / "redis.log").read_text()[-2000:]
+            raise SetupError(f"The private Redis did not start:\n{said}")
+        yield server.url, server
     finally:
-        process.terminate()
-        try:
-            process.wait(10)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        server.stop()
 
 
 def _answers(url: str) -> bool:

@@ -29,6 +29,7 @@ class Counters(Struct):
 
     running: int = 0
     waiting: int = 0
+    lanes: int = 0
     slots: int = 0
     slots_filled: int = 0
     slots_leased: int = 0

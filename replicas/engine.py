@@ -171,7 +171,6 @@ class Engine(Worker):
         orders, slots.orders = slots.orders, []
         for order in orders:
             self._obey(order, lambda loaded: self._inbox.put(Delivery(loaded)))
-            slots.changes += 1
             if self.ring:
                 self.ring.send(order)
 
@@ -182,7 +181,7 @@ class Engine(Worker):
             ready = (slot for slot in slots.slots if slot.ready)
             held = {s.key: [n for _, n in sorted(s.modules.items())] for s in ready if s.key}
             pinned = [s.key for s in slots.slots if s.pinned and s.key]
-            self.residency = Residency(held, set(self.stage.loader.cache.keys()), pinned)
+            self.residency = Residency(held, pinned=pinned)
         if scheduler.outputs:
             outputs, scheduler.outputs = scheduler.outputs, []
             self._emit(outputs)

@@ -75,6 +75,7 @@ class Scheduler:
             self._counters,
             running=len(self.running),
             waiting=self._accounts.waiting,
+            lanes=self.limits.max_sequences,
             slots=len(table.slots),
             slots_filled=sum(slot.key is not None for slot in table.slots),
             slots_leased=sum(not slot.idle for slot in table.slots),

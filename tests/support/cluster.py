@@ -33,81 +33,13 @@ def alive(processes):
     return [process for process in processes if lives(process)]
 
 
-class Cluster:
-    def __init__(self, model, state, *flags, command=COMMAND, key=None, **popen):
-        self.state = Path(state)
-        self.state.mkdir(parents=True, exist_ok=True)
-        self.log = self.state / f"test-{time.monotonic_ns()}.log"
-        arguments = [
-            "serve",
-            model,
-            "--state-dir",
-            state,
-            "--port",
-            0,
-            "--served-model-name",
-            BASE,
-            *flags,
-        ]
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*map(str, [*command, *arguments])], stdout=log, stderr=log, **popen
-            )
-        self._family = set()
-        try:
-            self.url = eventually(self._announced, 400)
-        except BaseException:
-            self.kill()
-            raise
+class Client:
+    def __init__(self, url, key=None):
+        self.url = url
         self.http = requests.Session()
         self.http.trust_env = False
         self.http.headers.update({"Authorization": f"Bearer {key}"} if key else {})
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
-
-    def _announced(self):
-        assert self.process.poll() is None, self.log.read_text()
-        found = re.search(r"lorafleet serves .* at (\S+)", self.log.read_text())
-        return found and found[1]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, kind, *error):
-        if kind:
-            print(self.log.read_text()[-6000:])
-        try:
-            if self.process.poll() is None:
-                self.stop()
-        finally:
-            self.kill()
-
-    def family(self):
-        """Every process that this start has had, as far as it was seen."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if self.process.poll() is None:
-                self._family |= {*psutil.Process(self.process.pid).children(recursive=True)}
-        return list(self._family)
-
-    def replicas(self, name):
-        return [
-            p
-            for p in alive(self.family())
-            if re.search(rf"ServeReplica.*:{name}\b", " ".join(p.cmdline()))
-        ]
-
-    def stop(self):
-        family = self.family()
-        self.process.terminate()
-        assert self.process.wait(90) == 0, self.log.read_text()
-        eventually(lambda: not alive(family), 10)
-
-    def kill(self):
-        family = self.family()
-        self.process.kill()
-        for process in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        self.process.wait()
 
     def call(self, method, path, **options):
         return self.http.request(method, self.url + path, **{"timeout": 300} | options)
@@ -154,6 +86,90 @@ class Cluster:
             s for family in text_string_to_metric_families(response.text) for s in family.samples
         )
         return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+
+    def assert_nothing_held(self):
+        """By any pipeline that answers, once the requests so far have had time to end."""
+        names = [
+            "requests_running",
+            "requests_waiting",
+            "slot_leases",
+            "slots_leased",
+            "kv_pages_held",
+        ]
+        eventually(lambda: all(set(self.metric(f"lorafleet_{name}")) == {0} for name in names))
+
+
+class Cluster(Client):
+    def __init__(self, model, state, *flags, command=COMMAND, key=None, **popen):
+        self.state = Path(state)
+        self.state.mkdir(parents=True, exist_ok=True)
+        self.log = self.state / f"test-{time.monotonic_ns()}.log"
+        arguments = [
+            "serve",
+            model,
+            "--state-dir",
+            state,
+            "--port",
+            0,
+            "--served-model-name",
+            BASE,
+            *flags,
+        ]
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*map(str, [*command, *arguments])], stdout=log, stderr=log, **popen
+            )
+        self._family = set()
+        try:
+            super().__init__(eventually(self._announced, 400), key)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _announced(self):
+        assert self.process.poll() is None, self.log.read_text()
+        found = re.search(r'lorafleet serves .* at ([^\s"]+)', self.log.read_text())
+        return found and found[1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *error):
+        if kind:
+            print(self.log.read_text()[-6000:])
+        try:
+            if self.process.poll() is None:
+                self.stop()
+        finally:
+            self.kill()
+
+    def family(self):
+        """Every process that this start has had, as far as it was seen."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                self._family |= {*psutil.Process(self.process.pid).children(recursive=True)}
+        return list(self._family)
+
+    def replicas(self, name):
+        return [
+            p
+            for p in alive(self.family())
+            if re.search(rf"ServeReplica.*:{name}\b", " ".join(p.cmdline()))
+        ]
+
+    def stop(self):
+        family = self.family()
+        self.process.terminate()
+        assert self.process.wait(90) == 0, self.log.read_text()
+        eventually(lambda: not alive(family), 10)
+
+    def kill(self):
+        family = self.family()
+        self.process.kill()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
 
     def stored(self):
         return sorted(
