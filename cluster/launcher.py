@@ -15,7 +15,7 @@ from lorafleet.cluster.blueprint import Blueprint, wants_gpu
 from lorafleet.cluster.claims import claim_port, claim_run_dir, claim_state
 from lorafleet.cluster.logs import configure_logs
 from lorafleet.cluster.preparation import prepare
-from lorafleet.cluster.private_ray import connect_ray
+from lorafleet.cluster.private_ray import connect_ray, ray_fault
 from lorafleet.cluster.private_redis import private_redis
 from lorafleet.cluster.reaper import reaped
 from lorafleet.cluster.settings import Settings
@@ -84,9 +84,12 @@ def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
         log.info("lorafleet serves %s at %s with its console under /ui.", settings.base_name, url)
     else:
         print(_welcome(settings, url), flush=True)
-    while redis_process is None or redis_process.poll() is None:
+    while not (fault := ray_fault()):
+        if redis_process and redis_process.poll() is not None:
+            fault = f"The private Redis does not start again. See {state / 'redis' / 'redis.log'}."
+            break
         time.sleep(0.5)
-    log.error("The private Redis has stopped. Its log is %s.", state / "redis" / "redis.log")
+    log.error("%s", fault)
 
 
 def _welcome(settings: Settings, url: str) -> str:
@@ -110,7 +113,7 @@ def _gpus() -> int:
 def _share(blueprint: Blueprint) -> float:
     """With fewer devices than stages, they share; Ray takes fractions to four places."""
     settings = blueprint.settings
-    stages, devices = settings.pipelines * settings.pipeline_parallel_size, 1
+    stages, devices = settings.most_pipelines * settings.pipeline_parallel_size, 1
     if blueprint.on_gpu:
         devices = _gpus() or (stages if settings.ray_address else 0)  # it may scale up from none
     if not devices:
