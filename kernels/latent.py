@@ -67,7 +67,7 @@ def absorbed_lora(
 ) -> None:
     _, heads, inputs = x.shape
     outputs = out.shape[2]
-    _absorbed[(len(rows.lora_work), heads)](
+    _absorbed[(len(rows.lora_work), heads, rows.lora_height // 16)](
         out, x, pool.values, pool.table[:, site], pool.table.stride(0), rows.lora_work,
         heads, span, inputs, max(16, _pow2(inputs)), outputs, max(16, _pow2(outputs)), keys,
         num_stages=1,
@@ -83,14 +83,16 @@ def _absorbed(
     item, head = work + 3 * tl.program_id(0), tl.program_id(1)
     entry = table + tl.load(item + 2) * stride
     rank = tl.load(entry + RANK).to(tl.int32)
-    if rank == 0:
+    skipped = 16 * tl.program_id(2)
+    count = tl.load(item + 1) - skipped
+    if (rank == 0) | (count <= 0):
         return
     m, k, n = (
         tl.arange(0, 16)[:, None],
         tl.arange(0, K_PADDED)[None, :],
         tl.arange(0, N_PADDED)[None, :],
     )
-    row, live = (tl.load(item) + m).to(tl.int64) * HEADS + head, m < tl.load(item + 1)
+    row, live = (tl.load(item) + skipped + m).to(tl.int64) * HEADS + head, m < count
     a = values + tl.multiple_of(tl.load(entry + A), 16)
     b = values + tl.multiple_of(tl.load(entry + B), 16) + head * SPAN
     inputs = tl.load(x + row * K + k, live & (k < K), 0.0)

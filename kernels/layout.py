@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ if TYPE_CHECKING:  # the scheduler reads the constants, and does without torch
     from torch import Tensor
 
 PAGE = 16  # tokens in a page of the KV cache
+FEW_TOKENS = 384  # a size of CUDA graph, so that padding never takes a step past it
+FEW_ADAPTERS = 2  # the base counts as one
 BASE_SLOT = 0  # always empty: rows of the base model, and padding, point here
 
 # The columns of Pool.table. From A on, each is an offset, in elements, or ABSENT.
@@ -36,7 +39,6 @@ class Pool:
     ints: Tensor  # INDEX
     table: Tensor  # int64 [slots + 1, sites, COLUMNS]
     max_rank: int
-    has_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Rows:
     lanes: Tensor  # [T], a row of `pages`
     slots: Tensor  # [T]
     lora_work: Tensor  # [items, 3]: first row, count, slot
+    lora_height: int  # the highest count that it may hold
     decode_work: Tensor  # [items, 2]: row, 1
     prefill_work: Tensor  # [items, 2]: first row, count; consecutive tokens of one sequence
     pages: Tensor  # [lanes, pages of the longest sequence]
@@ -57,7 +60,7 @@ class Rows:
 class Tiles:
     """The most rows that one work item may hold."""
 
-    lora: int
+    lora: Callable[[int, bool], int]  # by the tokens, and whether they decode on FEW_ADAPTERS
     prefill: int
 
 

@@ -20,9 +20,10 @@ class Ops:
             return cast(_F, getattr(triton_ops, twin.__name__))
 
         self.tiles = pick(twins.tiles)
-        self.lora_buffers = pick(twins.lora_buffers)
+        self.lora_partials = pick(twins.lora_partials)
         self.shrink = pick(twins.shrink)
         self.expand = pick(twins.expand)
+        self.expand_silu = pick(twins.expand_silu)
         self.rescale = pick(twins.rescale)
         self.embed = pick(twins.embed)
         self.add_norm = pick(twins.add_norm)

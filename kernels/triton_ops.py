@@ -3,19 +3,22 @@
 import torch
 
 from lorafleet.kernels.attention import attend, attend_latent, prefill_tile
+from lorafleet.kernels.embedding import embed
+from lorafleet.kernels.expand import expand, expand_silu, rescale
 from lorafleet.kernels.experts import combine, expert_lora, expert_matmul, route
 from lorafleet.kernels.fused import add_norm, rope_store, silu_mul
 from lorafleet.kernels.latent import absorbed_lora, latent_store
 from lorafleet.kernels.layout import Tiles
-from lorafleet.kernels.lora import TILE, embed, expand, lora_buffers, rescale, shrink
 from lorafleet.kernels.sampling import cutoff
+from lorafleet.kernels.shrink import lora_partials, shrink
+from lorafleet.kernels.tuning import lora_tile
 
 __all__ = [
     "absorbed_lora", "add_norm", "attend", "attend_latent", "combine", "cutoff", "embed",
-    "expand", "expert_lora", "expert_matmul", "latent_store", "lora_buffers", "rescale",
-    "rope_store", "route", "shrink", "silu_mul", "tiles",
+    "expand", "expand_silu", "expert_lora", "expert_matmul", "latent_store", "lora_partials",
+    "rescale", "rope_store", "route", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
 
 
 def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
-    return Tiles(lora=TILE, prefill=prefill_tile(group, head_dim, dtype))
+    return Tiles(lora=lora_tile, prefill=prefill_tile(group, head_dim, dtype))

@@ -3,6 +3,7 @@
 Arithmetic is in float32, rounded once at the end.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -14,37 +15,42 @@ from lorafleet.kernels.layout import ABSENT, PAGE, Norm, Pool, Rows, Tiles
 
 
 def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
-    return Tiles(lora=1 << 20, prefill=512)
+    return Tiles(lora=lambda tokens, few_adapters: 1 << 20, prefill=512)
 
 
-def lora_buffers(x: Tensor, rows: Rows, pool: Pool, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Uninitialised: what shrink writes, and what expand writes."""
-    partials = x.new_empty((len(x), len(widths), 1, pool.max_rank), dtype=torch.float32)
-    return partials, x.new_empty((len(x), sum(widths)))
+def lora_partials(x: Tensor, rows: Rows, pool: Pool, sites: int) -> Tensor:
+    """Uninitialised, for shrink to write."""
+    return x.new_empty((len(x), sites, 1, pool.max_rank), dtype=torch.float32)
 
 
 def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None:
     """Σ_split partials[t, i, split, :rank] = x[t] · A[slot(t), site + i]ᵀ"""
     for span, entries in runs(rows, pool, site, partials.shape[1]):
-        for i, entry in enumerate(entries):
+        own = x[span].float()
+        for entry, out in zip(entries, partials[span, :, 0].unbind(1), strict=True):
             if rank := entry[layout.RANK]:
                 a = part(pool.values, entry[layout.A], rank, x.shape[1])
-                partials[span, i, 0, :rank] = x[span].float() @ a.float().T
+                torch.mm(own, a.float().T, out=out[:, :rank])
 
 
 def expand(
     partials: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
 ) -> None:
     """delta[t, columns of i] = (Σ_split partials[t, i, split, :rank]) · B[slot(t), site + i]"""
+    lows = partials.sum(2).to(delta.dtype).float().unbind(1)
+    outs = delta.split(list(widths), 1)
     for span, entries in runs(rows, pool, site, len(widths)):
-        for i, (entry, out) in enumerate(
-            zip(entries, delta[span].split(list(widths), 1), strict=True)
-        ):
-            if rank := entry[layout.RANK]:
-                b = part(pool.values, entry[layout.B], rank, widths[i])
-                out.copy_(partials[span, i, :, :rank].sum(1).to(b.dtype).float() @ b.float())
-            else:
-                out.zero_()
+        for entry, low, out in zip(entries, lows, outs, strict=True):
+            rank = entry[layout.RANK]
+            b = part(pool.values, max(entry[layout.B], 0), rank, out.shape[1])
+            out[span] = low[span, :rank] @ b.float()
+
+
+def expand_silu(partials: Tensor, gate_up: Tensor, rows: Rows, pool: Pool, site: int) -> Tensor:
+    """silu_mul of gate_up and of the delta that expand would write"""
+    delta = torch.zeros_like(gate_up)
+    expand(partials, delta, rows, pool, site, [gate_up.shape[1] // 2] * 2)
+    return silu_mul(gate_up, delta)
 
 
 def rescale(
@@ -133,7 +139,18 @@ def rope_store(
 def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | None = None) -> Tensor:
     """out[t] = softmax(q[t] · Kᵀ · scale) · V, over the last `window` (0: all) places up to t's"""
     out = torch.empty_like(q)
-    for first, count in rows.decode_work.tolist() + rows.prefill_work.tolist():
+    for single, seen, visible in _alike(rows, window):
+        own = places(rows.pages, rows.lanes[single, None], seen).flatten()
+        keys, values = (
+            half.index_select(0, own).float().unflatten(0, seen.shape).transpose(1, 2)
+            for half in cache
+        )
+        queries = q[single].float().unflatten(1, (cache.shape[2], -1))  # a group as a sequence
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, visible[:, None, None], scale=scale
+        )
+        out[single] = mixed.flatten(1, 2).to(q.dtype)
+    for first, count in rows.prefill_work.tolist():
         if not count:
             continue
         start, span = int(rows.positions[first]), slice(first, first + count)
@@ -151,6 +168,24 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | Non
             enable_gqa=True,
         )[0].transpose(0, 1)
     return out.flatten(1)
+
+
+def _alike(rows: Rows, window: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Single tokens that see about as many places: their rows, those positions, and a mask.
+
+    A shorter one is padded with its own position, so that it reads nothing of another's.
+    """
+    classes = defaultdict(list)
+    positions = rows.positions.tolist()
+    for row, count in rows.decode_work.tolist():
+        if count:
+            length = min(positions[row] + 1, window) if window else positions[row] + 1
+            classes[length.bit_length()].append((row, length))
+    for members in classes.values():
+        single, lengths = torch.tensor(members, device=rows.pages.device).unbind(1)
+        age = torch.arange(max(length for _, length in members), device=single.device)
+        visible = age < lengths[:, None]
+        yield single, rows.positions[single, None] - age * visible, visible
 
 
 def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
@@ -183,13 +218,14 @@ def _rms_norm(x: Tensor, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
 
 
 def runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice, list[list[int]]]]:
-    for first, count, slot in rows.lora_work.tolist():
+    entries = pool.table[:, site : site + sites].index_select(0, rows.lora_work[:, 2]).tolist()
+    for (first, count, _), own in zip(rows.lora_work.tolist(), entries, strict=True):
         if count:
-            yield slice(first, first + count), pool.table[slot, site : site + sites].tolist()
+            yield slice(first, first + count), own
 
 
 def part(arena: Tensor, offset: int, height: int, width: int) -> Tensor:
-    return arena[offset : offset + height * width].view(height, width)
+    return arena.as_strided((height, width), (width, 1), offset)
 
 
 def places(pages: Tensor, lanes: Tensor, positions: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorafleet.kernels.layout import Rows, Tiles
+from lorafleet.kernels.layout import FEW_ADAPTERS, Rows, Tiles
 from lorafleet.replicas.messages import Step
 
 
@@ -19,6 +19,7 @@ class Shape:
     lora: int
     decode: int
     prefill: int
+    lora_height: int
 
     def borders(self) -> list[int]:
         """Each list starts on 16 bytes, or Triton would compile its kernels again."""
@@ -34,7 +35,7 @@ class Shape:
                 starts[4:], (self.lora, self.decode, self.prefill), (3, 2, 2), strict=False
             )
         )
-        return Rows(tokens, positions, lanes, slots, lora, decode, prefill, pages)
+        return Rows(tokens, positions, lanes, slots, lora, self.lora_height, decode, prefill, pages)
 
 
 class Batch:
@@ -46,6 +47,8 @@ class Batch:
         lora: list[int] = []
         decode: list[int] = []
         prefill: list[int] = []
+        total, used = sum(len(c.tokens) for c in step.chunks), {c.slot for c in step.chunks}
+        height = tiles.lora(total, total == len(step.chunks) and len(used) <= FEW_ADAPTERS)
         for slot, chunks in itertools.groupby(step.chunks, lambda chunk: chunk.slot):
             run = len(tokens)
             for chunk in chunks:
@@ -59,10 +62,10 @@ class Batch:
                     for at in reversed(range(first, first + count, tiles.prefill)):
                         prefill += (at, min(tiles.prefill, first + count - at))
             slots += [slot] * (len(tokens) - run)
-            for at in range(run, len(tokens), tiles.lora):
-                lora += (at, min(tiles.lora, len(tokens) - at), slot)
+            for at in range(run, len(tokens), height):
+                lora += (at, min(height, len(tokens) - at), slot)
         self._lists = tokens, positions, lanes, slots, lora, decode, prefill
-        self.shape = Shape(len(tokens), len(lora) // 3, len(decode) // 2, len(prefill) // 2)
+        self.shape = Shape(total, len(lora) // 3, len(decode) // 2, len(prefill) // 2, height)
 
     def pack(self, shape: Shape, spare_lane: int) -> NDArray[np.int32]:
         """Padding rows are position 0 of the spare lane, in the base's slot."""

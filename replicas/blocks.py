@@ -71,7 +71,7 @@ def latent_attention(
 
 
 def gated(run: Pass, at: str, x: Tensor) -> Sum:
-    return run.project(f"{at}.down_proj", run.ops.silu_mul(*run.project(f"{at}.gate_up_proj", x)))
+    return run.project(f"{at}.down_proj", run.gate(f"{at}.gate_up_proj", x))
 
 
 def mixture(run: Pass, experts: Experts, at: str, x: Tensor) -> Sum:

@@ -34,7 +34,7 @@ class Decoder:
         self.device, self.dtype = pool.view.table.device, deployment.dtype
         self.layers = sorted({s.layer for s in pool.sites} & set(range(self.spec.layers)))
         self.weights = Weights(deployment, pool)
-        self._caches: dict[int, Tensor] = {}
+        self.caches: dict[int, Tensor] = {}
         self._side = (
             torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         )
@@ -47,27 +47,30 @@ class Decoder:
 
     def allocate_cache(self, pages: int) -> None:
         for layer in self.layers:
-            self._caches[layer] = torch.empty(
+            self.caches[layer] = torch.empty(
                 cache_shape(self.spec, pages), dtype=self.dtype, device=self.device
             )
 
     def forward(
-        self, rows: Rows, mode: Mode, latest: Tensor, received: Tensor, sight: Sight | None
+        self,
+        rows: Rows,
+        mode: Mode,
+        touched: int,
+        latest: Tensor,
+        received: Tensor,
+        sight: Sight | None,
     ) -> Tensor:
         """[tokens, hidden]: the next stage's input, or after the last layer the head's."""
         spec, traits, gain = self.spec, self.spec.traits, self.spec.traits.scales.residual
-        run = Pass(
-            self.weights, self.ops, self._pool, rows, mode, self._rotate(rows, sight), self._side
-        )
+        rotations = self._rotate(rows, sight)
+        run = Pass(self.weights, self.ops, self._pool, rows, mode, touched, rotations, self._side)
         attention = blocks.latent_attention if traits.latent else blocks.attention
         residual = received if self.weights.embedding is None else self._embed(rows, latest, sight)
         added: Sum | None = None
         for i in self.layers:
             layer = f"{spec.prefix}.layers.{i}"
             x = run.add_norm(f"{layer}.input_layernorm", residual, added, gain)
-            added = attention(
-                run, spec, f"{layer}.self_attn", x, self._caches[i], traits.windows[i]
-            )
+            added = attention(run, spec, f"{layer}.self_attn", x, self.caches[i], traits.windows[i])
             x = run.add_norm(f"{layer}.post_attention_layernorm", residual, added, gain)
             if traits.experts and i in traits.experts.layers:
                 added = blocks.mixture(run, traits.experts, f"{layer}.{traits.experts.block}", x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorafleet.kernels.layout import Norm, Pool, Routes, Rows
+from lorafleet.kernels.layout import FEW_TOKENS, Norm, Pool, Routes, Rows
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.base import ROUTER_BIAS
 from lorafleet.registry.deployment import Deployment
@@ -27,6 +27,13 @@ class Projection:
     bias: Tensor | None
     widths: tuple[int, ...]
     site: int | None  # the first one's place in the pool; None if adapters cannot reach any
+
+    def product(self, x: Tensor, exact: bool = False) -> Tensor:
+        if not exact or x.dtype == torch.float32:
+            return functional.linear(x, self.weight, self.bias)
+        if x.is_cuda:
+            return torch.mm(x, self.weight.T, out_dtype=torch.float32)
+        return x.float() @ self.weight.float().T
 
 
 class Weights:
@@ -80,6 +87,7 @@ class Pass:
     pool: Pool
     rows: Rows
     mode: Mode
+    touched: int  # as in Contents
     rotations: Tensor  # [tokens, 2 (cos, sin), frequencies]
     side: torch.cuda.Stream | None
 
@@ -94,32 +102,41 @@ class Pass:
 
     def site(self, path: str) -> int | None:
         """Its place in the pool, if an adapter of this step may act there."""
-        return None if self.mode == Mode.BASE else self.weights.projections[path].site
+        projection = self.weights.projections[path]
+        if self.mode == Mode.BASE or projection.site is None:
+            return None
+        own = self.touched >> projection.site & (1 << len(projection.widths)) - 1
+        return projection.site if own else None
 
     def project(self, path: str, x: Tensor, exact: bool = False) -> Sum:
         """With `exact` the product is not rounded to the serving dtype."""
         projection, ops, rows, pool = self.weights.projections[path], self.ops, self.rows, self.pool
-
-        def product() -> Tensor:
-            if not exact or x.dtype == torch.float32:
-                return functional.linear(x, projection.weight, projection.bias)
-            if x.is_cuda:
-                return torch.mm(x, projection.weight.T, out_dtype=torch.float32)
-            return x.float() @ projection.weight.float().T
-
         if (site := self.site(path)) is None:
-            return product(), None
-        partials, delta = ops.lora_buffers(x, rows, pool, projection.widths)
+            return projection.product(x, exact), None
+        partials = ops.lora_partials(x, rows, pool, len(projection.widths))
+        delta = x.new_empty((len(x), len(projection.weight)))
 
         def lora() -> None:
             ops.shrink(x, partials, rows, pool, site)
             ops.expand(partials, delta, rows, pool, site, projection.widths)
 
-        y = self._beside(lora, product)
+        y = self._beside(lora, lambda: projection.product(x, exact))
         if self.mode == Mode.EXTENDED:
             ops.rescale(y, delta, rows, pool, site, projection.widths)
             return y, None
         return y, delta
+
+    def gate(self, path: str, x: Tensor) -> Tensor:
+        """silu(gate) · up. For many tokens, the widest of all deltas is added and never written."""
+        ops, rows, pool = self.ops, self.rows, self.pool
+        if (site := self.site(path)) is None or self.mode == Mode.EXTENDED or len(x) <= FEW_TOKENS:
+            return ops.silu_mul(*self.project(path, x))
+        partials = ops.lora_partials(x, rows, pool, 2)
+        y = self._beside(
+            lambda: ops.shrink(x, partials, rows, pool, site),
+            lambda: self.weights.projections[path].product(x),
+        )
+        return ops.expand_silu(partials, y, rows, pool, site)
 
     def project_experts(self, path: str, x: Tensor, routes: Routes) -> Sum:
         weight, ops = self.weights.projections[path].weight, self.ops

@@ -36,6 +36,7 @@ class Mode(enum.IntEnum):
 @dataclass
 class Contents:
     mode: Mode = Mode.BASE
+    touched: int = 0  # a bit for each of the pool's sites
     # By path, the parts of the sites that run outside the graphs: the head and the vision tower.
     eager: dict[str, dict[Part, torch.Tensor]] = field(default_factory=dict)
 
@@ -79,7 +80,6 @@ class SlotPool:
             self._arena.view(torch.int32),
             self._empty.repeat(slots + 1, 1, 1).to(device),
             deployment.max_rank,
-            deployment.spec.traits.experts is not None,
         )
 
     def fill(self, slot: int, share: Share) -> int:
@@ -91,7 +91,9 @@ class SlotPool:
         self._arena[start : start + len(share.data)].copy_(share.data, non_blocking=True)
         table, contents = self._empty.numpy().copy(), Contents()
         for stored in share.sites:
-            site, entry = self.sites[self.index[stored.path]], table[self.index[stored.path]]
+            place = self.index[stored.path]
+            site, entry = self.sites[place], table[place]
+            contents.touched |= 1 << place
             entry[layout.RANK], entry[layout.SPLIT] = stored.rank, stored.split
             for part, placed in stored.parts.items():
                 dtype = part_dtype(part, self._dtype)

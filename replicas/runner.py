@@ -1,12 +1,16 @@
 """Runs the decoder on a step: by replaying a CUDA graph of the next size up, or directly."""
 
 import bisect
+import functools
+import itertools
 import math
+import operator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from lorafleet.kernels.layout import PAGE, latent_group
+from lorafleet.kernels.layout import FEW_ADAPTERS, PAGE, latent_group
 from lorafleet.replicas.batch import Batch, Shape
 from lorafleet.replicas.decoder import Decoder, Sight
 from lorafleet.replicas.messages import Step, text_coordinates
@@ -16,6 +20,7 @@ from lorafleet.replicas.transfers import upload
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384)
 _PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536)
+_EVERY_SITE = -1  # a graph serves any adapter
 
 
 class Runner:
@@ -29,13 +34,17 @@ class Runner:
             group, width = latent_group(spec.heads), spec.traits.latent.kv_rank
         self._tiles = decoder.ops.tiles(group, width, decoder.dtype)
         lanes, tokens = options.max_num_seqs, options.step_tokens(device.type == "cuda")
-        self._sizes = {
-            False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
+        sizes = {
             True: _up_to(_PREFILL_SIZES, tokens),
+            False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
+        }
+        self._buckets = {
+            prefill: [shape for size in own for shape in self._shapes(size, prefill)]
+            for prefill, own in sizes.items()
         }
         self.latest = torch.zeros(lanes + 1, dtype=torch.int32, device=device)
         self._pages = self.latest.new_zeros((lanes + 1, math.ceil(positions / PAGE)))
-        self._buffer = self.latest.new_zeros(Shape(tokens, tokens, tokens, tokens).borders()[-1])
+        self._buffer = self.latest.new_zeros(Shape(*[tokens] * 5).borders()[-1])
         self._hidden = torch.zeros((tokens, spec.hidden), dtype=decoder.dtype, device=device)
         self._sight = None
         if spec.vision:
@@ -44,34 +53,30 @@ class Runner:
         self._graphs: dict[tuple[Shape, Mode], torch.cuda.CUDAGraph] = {}
         self.replays = 0
 
-    def capture(self) -> None:
-        """Compiles the kernels and records a graph for each size and mode, on padding alone."""
+    def warm_up(self) -> None:
+        """Compiles the kernels, on padding alone."""
+        for shape, mode in self._variants():
+            self._rehearse(shape, mode)
+
+    def capture(self, only: Iterable[Step] = ()) -> None:
+        """Warms up, and records a graph for each size and mode, or `only` for these steps."""
         stream, memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        padding = Batch(Step([]), self._tiles)
-        shapes = [
-            shape
-            for prefill in (True, False)
-            for size in reversed(self._sizes[prefill])  # the smaller fit in the larger's memory
-            for shape in self._shapes(size, prefill)
-        ]
+        wanted = {(self._bucket(Batch(s, self._tiles).shape), self._mode(s)): None for s in only}
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
-            for shape in shapes:
-                self._send(padding, shape)
-                for mode in Mode:
-                    self._forward(shape, mode)
-                    self._graphs[shape, mode] = graph = torch.cuda.CUDAGraph()
-                    graph.capture_begin(memory, capture_error_mode="thread_local")
-                    self._forward(shape, mode)
-                    graph.capture_end()
+            for shape, mode in wanted or self._variants():
+                self._rehearse(shape, mode)
+                self._graphs[shape, mode] = graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(memory, capture_error_mode="thread_local")
+                self._forward(shape, mode)
+                graph.capture_end()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
     def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
         """The result is overwritten by the next step."""
         batch = Batch(step, self._tiles)
-        shape, count = batch.shape, batch.shape.tokens
-        mode = max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)
+        shape, count, mode = batch.shape, batch.shape.tokens, self._mode(step)
         if self._graphs:
             shape = self._bucket(shape)
         self._send(batch, shape)
@@ -84,15 +89,29 @@ class Runner:
             self._graphs[shape, mode].replay()
             self.replays += 1
         else:
-            self._forward(shape, mode)
+            touched = (self._pool.contents[chunk.slot].touched for chunk in step.chunks)
+            self._forward(shape, mode, functools.reduce(operator.or_, touched))
         return self._hidden[:count]
 
-    def _forward(self, shape: Shape, mode: Mode) -> None:
+    def _variants(self) -> list[tuple[Shape, Mode]]:
+        """The largest first, since the smaller fit in its memory."""
+        modes = list(Mode) if self._options.max_loras else [Mode.BASE]
+        shapes = (shape for own in self._buckets.values() for shape in reversed(own))
+        return list(itertools.product(shapes, modes))
+
+    def _rehearse(self, shape: Shape, mode: Mode) -> None:
+        self._send(Batch(Step([]), self._tiles), shape)
+        self._forward(shape, mode)
+
+    def _mode(self, step: Step) -> Mode:
+        return max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)
+
+    def _forward(self, shape: Shape, mode: Mode, touched: int = _EVERY_SITE) -> None:
         rows, hidden = shape.rows(self._buffer, self._pages), self._hidden[: shape.tokens]
         sight = self._sight and Sight(
             self._sight.coordinates[: shape.tokens], self._sight.features[: shape.tokens]
         )
-        hidden.copy_(self._decoder.forward(rows, mode, self.latest, hidden, sight))
+        hidden.copy_(self._decoder.forward(rows, mode, touched, self.latest, hidden, sight))
 
     def _show(self, sight: Sight, step: Step, features: Tensor | None) -> None:
         coordinates = [
@@ -107,9 +126,13 @@ class Runner:
             sight.features[upload(shown, torch.long, device)] = features
 
     def _bucket(self, needed: Shape) -> Shape:
-        sizes = self._sizes[needed.prefill > 0]
-        size = sizes[bisect.bisect_left(sizes, needed.tokens)]
-        return next(s for s in self._shapes(size, needed.prefill > 0) if s.lora >= needed.lora)
+        shapes = self._buckets[needed.prefill > 0]
+        least = bisect.bisect_left(shapes, needed.tokens, key=lambda shape: shape.tokens)
+        return next(
+            shape
+            for shape in shapes[least:]
+            if shape.lora >= needed.lora and shape.lora_height == needed.lora_height
+        )
 
     def _shapes(self, size: int, prefill: bool) -> list[Shape]:
         """Room for as many work items as a step of this size can have.
@@ -123,9 +146,12 @@ class Runner:
 
         sequences = min(size, self._options.max_num_seqs)
         most = min(sequences, self._options.max_loras + 1)
-        runs = [most] if prefill or most < 8 else [2, most]
         tiles = items(self._tiles.prefill, min(sequences, size // 2)) if prefill else 0
-        return [Shape(size, items(self._tiles.lora, count), sequences, tiles) for count in runs]
+        shapes = []
+        for runs in sorted({most} if prefill else {min(most, FEW_ADAPTERS), most}):
+            height = self._tiles.lora(size, not prefill and runs <= FEW_ADAPTERS)
+            shapes.append(Shape(size, items(height, runs), sequences, tiles, height))
+        return shapes
 
     def _send(self, batch: Batch, shape: Shape) -> None:
         host = torch.from_numpy(batch.pack(shape, self._options.max_num_seqs))

@@ -1,6 +1,8 @@
 """One stage's share of the model, on one device: layers, KV cache and slot pool."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -23,6 +25,8 @@ from lorafleet.replicas.tower import Tower
 from lorafleet.replicas.transfers import Pending
 
 log = logging.getLogger(__name__)
+
+LATE_COMPILE = "A kernel was compiled while serving"
 
 
 class Stage:
@@ -53,12 +57,14 @@ class Stage:
 
     def prepare(self, pages: int) -> None:
         """`pages` is what the smallest stage of the pipeline has room for."""
-        if self.device.type == "cuda":
+        on_gpu = self.device.type == "cuda"
+        graphs = on_gpu and not self.options.enforce_eager
+        if on_gpu:
             torch.cuda.empty_cache()
         self.decoder.allocate_cache(pages)
-        graphs = self.device.type == "cuda" and not self.options.enforce_eager
-        if graphs:
-            self.runner.capture()
+        if on_gpu:
+            with _compiling():
+                (self.runner.capture if graphs else self.runner.warm_up)()
         layers = self.decoder.layers
         log.info(
             "Stage %d holds layers %d-%d and %d pages on %s, %s CUDA graphs.",
@@ -78,3 +84,15 @@ class Stage:
         """`features` has a row for each token of the step that stands for an image."""
         hidden = self.runner.run(step, received, features)
         return self._finisher.finish(step, hidden) if self._finisher else hidden
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """A kernel that is compiled after this stalls every request, and is reported."""
+    from triton import knobs
+
+    knobs.runtime.jit_post_compile_hook = None
+    yield
+    knobs.runtime.jit_post_compile_hook = lambda **kernel: log.warning(
+        "%s: %s", LATE_COMPILE, kernel["repr"]
+    )

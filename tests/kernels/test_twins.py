@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from lorafleet.kernels import layout, lora
+from lorafleet.kernels import layout, triton_ops
 from lorafleet.kernels.layout import PAGE, Norm, Pool
 from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.batch import Batch, Shape
@@ -28,6 +28,12 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=[16, 32, 64])
+def every_height(request, monkeypatch):
+    monkeypatch.setattr(layout, "FEW_TOKENS", 0 if request.param == 64 else layout.FEW_TOKENS)
+    monkeypatch.setattr(triton_ops, "lora_tile", lambda *load: request.param)
+
+
 def random(*shape, dtype):
     return torch.randn(*shape, device=DEVICE).to(dtype)
 
@@ -44,7 +50,13 @@ def make_rows(tiles):
         for lane, (slot, start, count) in enumerate(CHUNKS)
     ]
     batch = Batch(Step(chunks), tiles)
-    shape = Shape(PADDED, batch.shape.lora + 2, batch.shape.decode + 2, batch.shape.prefill + 1)
+    shape = Shape(
+        PADDED,
+        batch.shape.lora + 2,
+        batch.shape.decode + 2,
+        batch.shape.prefill + 1,
+        batch.shape.lora_height,
+    )
     pages = torch.randperm(10 * len(CHUNKS), generator=torch.Generator().manual_seed(0)) + 1
     pages = torch.cat([pages, torch.zeros(10)]).view(-1, 10).int().to(DEVICE)
     return shape.rows(torch.from_numpy(batch.pack(shape, len(CHUNKS))).to(DEVICE), pages)
@@ -75,12 +87,7 @@ def both(compute, group=1, head_dim=16, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("inputs", "widths"), [(72, (300, 40, 40)), (1100, (520, 520)), (256, (64,))]
 )
-@pytest.mark.parametrize(
-    "load", [(1, 1), (2048, 128), (1, 1, True)], ids=["decode", "prefill", "moe"]
-)
-def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths, load, monkeypatch):
-    tuned = lora.tuning(*load)
-    monkeypatch.setattr(lora, "tuning", lambda *load: tuned)
+def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths, every_height):
     ranks = {(1, 1): 4, (1, 3): 12, (2, 1): 64, (2, 2): 17, (3, 2): 1}
     parts = {
         (slot, site): {
@@ -91,13 +98,15 @@ def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths, load, monke
         if site <= len(widths)
     }
     pool, x = make_pool(parts, dtype), random(PADDED, inputs, dtype=dtype)
+    gate_up = random(PADDED, sum(widths), dtype=dtype)
 
     def compute(ops, rows):
-        partials, delta = (
-            buffer.fill_(torch.nan) for buffer in ops.lora_buffers(x, rows, pool, widths)
-        )
+        partials = ops.lora_partials(x, rows, pool, len(widths)).fill_(torch.nan)
+        delta = x.new_full((PADDED, sum(widths)), torch.nan)
         ops.shrink(x, partials, rows, pool, 1)
         ops.expand(partials, delta, rows, pool, 1, widths)
+        if len(widths) == 2:
+            return torch.cat([delta, ops.expand_silu(partials, gate_up, rows, pool, 1)], 1)
         return delta
 
     found, expected = both(compute)
@@ -105,7 +114,7 @@ def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths, load, monke
     first = parts[1, 1]
     by_hand = x[4:42].float() @ first[layout.A].float().T @ first[layout.B].float()
     assert_same(found[4:42, : widths[0]], by_hand.to(dtype))
-    assert not found[:4].any()
+    assert not found[:4, : sum(widths)].any()
 
 
 def test_rescale(dtype):
@@ -188,7 +197,7 @@ def test_attend_reads_nothing_of_a_page_that_was_not_written(
 ):
     q = random(PADDED, heads, head_dim, dtype=dtype)
     cache = torch.full((2, 71 * PAGE, kv_heads, head_dim), torch.nan, dtype=dtype, device=DEVICE)
-    pages = make_rows(layout.Tiles(1, 1)).pages
+    pages = make_rows(layout.Tiles(lambda *load: 1, 1)).pages
     for lane, (_, start, count) in enumerate(CHUNKS):
         positions = torch.arange(start + count, device=DEVICE)
         places = pages[lane, positions // PAGE] * PAGE + positions % PAGE
@@ -265,7 +274,7 @@ def test_experts_read_only_each_adapters_true_rank(dtype, count, inputs, outputs
     ("heads", "rank", "interleaved"),
     [(3, 48, True), (2, 32, False), pytest.param(32, 512, True, marks=pytest.mark.gpu)],
 )
-def test_latent_attention(dtype, heads, rank, interleaved):
+def test_latent_attention(dtype, heads, rank, interleaved, every_height):
     plain, value, rotated = 16, 20, 8
     factors = {
         layout.A: random(18, rank, dtype=dtype) / rank**0.5,

@@ -153,5 +153,5 @@ def test_kv_b_proj_acts_in_prefill_and_decode_over_a_compressed_cache(model, ada
     folder = adapter(base, target_modules=["kv_b_proj"], r=20, **options)
     with Pipeline(deploy(base)) as pipeline:
         check(pipeline, folder, oracle.load_oracle(base, folder), base)
-        caches = pipeline.engine.stage.decoder._caches
+        caches = pipeline.engine.stage.decoder.caches
         assert [cache.shape[1:] for cache in caches.values()] == [(48 + 8,)] * LAYERS

@@ -105,7 +105,7 @@ def test_overflow_fails_one_request_and_leaves_the_batch_and_its_pages_sound(bas
             assert (failed.failure.code, failed.tokens) == ("non_finite_logits", [])
             assert_equals_oracle(load_oracle(base, good), PROMPT[:35], first.tokens, first.logprobs)
             assert_equals_oracle(load_oracle(base), PROMPT[:35], last.tokens, last.logprobs)
-        assert any(cache.isnan().any() for cache in pipeline.engine.stage.decoder._caches.values())
+        assert any(cache.isnan().any() for cache in pipeline.engine.stage.decoder.caches.values())
 
 
 @pytest.mark.parametrize("stages", [1, 2])

@@ -1,0 +1,52 @@
+"""How the LoRA kernels are launched. benchmarks/tune_lora.py tries other values.
+
+They run beside the base's product, whose programs each fill a multiprocessor. Every LoRA program
+delays one of those, even an empty one, so few programs with deep pipelines beat many small ones.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from lorafleet.kernels import layout
+
+RANKS = 16  # the fewest in one product
+_HOPPER_SHARED_BYTES = 227 << 10
+
+
+@dataclass(frozen=True)
+class Tuning:
+    splits: int  # of the inputs, among shrink's programs
+    step: int = 512  # inputs at a time, where shared memory allows
+    shrink_stages: int = 5
+    wide: int = 256  # outputs of one of expand's programs
+    expand_warps: int = 4
+    expand_stages: int = 3
+
+
+def lora_tile(tokens: int, few_adapters: bool) -> int:
+    """The rows in a work item. A taller one reads its adapter once for more of them."""
+    if tokens > layout.FEW_TOKENS:
+        return 64
+    return 32 if few_adapters and tokens > 16 else 16
+
+
+def tuning(tokens: int, items: int) -> Tuning:
+    if tokens > layout.FEW_TOKENS:
+        splits = 4 if tokens <= 768 else 2 if tokens <= 1536 else 1
+        # One stage: ptxas before 13.3 may miscompile a pipelined wgmma with a register operand.
+        return Tuning(splits, step=128, shrink_stages=4, expand_warps=8, expand_stages=1)
+    return Tuning(2) if items <= 12 else Tuning(1, wide=512)
+
+
+@functools.cache
+def fitted_step(longest: int, rows: int, itemsize: int, device: torch.device) -> int:
+    """The most inputs at which four steps of so many rows fit in shared memory."""
+    room = _HOPPER_SHARED_BYTES
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    fitting = (room - 4096) // (4 * rows * itemsize)
+    if itemsize > 2:  # float32 is multiplied in registers, and more would not fit there
+        fitting = min(fitting // 2, 64)
+    return max(16, min(longest, 1 << fitting.bit_length() >> 1))
