@@ -1,0 +1,25 @@
+# docker build -t lorafleet:0.1.0 .
+# PyPI's torch brings its own CUDA libraries. For a small image without them, add
+#   --build-arg TORCH_INDEX=<the index of PyTorch's CPU builds>
+FROM python:3.12-slim-bookworm
+
+# Triton compiles its launchers with gcc as it runs. redis-server is for `lorafleet serve` alone.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev redis-server \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 1000 --create-home lorafleet
+
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+ARG TORCH=torch==2.13.0
+ARG TORCH_INDEX=
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"
+
+RUN --mount=target=/source,rw pip install '/source[s3]'
+COPY examples/pirate /opt/lorafleet/examples/pirate
+
+USER 1000
+WORKDIR /home/lorafleet
+EXPOSE 8000
+ENV LORAFLEET_HOST=0.0.0.0
+ENTRYPOINT ["lorafleet"]
+CMD ["--help"]
