@@ -48,7 +48,7 @@ class Fleet:
         redis = self.registry.catalogue.redis
         self.accounts, self.mirror = Accounts(self.registry.catalogue), Mirror(redis)
         self.quotas, self.ledger = Quotas(redis, self.mirror), Ledger(redis)
-        self.meters = Meters(redis, blueprint.cluster)
+        self.meters = Meters(redis, blueprint.cluster, retries=lambda: self.pipelines.retries)
         self.pipelines = Pipelines(stages)
         self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)
         self.images = (

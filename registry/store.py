@@ -49,8 +49,12 @@ class Store:
         import fsspec
 
         protocol = "file" if self.local else self.location.partition("://")[0]
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if protocol == "s3":  # s3fs retries too, and the two multiply to minutes before a 503
+            given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"retries": {"total_max_attempts": 2}} | given
         try:
-            return fsspec.filesystem(protocol, use_listings_cache=False)
+            return fsspec.filesystem(protocol, **options)
         except (ImportError, ValueError) as error:
             hint = " Install lorafleet[s3]." if protocol == "s3" else ""
             raise SetupError(f"--store {self.location}: {error}.{hint}") from error

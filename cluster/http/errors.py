@@ -25,7 +25,6 @@ _FAILURE_STATUS = {
     "queue_full": 429,
     "overloaded": 503,
     "queue_timeout": 503,
-    "client_too_slow": 408,
 }
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 

@@ -46,7 +46,7 @@ def guarded(base, s3, root, tmp_path_factory):
             *("--redis-url", redis.url, "--store", "s3://bucket/store", "--device", "cpu"),
             *("--adapter-root", root / "{tenant}", "s3://bucket/open", "s3://bucket/store"),
             *("--lora-modules", f"first={root / 'default' / 'a'}", "--max-loras", 3),
-            *("--routers", 2, "--pipelines", 2),
+            *("--routers", 2, "--pipelines", 2, "--log-format", "json"),
             *("--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj"),
         ]
         with Cluster(base, tmp_path_factory.mktemp("state"), *flags, key="secret") as running:

@@ -101,6 +101,8 @@ def test_register_serve_repair_collect_back_up_and_restore(seaweed, base, adapte
         assert cluster.add("gone", folders["gone"])["version"] == 2
 
         server.kill()
-        assert code(cluster.put("c", folders["gone"])) == (503, "store_unavailable")
+        refused = cluster.put("c", folders["gone"])
+        assert code(refused) == (503, "store_unavailable")
+        assert refused.elapsed.total_seconds() < 20
         assert_serves(cluster, "a")
         assert cluster.call("DELETE", "/v1/adapters/b").status_code == 204

@@ -20,8 +20,9 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 class OwnRedis:
     def __enter__(self):
         self._stack = contextlib.ExitStack()
-        self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
-        self._start()
+        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        server = private_redis(folder, folder / "redis.sock")
+        self.url, self._server = self._stack.enter_context(server)
         self.client = redis.Redis.from_url(self.url, decode_responses=True, protocol=2)
         return self
 
@@ -29,26 +30,22 @@ class OwnRedis:
         self.client.close()
         self._stack.close()
 
-    def _start(self):
-        server = private_redis(self._folder, self._folder / "redis.sock")
-        self.url, self._process = self._stack.enter_context(server)
-
     @contextlib.contextmanager
     def killed(self):
-        self._process.kill()
-        self._process.wait()
+        self._server.process.kill()
+        self._server.process.wait()
         try:
             yield
         finally:
-            self._start()
+            assert self._server.poll() is None  # which starts it again
 
     @contextlib.contextmanager
     def frozen(self):
-        self._process.send_signal(signal.SIGSTOP)
+        self._server.process.send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            self._process.send_signal(signal.SIGCONT)
+            self._server.process.send_signal(signal.SIGCONT)
 
 
 def variant(folder, number):
