@@ -27,7 +27,7 @@ def bars(*figures: progress.ProgressColumn) -> Iterator[progress.Progress]:
     stream = sys.stderr
     handlers = [
         handler
-        for name in ("", "lorafleet")
+        for name in ("", "lorafleet", "ray", "ray.serve")
         for handler in logging.getLogger(name).handlers
         if isinstance(handler, logging.StreamHandler) and handler.stream is stream
     ]

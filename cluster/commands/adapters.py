@@ -169,12 +169,22 @@ def _rollback(client: Client, arguments: _Arguments) -> int:
     given = {version for version in (number, arguments.version, arguments.to) if version}
     if len(given) > 1:
         raise SetupError("Name one version to roll back to.")
-    number = given.pop() if given else earlier_version(client.call("GET", adapter_path(name)))
+    number = given.pop() if given else earlier_version(_entry(client, name))
     if number is None:
         message = f"{name} has no version earlier than the one in service. Name one: {name}@N."
         error = {"message": message, "type": "invalid_request_error", "param": None}
         raise Declined(409, {"error": error | {"code": "no_earlier_version"}})
     return _amend(client, arguments, name, {"traffic": {number: 100}})
+
+
+def _entry(client: Client, name: str) -> dict[str, Any]:
+    """From the list, which answers even if the version in service is damaged."""
+    for entry in client.pages("/v1/adapters", after=name[:-1]):
+        if entry["name"] == name:
+            return entry
+        if entry["name"] > name:
+            break
+    return client.call("GET", adapter_path(name))  # for its 404
 
 
 def earlier_version(entry: dict[str, Any]) -> str | None:

@@ -94,7 +94,7 @@ async def _load(
     await fleet.mirror.catch_up()
     async with registry.workspace() as space:
         try:
-            plan = await registry.inspect(source_for(fleet, tenant, source), space, pack=True)
+            plan = await registry.inspect(source_for(fleet, tenant, source), space, True, tenant)
         except Refusal as refusal:
             plan = refused_plan(refusal)
         outcome = await registry.register(

@@ -74,6 +74,10 @@ def document() -> dict[str, Any]:
         [(model, "validation") for model in sorted(models, key=repr)],
         ref_template="#/components/schemas/{model}",
     )
+    for schema in schemas["$defs"].values():
+        for field in schema.get("properties", {}).values():
+            if field.get("minItems") and field.get("default") == []:  # which stands for absent
+                del field["default"]
     references = {model: reference for (model, _), reference in found.items()}
     paths: dict[str, dict[str, Any]] = {}
     for tag, group in OPERATIONS.items():
@@ -172,9 +176,8 @@ def _codes(operation: Operation) -> dict[int, list[str]]:
     if operation.key == "admin":
         sets.append({403: "admin_disabled", 503: "catalogue_unavailable"})
     if operation.key in ("generate", "manage"):
-        sets.append(
-            {403: "insufficient_scope", 404: "tenant_not_found", 503: "catalogue_unavailable"}
-        )
+        sets.append({403: "insufficient_scope", 404: "tenant_not_found"})
+        sets.append({500: "adapter_damaged", 503: "catalogue_unavailable store_unavailable"})
     codes: dict[int, list[str]] = {}
     for errors in sets:
         for status, words in errors.items():

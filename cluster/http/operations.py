@@ -38,11 +38,11 @@ _NO_TENANT = {404: "tenant_not_found"}
 _NO_KEY = {404: "tenant_not_found key_not_found"}
 _MODEL = {404: "model_not_found", 409: _BARRED}
 _RUNNING = {
-    400: "context_length_exceeded",
+    400: "context_length_exceeded grammar_failed chat_template_failed",
+    408: "client_too_slow",
     409: _BARRED,
     422: "non_finite_logits",
     429: "rate_limit_exceeded concurrency_limit_exceeded queue_full",
-    500: "adapter_damaged",
     503: "no_pipeline pipeline_down overloaded queue_timeout",
 }
 _STORING = {403: "source_forbidden quota_exceeded", 507: "no_space"}

@@ -2,7 +2,7 @@
 
 import { adapterPath, call } from "./api.js";
 import { compareCard } from "./compare.js";
-import { act, button, card, confirmed, fill, h, toast } from "./dom.js";
+import { act, button, card, confirmed, fill, h, problem, toast } from "./dom.js";
 import { verdict } from "./verdict.js";
 import { versionsCard } from "./versions.js";
 
@@ -12,7 +12,14 @@ export async function adapterView(app, name, version, signal) {
   let comparing;
 
   async function draw(number) {
-    const adapter = await call("GET", adapterPath(name, number));
+    const adapter = await call("GET", adapterPath(name, number)).catch(async (failure) => {
+      // A damaged version has no report, and that is just when one wants to roll back.
+      if (![500, 503].includes(failure.status)) throw failure;
+      await app.refresh();
+      const listed = app.adapters.find((entry) => entry.name === name);
+      if (!listed) throw failure;
+      return { ...listed, version: Number(number ?? listed.version), failure };
+    });
     if (signal.aborted) return;
     comparing?.abort();
     comparing = new AbortController();
@@ -20,7 +27,12 @@ export async function adapterView(app, name, version, signal) {
       view,
       heading(adapter),
       errors,
-      card(`Verdict on version ${adapter.version}`, verdict(adapter, adapter.refused)),
+      card(
+        `Verdict on version ${adapter.version}`,
+        adapter.failure
+          ? problem(adapter.failure, () => act(view, errors, () => draw(number)))
+          : verdict(adapter, adapter.refused),
+      ),
       compareCard(app, adapter, AbortSignal.any([signal, comparing.signal])),
       versionsCard(app, adapter, (next) => changed(next, "[aria-label=Versions] [aria-current]")),
       card("Call it", h("pre", { tabindex: 0 }, example(app, name))),
@@ -44,7 +56,14 @@ export async function adapterView(app, name, version, signal) {
         await changed(adapter.version, ".pin");
       });
     const remove = async () => {
-      if (!(await confirmed(`Delete ${name}?`, "All its versions are removed, and requests for it will fail.", "Delete"))) return;
+      if (
+        !(await confirmed(
+          `Delete ${name}?`,
+          "All its versions are removed, and requests for it will fail.",
+          "Delete",
+        ))
+      )
+        return;
       act(top, errors, async () => {
         await call("DELETE", adapterPath(name));
         toast(`Deleted ${name}.`);
@@ -54,12 +73,19 @@ export async function adapterView(app, name, version, signal) {
     const top = h(
       "div.row.top",
       h("h1", name),
-      serving ? h("span.chip.good", "Serving") : h("span.chip", "No traffic"),
+      (adapter.refused || adapter.failure) && adapter.version in adapter.traffic
+        ? h("span.chip.bad", "Failing")
+        : serving
+          ? h("span.chip.good", "Serving")
+          : h("span.chip", "No traffic"),
       adapter.pinned && h("span.chip", "Pinned"),
       h("span.grow"),
       app.manages && [
         h("a.button", { href: `#/add/${name}` }, "New version"),
-        serving && button(".pin", adapter.pinned ? "Unpin" : "Pin", pin, { title: "A pinned adapter stays in a slot, so no request waits for it to load" }),
+        serving &&
+          button(".pin", adapter.pinned ? "Unpin" : "Pin", pin, {
+            title: "A pinned adapter stays in a slot, so no request waits for it to load",
+          }),
         button(".quiet", "Delete", remove, { "aria-label": `Delete ${name}` }),
       ],
     );

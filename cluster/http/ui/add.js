@@ -1,19 +1,41 @@
 // Adding an adapter, or a version of one.
 
 import { NAME_RULE, isName, upload } from "./api.js";
-import { act, busy, button, card, count, field, fill, h, problem, select, size, toast } from "./dom.js";
+import {
+  act,
+  busy,
+  button,
+  card,
+  count,
+  field,
+  fill,
+  h,
+  problem,
+  select,
+  size,
+  toast,
+} from "./dom.js";
 import { choose, fromInput, suggestName } from "./files.js";
 import { verdict } from "./verdict.js";
 
 export function addView(app, givenName, signal) {
   if (!app.manages) {
     const why = "This key can try adapters, but not add or change them. That takes a manage key.";
-    return h("div", h("h1", app.adapters.length ? "Choose an adapter" : "No adapters yet"), h("p.note", why));
+    return h(
+      "div",
+      h("h1", app.adapters.length ? "Choose an adapter" : "No adapters yet"),
+      h("p.note", why),
+    );
   }
   let parts = [];
   let nameIsOwn = Boolean(givenName);
   const [chosen, status, result, hint] = [h("div.chosen"), h("div"), h("div"), h("small")];
-  const name = h("input", { value: givenName, maxlength: 128, spellcheck: "false", autocomplete: "off" });
+  const name = h("input", {
+    value: givenName,
+    maxlength: 128,
+    spellcheck: "false",
+    autocomplete: "off",
+  });
   const strict = h("input", { type: "checkbox" });
   const activate = select([
     ["", "Serve it, unless it would displace a fuller one"],
@@ -24,7 +46,10 @@ export function addView(app, givenName, signal) {
   function checkName() {
     const known = app.adapters.some((adapter) => adapter.name === name.value);
     name.setCustomValidity(isName(name.value) ? "" : NAME_RULE);
-    fill(hint, known ? "This adds a version to that adapter." : "What requests give as their model.");
+    fill(
+      hint,
+      known ? "This adds a version to that adapter." : "What requests give as their model.",
+    );
   }
 
   function take(files) {
@@ -35,7 +60,14 @@ export function addView(app, givenName, signal) {
     const left = files.length - parts.length;
     fill(
       chosen,
-      h("ul", parts.slice(0, 6).map(({ path, file }) => h("li", h("code", path), h("span", file.size ? size(file.size) : "")))),
+      h(
+        "ul",
+        parts
+          .slice(0, 6)
+          .map(({ path, file }) =>
+            h("li", h("code", path), h("span", file.size ? size(file.size) : "")),
+          ),
+      ),
       parts.length > 6 && h("small", `And ${parts.length - 6} more. `),
       left > 0 && h("small", `${count(left, "other file")} will stay on your machine.`),
     );
@@ -57,8 +89,16 @@ export function addView(app, givenName, signal) {
   async function send(dryRun) {
     if (!parts.length) throw new Error("Choose the adapter's folder or archive first.");
     if (!form.reportValidity()) return;
-    const [cancel, bar, doing] = [new AbortController(), h("progress", { "aria-label": "Upload" }), busy("Sending…")];
-    const query = { dry_run: dryRun, strict: strict.checked, ...(activate.value && { activate: activate.value }) };
+    const [cancel, bar, doing] = [
+      new AbortController(),
+      h("progress", { "aria-label": "Upload" }),
+      busy("Sending…"),
+    ];
+    const query = {
+      dry_run: dryRun,
+      strict: strict.checked,
+      ...(activate.value && { activate: activate.value }),
+    };
     const stop = button(".cancel", "Cancel", () => cancel.abort());
     const onProgress = (sent, total) => {
       if (sent < total) return Object.assign(bar, { max: total, value: sent });
@@ -73,7 +113,9 @@ export function addView(app, givenName, signal) {
       if (dryRun) return show(verdict(report), "This was only a check: nothing is stored.");
       const reference = `${report.name}@${report.version}`;
       const traffic = report.active ? "It is serving." : "It has no traffic yet.";
-      toast(`${created ? `Registered ${reference}.` : `${reference} has this content already.`} ${traffic}`);
+      toast(
+        `${created ? `Registered ${reference}.` : `${reference} has this content already.`} ${traffic}`,
+      );
       if (signal.aborted) app.refresh();
       else location.hash = `#/adapters/${reference}`;
     } catch (error) {
@@ -101,8 +143,15 @@ export function addView(app, givenName, signal) {
     h(
       "div.drop",
       h("p.lead", "Drop an adapter's folder or zip here"),
-      h("p.note", "The one that PEFT's save_pretrained wrote. Only the files that are needed are sent."),
-      h("div.row", picker("Choose a folder", { webkitdirectory: true }), picker("Choose a zip or files", { multiple: true })),
+      h(
+        "p.note",
+        "The one that PEFT's save_pretrained wrote. Only the files that are needed are sent.",
+      ),
+      h(
+        "div.row",
+        picker("Choose a folder", { webkitdirectory: true }),
+        picker("Choose a zip or files", { multiple: true }),
+      ),
       chosen,
     ),
     h("div.pair", h("div", field("Name", name), hint), field("Traffic", activate)),
@@ -126,7 +175,14 @@ export function addView(app, givenName, signal) {
   const where = targets.join() === "all" ? "any module" : targets.join(", ");
   return h(
     "div",
-    h("h1", givenName ? `New version of ${givenName}` : app.adapters.length ? "Add an adapter" : "Add your first adapter"),
+    h(
+      "h1",
+      givenName
+        ? `New version of ${givenName}`
+        : app.adapters.length
+          ? "Add an adapter"
+          : "Add your first adapter",
+    ),
     h("p.note", `This deployment serves adapters of ${model}, up to rank ${rank}, on ${where}.`),
     form,
     result,

@@ -56,7 +56,7 @@ export async function call(method, path, body, options) {
 
 export async function listAdapters() {
   const all = [];
-  for (let more = true; more; ) {
+  for (let more = true; more;) {
     const query = new URLSearchParams({ limit: 1000, after: all.at(-1)?.name ?? "" });
     const page = await call("GET", `v1/adapters?${query}`);
     all.push(...page.data);

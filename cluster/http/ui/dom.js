@@ -8,7 +8,8 @@ export function h(tag, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [key, value] of Object.entries(attributes)) {
     if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
-    else if (value !== false && value != null) element.setAttribute(key, value === true ? "" : value);
+    else if (value !== false && value != null)
+      element.setAttribute(key, value === true ? "" : value);
   }
   return fill(element, children);
 }
@@ -24,7 +25,11 @@ export const button = (kind, label, onclick, attributes = {}) =>
 export const field = (label, control) => h("label.field", h("span", label), control);
 
 export const select = (choices, attributes = {}) =>
-  h("select", attributes, choices.map(([value, label]) => h("option", { value }, label)));
+  h(
+    "select",
+    attributes,
+    choices.map(([value, label]) => h("option", { value }, label)),
+  );
 
 export const card = (title, ...children) =>
   h("section.card", { "aria-label": title }, h("h2", title), children);
@@ -32,7 +37,10 @@ export const card = (title, ...children) =>
 export const busy = (doing) => h("p.busy", { role: "status" }, doing);
 
 export function table(headings, rows) {
-  const head = h("tr", headings.map((heading) => h("th", { scope: "col" }, heading)));
+  const head = h(
+    "tr",
+    headings.map((heading) => h("th", { scope: "col" }, heading)),
+  );
   return h("div.scroll", h("table.list", h("thead", head), h("tbody", rows)));
 }
 
@@ -47,7 +55,10 @@ export async function loadInto(place, doing, load) {
   try {
     fill(place, await load());
   } catch (error) {
-    fill(place, problem(error, () => loadInto(place, doing, load)));
+    fill(
+      place,
+      problem(error, () => loadInto(place, doing, load)),
+    );
   }
 }
 

@@ -60,5 +60,8 @@ export function suggestName(given) {
   const [{ path }] = given;
   const archive = given.length === 1 && path.match(/^(.+?)\.(zip|tgz|tar(\.\w+)?)$/i)?.[1];
   const name = depth(path) > 1 ? path.split("/")[0] : archive || "";
-  return name.replace(/[^\w.-]+/g, "-").replace(/^[^A-Za-z0-9]+|-+$/g, "").slice(0, 128);
+  return name
+    .replace(/[^\w.-]+/g, "-")
+    .replace(/^[^A-Za-z0-9]+|-+$/g, "")
+    .slice(0, 128);
 }

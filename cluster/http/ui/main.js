@@ -9,24 +9,41 @@ import { usageView } from "./usage.js";
 
 const root = document.getElementById("app");
 const LISTED = 200;
-const brand = () => h("a.brand", { href: "#/" }, h("img", { src: "ui/icon.svg", alt: "" }), "lorafleet");
+const brand = () =>
+  h("a.brand", { href: "#/" }, h("img", { src: "ui/icon.svg", alt: "" }), "lorafleet");
 
 async function connect() {
   try {
     await open(await call("GET", "v1/deployment"));
   } catch (error) {
     if (error.status === 401) signIn();
-    else fill(root, h("main.gate", h("div.card", brand(), problem(error, connect), credentials().key && button("", "Use another key", () => signIn()))));
+    else
+      fill(
+        root,
+        h(
+          "main.gate",
+          h(
+            "div.card",
+            brand(),
+            problem(error, connect),
+            credentials().key && button("", "Use another key", () => signIn()),
+          ),
+        ),
+      );
   }
 }
 
 function signIn(why) {
   forget();
   const key = h("input", { type: "password", required: true, autocomplete: "current-password" });
-  const [tenant, errors] = [h("input", { spellcheck: "false" }), h("div", why && problem(new Error(why)))];
+  const [tenant, errors] = [
+    h("input", { spellcheck: "false" }),
+    h("div", why && problem(new Error(why))),
+  ];
   async function submit() {
     const as = { key: key.value.trim(), tenant: tenant.value.trim() };
-    if (!/^[!-~]+$/.test(as.key + as.tenant)) throw new Error("A key or a tenant has no spaces, and only ASCII characters.");
+    if (!/^[!-~]+$/.test(as.key + as.tenant))
+      throw new Error("A key or a tenant has no spaces, and only ASCII characters.");
     const deployment = await call("GET", "v1/deployment", null, { as }).catch((error) => {
       throw error.status === 401 ? new Error("The server does not know this key.") : error;
     });
@@ -56,7 +73,12 @@ async function open(deployment) {
   const session = new AbortController();
   const listen = (type, listener) => addEventListener(type, listener, { signal: session.signal });
   const [main, list, listError] = [h("main", { tabindex: -1 }), h("ul.adapters"), h("div")];
-  const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter adapters", oninput: drawList });
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Filter",
+    "aria-label": "Filter adapters",
+    oninput: drawList,
+  });
   const app = {
     deployment,
     manages: deployment.scope === "manage",
@@ -82,14 +104,25 @@ async function open(deployment) {
 
   function drawList() {
     const focused = list.contains(document.activeElement) && document.activeElement.hash;
-    const found = app.adapters.filter(({ name }) => name.toLowerCase().includes(filter.value.trim().toLowerCase()));
+    const found = app.adapters.filter(({ name }) =>
+      name.toLowerCase().includes(filter.value.trim().toLowerCase()),
+    );
     const items = found.slice(0, LISTED).map(({ name, traffic }) => {
-      const link = { href: `#/adapters/${name}`, title: name, "aria-current": name === address().name && "page" };
-      const serving = Object.keys(traffic).map((number) => `v${number}`).join(" + ");
+      const link = {
+        href: `#/adapters/${name}`,
+        title: name,
+        "aria-current": name === address().name && "page",
+      };
+      const serving = Object.keys(traffic)
+        .map((number) => `v${number}`)
+        .join(" + ");
       return h("li", h("a", link, h("span", name), h("small", serving || "no traffic")));
     });
     const none = app.adapters.length ? "No name matches." : "No adapters yet.";
-    const note = found.length > LISTED ? `${found.length - LISTED} more: filter to find them.` : !found.length && none;
+    const note =
+      found.length > LISTED
+        ? `${found.length - LISTED} more: filter to find them.`
+        : !found.length && none;
     fill(list, items, note && h("li.note", note));
     filter.hidden = app.adapters.length < 8 && !filter.value;
     [...list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
@@ -102,7 +135,8 @@ async function open(deployment) {
     fill(main, place);
     drawList();
     document.title = page === "adapters" ? `${name} · lorafleet` : "lorafleet";
-    if (page === "adapters") await loadInto(place, `Loading ${name}…`, () => adapterView(app, name, version, signal));
+    if (page === "adapters")
+      await loadInto(place, `Loading ${name}…`, () => adapterView(app, name, version, signal));
     else if (page === "usage") await loadInto(place, "Loading usage…", usageView);
     else fill(place, addView(app, name, signal));
   }
@@ -149,13 +183,25 @@ async function open(deployment) {
       h("span.chip", { title: "Your tenant" }, deployment.tenant),
       app.signedIn && button(".small", "Sign out", () => leave()),
     ),
-    h("div.frame", h("nav", { "aria-label": "Adapters" }, app.manages && h("a.button.primary", { href: "#/add" }, "Add an adapter"), filter, listError, list), main),
+    h(
+      "div.frame",
+      h(
+        "nav",
+        { "aria-label": "Adapters" },
+        app.manages && h("a.button.primary", { href: "#/add" }, "Add an adapter"),
+        filter,
+        listError,
+        list,
+      ),
+      main,
+    ),
   );
   await route();
 }
 
 function address() {
-  const [, page, name = "", version] = location.hash.match(/^#\/(\w+)(?:\/(.*?)(?:@(\d+))?)?$/) ?? [];
+  const [, page, name = "", version] =
+    location.hash.match(/^#\/(\w+)(?:\/(.*?)(?:@(\d+))?)?$/) ?? [];
   return { page, name, version };
 }
 

@@ -13,10 +13,16 @@ export function verdict(report, refusal) {
   const [tone, title, detail] = refusal
     ? [".bad", "Refused", refusal.message]
     : partial
-      ? [".warn", "Accepted in part", `${report.wrapped_modules} of its ${all} modules apply.`]
+      ? [".warn", "Accepted in part.", `${report.wrapped_modules} of its ${all} modules apply.`]
       : idle
-        ? [".warn", "Accepted, but it has no effect", ""]
-        : [".good", "Accepted in full", "It acts exactly as it was trained."];
+        ? [".warn", "Accepted, but it has no effect.", ""]
+        : [
+            ".good",
+            "Accepted in full.",
+            report.warnings.length
+              ? "See the warning below."
+              : "It acts exactly as it was trained.",
+          ];
   const facts = !refusal && [
     count(report.wrapped_modules, "module"),
     report.rank > 0 && `rank ${report.rank}`,
@@ -34,8 +40,14 @@ export function verdict(report, refusal) {
     ),
     report.map && layerMap(report, Boolean(refusal)),
     !refusal && report.warnings.map((w) => h("p.warning", h("code", w.code), " ", w.message)),
-    listing("skipped module", report.skipped.map(({ module }) => module)),
-    listing("renamed key", report.renamed.map(({ from, to }) => `${from} → ${to}`)),
+    listing(
+      "skipped module",
+      report.skipped.map(({ module }) => module),
+    ),
+    listing(
+      "renamed key",
+      report.renamed.map(({ from, to }) => `${from} → ${to}`),
+    ),
   );
 }
 
@@ -49,7 +61,11 @@ function listing(noun, items) {
 function layerMap({ map, stages }, refused) {
   const firsts = map.stages.map((stage) => stage.first_layer);
   const border = (layer) => (layer > 0 && firsts.includes(layer) ? ".border" : "");
-  const meanings = { applied: refused ? "would apply" : "applied", skipped: "skipped", absent: "not in the adapter" };
+  const meanings = {
+    applied: refused ? "would apply" : "applied",
+    skipped: "skipped",
+    absent: "not in the adapter",
+  };
   const layers = [...Array(map.layers).keys()];
   const step = map.layers > 16 ? 5 : 1;
 
@@ -62,7 +78,11 @@ function layerMap({ map, stages }, refused) {
     ),
   );
   const ruler = layers.map((n) =>
-    h(`th.ruler${border(n)}`, { scope: "col", "aria-label": `Layer ${n}` }, n % step ? "" : String(n)),
+    h(
+      `th.ruler${border(n)}`,
+      { scope: "col", "aria-label": `Layer ${n}` },
+      n % step ? "" : String(n),
+    ),
   );
   const rows = map.rows.map((row) => {
     const cells = [...row.cells].map((mark, layer) => {
@@ -76,7 +96,11 @@ function layerMap({ map, stages }, refused) {
   const grid = h(
     "table.map",
     { "aria-label": "Modules by layers" },
-    h("thead", h("tr", h("td"), stageHeads, h("td")), h("tr", h("td.axis", "layer"), ruler, h("td"))),
+    h(
+      "thead",
+      h("tr", h("td"), stageHeads, h("td")),
+      h("tr", h("td.axis", "layer"), ruler, h("td")),
+    ),
     h("tbody", rows),
   );
   grid.style.setProperty("--layers", map.layers);
@@ -84,7 +108,11 @@ function layerMap({ map, stages }, refused) {
   return h(
     "figure",
     h("div.scroll", { tabindex: 0, role: "group", "aria-label": "The map" }, grid),
-    vision && h("p.note", `Vision tower: ${vision.applied} applied, ${vision.skipped} skipped. ${details(vision)}`),
+    vision &&
+      h(
+        "p.note",
+        `Vision tower: ${vision.applied} applied, ${vision.skipped} skipped. ${details(vision)}`,
+      ),
     h(
       "figcaption.legend",
       Object.entries(meanings).map(([kind, meaning]) => h("span", h(`i.cell.${kind}`), meaning)),
