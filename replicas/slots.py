@@ -38,7 +38,7 @@ class SlotTable:
         self._slot_of: dict[str, Slot] = {}
         self._forgetting: set[str] = set()
         self._uses: dict[str, float] = {}  # of evicted adapters too, for when they come back
-        self._use, self._growth = 1.0, 2 ** (1 / (_HALF_LIFE * count))
+        self._use, self._growth = 1.0, 2 ** (1 / (_HALF_LIFE * max(count, 1)))
 
     def holds(self, key: str) -> bool:
         return key in self._slot_of

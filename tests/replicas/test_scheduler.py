@@ -22,6 +22,12 @@ def test_it_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_base_is_served_with_no_slots_at_all():
+    rig = Rig(slots=0)
+    rig.until_ended(rig.submit(None))
+    assert rig.scheduler.counters().generated_tokens == 5
+
+
 def test_no_busy_slot_is_taken():
     rig = Rig(slots=2)
     first, second = rig.submit("a", tokens=30), rig.submit("b", tokens=50)
