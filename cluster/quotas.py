@@ -7,6 +7,7 @@ lorafleet:bucket:TENANT    hash: the tokens left, and when. It fills within a mi
 import asyncio
 import contextlib
 import math
+import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,13 +77,13 @@ class _Account:
 
     running: set[_Call] = field(default_factory=set)
     ended: list[str] = field(default_factory=list)
-    owed: int = 0  # by calls that have ended
+    owed: int = 0
+    renewed: float = field(default_factory=time.monotonic)
 
 
 class Quotas:
     def __init__(self, redis: Any, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self._admit, self._settle = redis.register_script(_ADMIT), redis.register_script(_SETTLE)
+        self._redis, self._mirror, self._admit = redis, mirror, redis.register_script(_ADMIT)
         self._accounts: dict[str, _Account] = {}
         self._woken = asyncio.Event()
 
@@ -114,22 +115,25 @@ class Quotas:
 
     async def settle(self) -> None:
         """Renews the running calls, frees the ended ones, and charges the tokens made so far."""
-        for tenant_id, account in list(self._accounts.items()):
-            await self._settle_one(tenant_id, account)
-
-    async def _settle_one(self, tenant_id: str, account: _Account) -> None:
-        quota = self._mirror.known(tenant_id).quota
-        for call in account.running:
-            account.owed += call.owed
-            call.charged += call.owed
-        held = [call.id for call in account.running] if quota.concurrent_requests else []
-        ended, owed = account.ended[:], account.owed
-        arguments = [quota.tokens_per_minute or 0, " ".join(held), " ".join(ended), owed]
-        await self._settle(_places(tenant_id), [LAPSE_SECONDS, *arguments])
-        del account.ended[: len(ended)]
-        account.owed -= owed
-        if not (account.running or account.ended or account.owed):
-            self._accounts.pop(tenant_id, None)
+        batch, told, now = self._redis.pipeline(transaction=False), [], time.monotonic()
+        for tenant_id, account in self._accounts.items():
+            if account.ended or now - account.renewed >= _RENEW_SECONDS / 2:
+                quota = self._mirror.known(tenant_id).quota
+                for call in account.running:
+                    account.owed += call.owed
+                    call.charged += call.owed
+                held = [call.id for call in account.running] if quota.concurrent_requests else []
+                batch.eval(
+                    *(_SETTLE, 2, *_places(tenant_id), LAPSE_SECONDS, quota.tokens_per_minute or 0),
+                    *(" ".join(held), " ".join(account.ended), account.owed),
+                )
+                told.append((tenant_id, account, len(account.ended), account.owed))
+        await batch.execute()
+        for tenant_id, account, ended, owed in told:
+            del account.ended[:ended]
+            account.owed, account.renewed = account.owed - owed, now
+            if not (account.running or account.ended or account.owed):
+                del self._accounts[tenant_id]
 
     async def _ask(self, tenant: Tenant, call: _Call) -> int:
         most, rate = tenant.quota.concurrent_requests or 0, tenant.quota.tokens_per_minute or 0

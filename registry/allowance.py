@@ -28,7 +28,7 @@ async def check_limits(
             raise _exceeded(f"{quota.adapters} adapter names", "Delete one")
     if quota.bytes is not None and (growth := after.upload_bytes - before.upload_bytes) > 0:
         await transaction.watch(place := f"lorafleet:bytes:{owner.id}")
-        if (held := int(await transaction.get(place))) + growth > quota.bytes:
+        if (held := int(await transaction.get(place) or 0)) + growth > quota.bytes:
             limit = f"{quota.bytes} bytes of uploads; it has {held}, and this adds {growth}"
             raise _exceeded(limit, "Delete versions, or set keep_versions")
     if after.pinned and not before.pinned:

@@ -25,6 +25,7 @@ TRUST_SECONDS = 1.0
 AWAY_SECONDS = 60.0
 RECORDS_KEPT = 50_000
 _BLOCK_MILLISECONDS = 200
+_RETRY_SECONDS = 0.05
 _PATIENCE, _PATIENCE_WHEN_AWAY = 2.0, 0.1
 _START = "0-0"
 _T = TypeVar("_T")
@@ -38,7 +39,7 @@ class Mirror:
         self._records: LRUCache[str, str] = LRUCache(RECORDS_KEPT)
         self._cursor: str | None = None  # the last change that was applied
         self._whole_at = -math.inf  # it holds every change made before this time
-        self._back_since = math.inf
+        self._back_since: float | None = time.monotonic()  # None while Redis is away
         self._reloading = asyncio.Lock()
 
     @property
@@ -48,30 +49,31 @@ class Mirror:
 
     @property
     def seconds_in_reach(self) -> float:
-        return max(0, time.monotonic() - self._back_since)
+        return 0 if self._back_since is None else time.monotonic() - self._back_since
 
     @contextlib.asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
         """Keeps a frozen Redis from holding up a request. It is still asked: it may be back."""
-        seconds = _PATIENCE if self.seconds_in_reach else _PATIENCE_WHEN_AWAY
+        seconds = _PATIENCE_WHEN_AWAY if self._back_since is None else _PATIENCE
         try:
-            async with asyncio.timeout(_PATIENCE if self._cursor is None else seconds):
+            async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
             raise RedisError("Redis did not answer in time.") from None
+        self._back_since = self._back_since or time.monotonic()
 
     async def follow(self) -> None:
         """Waits a moment for changes, and applies them. Call it again and again."""
         try:
             async with asyncio.timeout(_PATIENCE):
-                whole = await self._read_changes(_BLOCK_MILLISECONDS)
+                whole = await self._read_changes(_BLOCK_MILLISECONDS if self._back_since else None)
             if not whole:
                 await self._reload()
         except (RedisError, TimeoutError):
-            self._back_since = math.inf
-            await asyncio.sleep(_BLOCK_MILLISECONDS / 1000)
+            self._back_since = None
+            await asyncio.sleep(_RETRY_SECONDS)
             raise
-        self._back_since = min(self._back_since, time.monotonic())
+        self._back_since = self._back_since or time.monotonic()
 
     async def catch_up(self) -> None:
         async with self.patience():

@@ -50,7 +50,8 @@ class StoredPlans:
         """Makes sure that a version in use has a plan, and the catalogue its summary."""
         async with self._catalogue.locked(key):
             if await self._catalogue.is_used(key):
-                plan, _ = await asyncio.to_thread(self._read, key) or await self._replan(key)
+                found = await asyncio.to_thread(self._read, key)
+                plan, _ = found or await self._replan(key)
                 await self._catalogue.set_summary(key, self._deployment.fingerprint, plan.summary())
 
     async def put(self, key: str, plan: Plan, space: Scratch) -> None:

@@ -10,12 +10,9 @@ import pytest
 from support import oracle
 from support.cluster import BASE, COMMAND, eventually
 from support.models import prompt
+from support.tenants import Line, code
 
 PROMPT = prompt(40)
-
-
-def code(response):
-    return response.status_code, response.json()["error"]["code"]
 
 
 def served_by(cluster, model):
@@ -183,6 +180,23 @@ def test_loaded_modules_are_counted_by_each_stage_and_go_on_eviction(cluster, ba
     assert [r["where"] for r in cluster.call("GET", f"/v1/adapters/{name}").json()["resident"]] == [
         "host"
     ]
+
+
+def test_pinned_adapter_keeps_its_slot_until_it_is_unpinned(cluster, files, name):
+    line = Line(cluster.url)
+    for number in range(5):
+        line.put(None, f"{name}/{number}", files(number))
+
+    def stays_while_the_others_are_served():
+        for number in range(1, 5):
+            line.served(None, f"{name}/{number}")
+        return bool(cluster.metric("lorafleet_adapter_loaded_modules", adapter=f"{name}/0"))
+
+    assert line.patch(None, f"{name}/0", pinned=True).json()["pinned"]
+    line.served(None, f"{name}/0")
+    assert stays_while_the_others_are_served()
+    line.patch(None, f"{name}/0", pinned=False)
+    eventually(lambda: not stays_while_the_others_are_served())
 
 
 def test_version_numbers_are_never_used_again(cluster, base, adapter, name):
