@@ -137,8 +137,8 @@ class Runner:
     def _shapes(self, size: int, prefill: bool) -> list[Shape]:
         """Room for as many work items as a step of this size can have.
 
-        Even an empty LoRA item takes its turn on the card, so decoding also has a shape for
-        steps on one or two adapters.
+        Even an empty LoRA item takes its turn on the card, so decoding also has shapes for
+        steps on one and on two adapters.
         """
 
         def items(tile: int, runs: int) -> int:
@@ -148,7 +148,7 @@ class Runner:
         most = min(sequences, self._options.max_loras + 1)
         tiles = items(self._tiles.prefill, min(sequences, size // 2)) if prefill else 0
         shapes = []
-        for runs in sorted({most} if prefill else {min(most, FEW_ADAPTERS), most}):
+        for runs in sorted({most} if prefill else {1, min(most, FEW_ADAPTERS), most}):
             height = self._tiles.lora(size, not prefill and runs <= FEW_ADAPTERS)
             shapes.append(Shape(size, items(height, runs), sequences, tiles, height))
         return shapes
