@@ -1,0 +1,119 @@
+"""Seeded random adapters, written as PEFT would save them."""
+
+import functools
+import json
+import math
+import random
+import shutil
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.planner import make_plan
+from lorafleet.registry.sites import Site
+from lorafleet.registry.store import Store, adapter_key, packed_folder
+from lorafleet.registry.targets import ALL, select_sites
+from lorafleet.replicas.messages import AdapterRef
+
+_SCALE = 2
+
+
+@functools.cache
+def _numbers() -> Tensor:
+    """Each factor is a run of these: drawing billions would take longer than the benchmark."""
+    return (torch.randn(1 << 24, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+
+
+@dataclass(frozen=True)
+class RandomAdapter:
+    """On every projection that `modules` names, experts included; never on a router."""
+
+    seed: int
+    rank: int = 16
+    modules: tuple[str, ...] = (ALL,)
+
+    @property
+    def name(self) -> str:
+        return "-".join([*self.modules, f"r{self.rank}", str(self.seed)])
+
+    def sites(self, deployment: Deployment) -> list[Site]:
+        named = select_sites([*deployment.sites.values()], self.modules)
+        return [s for s in named if s.kind in ("linear", "experts") and "_proj" in s.name]
+
+    def factors(self, site: Site) -> tuple[Tensor, Tensor]:
+        draw, stacked = random.Random(f"{self.seed} {site.path}"), self.rank * (site.experts or 1)
+
+        def run(*shape: int) -> Tensor:
+            count, numbers = math.prod(shape), _numbers()
+            if count >= len(numbers):
+                numbers = numbers.repeat(count // len(numbers) + 1)
+            return numbers[draw.randrange(len(numbers) - count) :][:count].view(shape).clone()
+
+        return run(stacked, site.inputs), run(site.outputs, stacked)
+
+    def change(self, site: Site, device: torch.device) -> Tensor:
+        """What merging adds to the site's weight."""
+        a, b = (factor.to(device).float() for factor in self.factors(site))
+        if not site.experts:
+            return _SCALE * b @ a
+        a, b = a.unflatten(0, (site.experts, -1)), b.unflatten(1, (-1, site.experts))
+        return _SCALE * torch.einsum("ore,eri->eoi", b, a)
+
+    def write(self, deployment: Deployment, parent: Path) -> Path:
+        if (folder := parent / self.name).exists():
+            return folder
+        sites, tensors = self.sites(deployment), {}
+        for site in sites:
+            module = site.group + ".base_layer" * (site.halves == 2) if site.experts else site.path
+            for letter, factor in zip("AB", self.factors(site), strict=True):
+                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = factor
+        config = {
+            "peft_type": "LORA",
+            "r": self.rank,
+            "lora_alpha": _SCALE * self.rank,
+            "target_modules": sorted({site.name for site in sites if not site.experts}),
+            "target_parameters": [site.path for site in sites if site.experts] or None,
+        }
+        folder.mkdir(parents=True)
+        save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        return folder
+
+
+def stock(
+    deployment: Deployment, store: Store, contents: Sequence[RandomAdapter], count: int
+) -> dict[AdapterRef, RandomAdapter]:
+    """Stores `count` adapters. Tenants take the contents in turn, and share no slot or cache."""
+
+    def pack(first: int) -> dict[int, AdapterRef]:
+        with tempfile.TemporaryDirectory(dir=store.location) as scratch:
+            packed, links = Path(scratch, "packed"), Path(scratch, "links")
+            packed.mkdir()
+            plan = make_plan(contents[first].write(deployment, Path(scratch)), deployment, packed)
+            if not (plan.is_full and plan.digest):
+                raise SetupError(f"The random adapter does not fit this model: {plan.refused}")
+            refs = {}
+            for i in range(first, count, len(contents)):
+                key = adapter_key(f"tenant-{i}", plan.digest)
+                shutil.copytree(packed, links, copy_function=_link, dirs_exist_ok=True)
+                store.put(links, packed_folder(key, deployment.fingerprint))
+                shutil.rmtree(links)
+                refs[i] = AdapterRef(key, (len(plan.applied),))
+            return refs
+
+    Path(store.location).mkdir(exist_ok=True)
+    with ThreadPoolExecutor(len(contents)) as threads:
+        refs = {i: r for own in threads.map(pack, range(len(contents))) for i, r in own.items()}
+    return {refs[i]: contents[i % len(contents)] for i in range(count)}
+
+
+def _link(source: str, target: str) -> None:
+    Path(target).hardlink_to(source)

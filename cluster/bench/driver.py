@@ -1,0 +1,131 @@
+"""One engine in this process, without Ray or HTTP."""
+
+import contextlib
+import gc
+import itertools
+import queue
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from lorafleet.cluster.bench.adapters import RandomAdapter
+from lorafleet.cluster.bench.reference import FORCED, PROMPT, Reference, WrongOutput
+from lorafleet.cluster.bench.rig import Rig
+from lorafleet.kernels.ops import Ops
+from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.store import Store
+from lorafleet.replicas.engine import Engine
+from lorafleet.replicas.messages import AdapterRef, Output, Request, Sampling
+from lorafleet.replicas.options import EngineOptions
+from lorafleet.replicas.stage import Stage
+
+Load = Sequence[AdapterRef | None]  # a request for each
+
+
+@dataclass
+class Run:
+    seconds: float = 0.0
+    outputs: dict[str, list[Output]] = field(default_factory=dict)
+    gaps: list[float] = field(default_factory=list)  # between two tokens of one request
+
+
+@dataclass(frozen=True)
+class Speed:
+    step_ms: float
+    tokens_per_s: float
+
+
+def store_of(rig: Rig) -> Store:
+    return Store(str(rig.work / "store"))
+
+
+@contextlib.contextmanager
+def driving(
+    rig: Rig, deployment: Deployment, ops: Ops | None = None, **options: Any
+) -> Iterator["Driver"]:
+    rig.doing("Starting an engine")
+    method = rig.method
+    longest = max(method.prompt + 2 * method.long, PROMPT + FORCED)
+    usual = EngineOptions(longest, max(method.batches), enable_prefix_caching=False)
+    driver = Driver(
+        rig, Stage(deployment, 0, replace(usual, **options), store_of(rig), rig.device, ops)
+    )
+    gc.freeze()  # as a replica does
+    try:
+        yield driver
+    finally:
+        gc.unfreeze()
+        driver.engine.stop()
+        del driver.engine
+        gc.collect()
+        if rig.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+class Driver:
+    def __init__(self, rig: Rig, stage: Stage) -> None:
+        self._method, self._ids = rig.method, map(str, itertools.count())
+        self._prompts = rig.prompts(max(rig.method.batches))
+        self._news: queue.SimpleQueue[tuple[float, list[Output]]] = queue.SimpleQueue()
+        self.engine = Engine(stage, None, lambda new: self._news.put((time.perf_counter(), new)))
+        self.engine.start()
+
+    def request(self, adapter: AdapterRef | None, prompt: list[int], **sampling: Any) -> Request:
+        return Request(next(self._ids), "bench", prompt, Sampling(**sampling), adapter)
+
+    def requests(self, load: Load, lengths: Sequence[int]) -> list[Request]:
+        return [
+            self.request(adapter, prompt, max_tokens=length)
+            for adapter, prompt, length in zip(
+                load, itertools.cycle(self._prompts), itertools.cycle(lengths), strict=False
+            )
+        ]
+
+    def run(self, requests: Sequence[Request], at_once: int | None = None) -> Run:
+        run, waiting = Run(outputs={request.id: [] for request in requests}), iter(requests)
+        latest: dict[str, float] = {}
+        began, unfinished = time.perf_counter(), len(requests)
+        self.engine.submit(*itertools.islice(waiting, at_once))
+        while unfinished:
+            now, outputs = self._news.get(timeout=600)
+            for output in outputs:
+                if output.failure:
+                    raise WrongOutput(f"A request failed: {output.failure.message}")
+                run.outputs[output.id].append(output)
+                if output.id in latest:
+                    run.gaps.append(now - latest[output.id])
+                latest[output.id] = now
+                if output.finish:
+                    unfinished -= 1
+                    if following := next(waiting, None):
+                        self.engine.submit(following)
+        run.seconds = time.perf_counter() - began
+        return run
+
+    def seconds(self, load: Load, tokens: int, repeats: int = 1) -> float:
+        runs = (self.run(self.requests(load, [tokens])) for _ in range(repeats))
+        return statistics.median(run.seconds for run in runs)
+
+    def speed(self, load: Load) -> Speed:
+        method = self._method
+        self.seconds(load, 2)
+        long, short = (self.seconds(load, n, method.repeats) for n in (method.long, method.short))
+        step = (long - short) / (method.long - method.short)
+        return Speed(1000 * step, len(load) * method.long / long)
+
+    def check(self, reference: Reference, adapters: Mapping[AdapterRef, RandomAdapter]) -> float:
+        """Runs the base and all these adapters together."""
+        options = {"max_tokens": FORCED, "logit_bias": {reference.token: 100.0}}
+        requests = [
+            self.request(adapter, reference.prompt, logprobs=0, prompt_logprobs=0, **options)
+            for adapter in (None, *adapters)
+        ]
+        scores = (
+            [s.logprob for o in outputs for s in (*o.prompt_scores, o.scored) if s]
+            for outputs in self.run(requests).outputs.values()
+        )
+        return reference.check(zip((None, *adapters.values()), scores, strict=True))

@@ -1,0 +1,61 @@
+"""What every level works with: the model, the device, the sizes of the method, and the figures."""
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from lorafleet.cluster.bench.figures import Figures
+from lorafleet.registry.deployment import Deployment
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Method:
+    prompt: int = 256
+    long: int = 128  # tokens generated; a step is (long run - short run) / (long - short)
+    short: int = 16
+    repeats: int = 3
+    batches: tuple[int, ...] = (1, 8, 32, 128)
+    slots: int = 32
+    context: int = 8000
+    soak: int = 20_000  # requests
+    arrivals: float = 2.0  # a second, where requests come at random
+
+    def adapters_for(self, batch: int) -> int:
+        return min(batch, self.slots)
+
+
+QUICK = Method(16, 8, 2, 1, (1, 2, 4, 8), 4, 200, 60, 50.0)
+
+
+@dataclass(frozen=True)
+class Rig:
+    deployment: Deployment
+    device: torch.device
+    method: Method
+    work: Path
+    figures: Figures
+    doing: Callable[[str], None]  # shows progress
+
+    def prompts(self, count: int, length: int | None = None) -> list[list[int]]:
+        draw, tokens = random.Random(0), range(self.deployment.spec.vocab)
+        return [draw.choices(tokens, k=length or self.method.prompt) for _ in range(count)]
+
+    def bandwidth(self) -> float:
+        """Bytes a second, in a sum over a tensor that no cache holds."""
+        from torch.utils.benchmark import Timer
+
+        data = torch.ones(1 << (30 if self.device.type == "cuda" else 24), device=self.device)
+        seconds = Timer("data.sum()", globals={"data": data}).timeit(20).median
+        self.figures.add("bandwidth, TB/s", data.nbytes / seconds / 1e12)
+        return float(data.nbytes / seconds)
+
+
+def spread(items: Sequence[_T], count: int) -> list[_T]:
+    return list(itertools.islice(itertools.cycle(items), count))
