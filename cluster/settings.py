@@ -194,7 +194,8 @@ def is_loopback(host: str) -> bool:
 def _name_and_source(entry: Any) -> tuple[str, str]:
     if isinstance(entry, str) and not entry.startswith("{"):
         name, _, source = entry.partition("=")
-        entry = {"name": name, "path": source}
+        # As in SGLang, a hub id alone is also the name.
+        entry = {"name": name, "path": entry if "/" in entry and "=" not in entry else source}
     elif isinstance(entry, str):
         entry = json.loads(entry)
     if isinstance(entry, dict) and "lora_name" in entry:

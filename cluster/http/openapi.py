@@ -14,7 +14,8 @@ from starlette.responses import Response
 
 from lorafleet.cluster.http.access import TENANT_HEADER
 from lorafleet.cluster.http.answers import Error
-from lorafleet.cluster.http.operations import OPERATIONS, Operation, Shape
+from lorafleet.cluster.http.operation import Operation, Shape
+from lorafleet.cluster.http.operations import OPERATIONS
 
 routes = APIRouter()
 

@@ -1,32 +1,9 @@
 """What each route takes and answers. A test holds this table to the application's routes."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from pydantic import BaseModel
-
 from lorafleet.cluster.http import accounts, adapters, admin, load_routes, schemas, tokens, verify
 from lorafleet.cluster.http import answers as a
 from lorafleet.cluster.http import openai_answers as o
-
-Shape = type[BaseModel] | str | None  # JSON of that model, text of that media type, or no content
-
-
-@dataclass(frozen=True)
-class Operation:
-    """`errors` are the route's own; those that follow from its key, query and body are added."""
-
-    route: str
-    key: Literal["none", "generate", "manage", "admin", "metrics"]
-    summary: str
-    description: str
-    answers: dict[int, Shape | list[Shape]]
-    errors: dict[int, str] = field(default_factory=dict)
-    body: type[BaseModel] | None = None
-    query: type[BaseModel] | None = None
-    example: dict[str, Any] | None = None
-    takes_files: bool = False
-
+from lorafleet.cluster.http.operation import Operation, Shape
 
 _VERDICTS = (
     "invalid_adapter unsupported unknown_module shape_mismatch rank_too_high non_finite "

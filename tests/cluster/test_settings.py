@@ -95,8 +95,8 @@ def test_wrong_call_exits_with_2_and_says_why(capsys, flags, words):
 
 def test_sglang_names_are_flags_variables_and_keys_with_the_same_precedence(tmp_path, monkeypatch):
     entry = '{"lora_name": "a", "lora_path": "x", "pinned": false}'
-    (tmp_path / "c.yaml").write_text(f"model: m\nmax-loras: 3\nlora-paths: [{entry}, b=y]")
+    (tmp_path / "c.yaml").write_text(f"model: m\nmax-loras: 3\nlora-paths: [{entry}, org/b]")
     monkeypatch.setenv("LORAFLEET_MAX_LORAS_PER_BATCH", "5")
     settings = load_settings({}, str(tmp_path / "c.yaml"))
-    assert (settings.max_loras, settings.lora_modules) == (5, {"a": "x", "b": "y"})
+    assert (settings.max_loras, settings.lora_modules) == (5, {"a": "x", "org/b": "org/b"})
     assert load_settings({"max_loras": "7"}, str(tmp_path / "c.yaml")).max_loras == 7
