@@ -8,11 +8,13 @@ their state: a second run goes on where the first stopped. Exits with 1 if a lim
 
 import argparse
 import contextlib
+import functools
 import random
 import statistics
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from support.cluster import Cluster
 from support.models import prompt, save_model
 from support.tenants import Line, variant
 
-FEW, SAMPLES, FILLERS = 100, 300, 4
+FEW, SAMPLES, CLIENTS = 100, 300, 4
 FLAGS = (
     *("--device", "cpu", "--pipeline-parallel-size", 2, "--kv-cache-tokens", 4096),
     *("--max-loras", 8, "--max-cpu-loras", 32),
@@ -43,13 +45,15 @@ class Served:
         have = {card["id"] for card in self.line.call(None, "GET", "/v1/models").json()["data"]}
         missing = [number for number in range(self.size) if f"a{number}" not in have]
 
-        def upload(numbers: list[int]) -> None:
-            line = Line(self.cluster.url)
-            for number in numbers:
-                line.put(None, f"a{number}", variant(self.template, number)).raise_for_status()
+        def upload(line: Line, number: int) -> None:
+            line.put(None, f"a{number}", variant(self.template, number)).raise_for_status()
 
-        with ThreadPoolExecutor(FILLERS) as threads:
-            list(threads.map(upload, (missing[i::FILLERS] for i in range(FILLERS))))
+        self.in_parallel(upload, missing)
+
+    def in_parallel(self, ask: Callable[[Line, int], object], numbers: Iterable[int]) -> None:
+        own = functools.cache(lambda thread: Line(self.cluster.url))
+        with ThreadPoolExecutor(CLIENTS) as threads:
+            list(threads.map(lambda number: ask(own(threading.get_ident()), number), numbers))
 
     def name(self, turn: int) -> str:
         """A name comes again only after all others, so it has left the slots and the host cache."""
@@ -99,18 +103,15 @@ def scrape(many: Served) -> bool:
 def sweep(many: Served) -> bool:
     """Serves every adapter once. A fifth of the way in, the plan and host caches are full."""
 
-    def serve(turns: range) -> None:
-        line = Line(many.cluster.url)
-        for turn in turns:
-            line.complete(None, many.name(turn), prompt(32, seed=turn)).raise_for_status()
+    def serve(line: Line, turn: int) -> None:
+        line.complete(None, many.name(turn), prompt(32, seed=turn)).raise_for_status()
 
     fifth, sizes = many.size // 5, []
-    with ThreadPoolExecutor(FILLERS) as threads:
-        for end in range(fifth, many.size + 1, fifth):
-            list(threads.map(serve, (range(end - fifth + i, end, FILLERS) for i in range(FILLERS))))
-            sizes.append(many.resident_bytes())
-            router, stages = (size / 2**20 for size in sizes[-1])
-            print(f"after {end} served: router {router:.1f} MiB, stages {stages:.1f} MiB")
+    for end in range(fifth, many.size + 1, fifth):
+        many.in_parallel(serve, range(end - fifth, end))
+        sizes.append(many.resident_bytes())
+        router, stages = (size / 2**20 for size in sizes[-1])
+        print(f"after {end} served: router {router:.1f} MiB, stages {stages:.1f} MiB", flush=True)
     growth = (sum(sizes[-1]) - sum(sizes[0])) / (4 * fifth)
     print(f"growth: {growth:.0f} bytes for each further adapter", flush=True)
     return growth <= MOST_BYTES_PER_ADAPTER

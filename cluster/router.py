@@ -1,6 +1,7 @@
 """A router as a Serve replica: its own uvicorn on the public port, and its background chores."""
 
 import asyncio
+import gc
 import logging
 from typing import Any
 
@@ -75,6 +76,9 @@ class Router:
         self._server = uvicorn.Server(config)
         listener = bind(blueprint.settings.host, blueprint.settings.port, shared=True)
         self._serving = asyncio.create_task(self._server.serve([listener]))
+        # A full collection over all that torch and Ray have imported would stall every stream.
+        gc.collect()
+        gc.freeze()
 
     async def count_pipelines(self) -> int:
         return len(self._fleet.pipelines.ready)
