@@ -47,6 +47,8 @@ def test_installed_package_serves(base, adapter, tmp_path, pytestconfig, origin)
         oracle.assert_equals_oracle(
             oracle.load_oracle(base, folder), prompt(20), *cluster.score("a", prompt(20))
         )
+        for page in ("/ui", "/ui/main.js", "/docs"):
+            assert cluster.call("GET", page).status_code == 200
     shutil.rmtree(scripts.parent)
 
 
