@@ -20,6 +20,5 @@ COPY examples/pirate /opt/lorafleet/examples/pirate
 USER 1000
 WORKDIR /home/lorafleet
 EXPOSE 8000
-ENV LORAFLEET_HOST=0.0.0.0
 ENTRYPOINT ["lorafleet"]
 CMD ["--help"]

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _HEADER = b"x-request-id"
 _USABLE_ID = re.compile(rb"[A-Za-z0-9._:/+=-]{1,128}")
-_POLLED = ("/health", "/ready", "/metrics")  # logged only when they fail
+_POLLED = ("/health", "/ready", "/metrics")  # logged only when they fail unexpectedly
 
 
 class Logged:
@@ -39,7 +39,7 @@ class Logged:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if status != 200 or scope["path"] not in _POLLED:
+            if status not in (200, 503) or scope["path"] not in _POLLED:
                 seconds = round(time.monotonic() - began, 4)
                 note(method=scope["method"], path=scope["path"][:256], status=status)
                 note(seconds=seconds)

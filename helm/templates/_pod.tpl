@@ -130,9 +130,9 @@ spec:
         - {name: serve, containerPort: 8000}
       readinessProbe:
         httpGet: {path: /ready, port: serve}
-        periodSeconds: 3
+        periodSeconds: 1 # in an upgrade, KubeRay moves the Service without waiting for this
         timeoutSeconds: 5
-        failureThreshold: 2
+        failureThreshold: 5
       lifecycle:
         preStop: # listens on until every node has seen it leave the Service
           exec: {command: [sleep, "5"]}

@@ -38,7 +38,7 @@ spec:
             ray_actor_options: {num_cpus: 0, resources: {router: 1}}
           - name: StageReplica
             {{- if $workers.gpus }}
-            ray_actor_options: {num_cpus: 0, num_gpus: 1}
+            ray_actor_options: {num_cpus: 1, num_gpus: 1}
             {{- else }}
             ray_actor_options: {num_cpus: {{ $workers.cpuThreads }}}
             {{- end }}
@@ -88,7 +88,7 @@ spec:
         minReplicas: {{ include "lorafleet.workerPods" (list . .Values.pipelines) }}
         maxReplicas: {{ include "lorafleet.workerPods" (list . $most) }}
         resources:
-          CPU: {{ ternary 0 $workers.cpuThreads (gt (int $workers.gpus) 0) | quote }}
+          CPU: {{ $workers.gpus | default $workers.cpuThreads | quote }}
           GPU: {{ quote $workers.gpus }}
         rayStartParams: {object-store-memory: {{ quote $objects }}}
         template:

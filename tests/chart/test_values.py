@@ -74,7 +74,7 @@ def test_rays_autoscaler_reads_the_groups_as_meant():
     assert offered == {
         "headgroup": {"memory"},
         "routers": {"memory", "router"},
-        "workers": {"memory", "GPU"},
+        "workers": {"memory", "CPU", "GPU"},
     }
     assert (kinds["workers"]["min_workers"], kinds["workers"]["max_workers"]) == (4, 8)
 
