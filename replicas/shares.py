@@ -16,9 +16,10 @@ from lorafleet.registry import packed
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.plan import kinds
 from lorafleet.registry.store import Store, adapter_key, packed_folder
+from lorafleet.replicas.transfers import host_buffer
 
 _READ = 16 << 20
-_READERS, _LEAST_FOR_A_READER = 4, 8 << 20
+_READERS, _LEAST_FOR_A_READER = 8, 8 << 20
 _TOGETHER = ({"a", "b"}, {"rows", "index"})
 
 
@@ -35,11 +36,6 @@ class Share:
     @cached_property
     def description(self) -> str:
         return kinds([site.path for site in self.sites]) or "nothing"
-
-    @property
-    def host_bytes(self) -> int:
-        size = len(self.data)
-        return 1 << size.bit_length() if self.data.is_pinned() else size  # torch rounds pinned up
 
 
 def read_share(store: Store, deployment: Deployment, layers: range, key: str, pin: bool) -> Share:
@@ -58,19 +54,24 @@ def read_share(store: Store, deployment: Deployment, layers: range, key: str, pi
                 raise BadShare(f"{site.path} is out of place")
             _check_site(site, deployment, manifest.vocab)
             end += site.size
-        data = torch.empty(end - start, dtype=torch.uint8, pin_memory=pin)
-        span = max((end - start) // _READERS + 1, _LEAST_FOR_A_READER)
-        runs = [[*run] for _, run in itertools.groupby(sites, lambda s: (s.offset - start) // span)]
-
-        def read(run: list[packed.PackedSite]) -> None:
-            into = data.numpy().data[run[0].offset - start : run[-1].offset + run[-1].size - start]
-            _read_run(store, f"{folder}/{packed.WEIGHTS}", run, into)
-
-        with ThreadPoolExecutor(_READERS, "reader") as threads:
-            list(threads.map(read, runs))
+        size, path = end - start, f"{folder}/{packed.WEIGHTS}"
+        with host_buffer(size, pin) as data:
+            _read_sites(store, path, sites, data.numpy().data)
     except (FileNotFoundError, msgspec.DecodeError) as error:
         raise BadShare("its packed files are missing or unreadable") from error
     return Share(sites, data, manifest.vocab)
+
+
+def _read_sites(store: Store, path: str, sites: list[packed.PackedSite], view: memoryview) -> None:
+    span = max(len(view) // _READERS + 1, _LEAST_FOR_A_READER)
+    with ThreadPoolExecutor(_READERS, "reader") as threads:
+        reads = []
+        for _, run in itertools.groupby(sites, lambda s: (s.offset - sites[0].offset) // span):
+            own = list(run)
+            into = view[own[0].offset - sites[0].offset :][: sum(site.size for site in own)]
+            reads.append(threads.submit(_read_run, store, path, own, into))
+        for read in reads:
+            read.result()
 
 
 def _read_run(store: Store, path: str, sites: list[packed.PackedSite], view: memoryview) -> None:
@@ -132,9 +133,9 @@ class HostCache:
     def put(self, key: str, share: Share) -> None:
         with self._lock:
             self._drop(key)
-            if share.host_bytes <= self._most_bytes:
+            if len(share.data) <= self._most_bytes:
                 self._shares[key] = share
-                self.bytes += share.host_bytes
+                self.bytes += len(share.data)
                 self.on_change(key, True)
             while self.bytes > self._most_bytes or len(self._shares) > self._most_shares:
                 self._drop(next(iter(self._shares)))
@@ -145,5 +146,5 @@ class HostCache:
 
     def _drop(self, key: str) -> None:
         if share := self._shares.pop(key, None):
-            self.bytes -= share.host_bytes
+            self.bytes -= len(share.data)
             self.on_change(key, False)
