@@ -15,7 +15,7 @@ from lorafleet.kernels.columns import PAGE
 from lorafleet.kernels.layout import Rows, latent_group
 
 _PROGRAMS = 256  # about two for each multiprocessor
-_MOST_SPLITS = 16
+_MOST_SPLITS = {True: 32, False: 16}  # by whether a head is light
 
 
 def prefill_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:
@@ -68,7 +68,8 @@ def _run(
     if len(rows.prefill_work):
         launch(rows.prefill_work, prefill_tile(group, head_dim, q.dtype), 1, None)
     if items := len(rows.decode_work):
-        splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, items * kv_heads)))
+        wanted = triton.next_power_of_2(triton.cdiv(_PROGRAMS, items * kv_heads))
+        splits = min(_MOST_SPLITS[light], wanted)
         if splits == 1:
             launch(rows.decode_work, 1, 1, None)
         else:
