@@ -1,8 +1,6 @@
 """One stage's share of the model, on one device: layers, KV cache and slot pool."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -40,6 +38,8 @@ class Stage:
         ops: Ops | None = None,
     ) -> None:
         self.deployment, self.index, self.options, self.device = deployment, index, options, device
+        if device.type == "cuda":
+            _report_compiles(False)
         self.most_pages = memory.count_pages(deployment, index, options, device)
         self.positions = memory.longest_request(deployment, options)
         self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
@@ -63,8 +63,8 @@ class Stage:
             torch.cuda.empty_cache()
         self.decoder.allocate_cache(pages)
         if on_gpu:
-            with _compiling():
-                (self.runner.capture if graphs else self.runner.warm_up)()
+            (self.runner.capture if graphs else self.runner.warm_up)()
+            _report_compiles(True)
         layers = self.decoder.layers
         log.info(
             "Stage %d holds layers %d-%d and %d pages on %s, %s CUDA graphs.",
@@ -86,13 +86,11 @@ class Stage:
         return self._finisher.finish(step, hidden) if self._finisher else hidden
 
 
-@contextlib.contextmanager
-def _compiling() -> Iterator[None]:
-    """A kernel that is compiled after this stalls every request, and is reported."""
+def _report_compiles(serving: bool) -> None:
+    """A kernel that is compiled in service stalls every request."""
     from triton import knobs
 
-    knobs.runtime.jit_post_compile_hook = None
-    yield
-    knobs.runtime.jit_post_compile_hook = lambda **kernel: log.warning(
-        "%s: %s", LATE_COMPILE, kernel["repr"]
-    )
+    def warn(**kernel: object) -> None:
+        log.warning("%s: %s", LATE_COMPILE, kernel["repr"])
+
+    knobs.runtime.jit_post_compile_hook = warn if serving else None

@@ -33,12 +33,6 @@ class Run:
     gaps: list[float] = field(default_factory=list)  # between two tokens of one request
 
 
-@dataclass(frozen=True)
-class Speed:
-    step_ms: float
-    tokens_per_s: float
-
-
 def store_of(rig: Rig) -> Store:
     return Store(str(rig.work / "store"))
 
@@ -68,7 +62,7 @@ def driving(
 
 class Driver:
     def __init__(self, rig: Rig, stage: Stage) -> None:
-        self._method, self._ids = rig.method, map(str, itertools.count())
+        self._ids = map(str, itertools.count())
         self._prompts = rig.prompts(max(rig.method.batches))
         self._news: queue.SimpleQueue[tuple[float, list[Output]]] = queue.SimpleQueue()
         self.engine = Engine(stage, None, lambda new: self._news.put((time.perf_counter(), new)))
@@ -110,13 +104,6 @@ class Driver:
         runs = (self.run(self.requests(load, [tokens])) for _ in range(repeats))
         return statistics.median(run.seconds for run in runs)
 
-    def speed(self, load: Load) -> Speed:
-        method = self._method
-        self.seconds(load, 2)
-        long, short = (self.seconds(load, n, method.repeats) for n in (method.long, method.short))
-        step = (long - short) / (method.long - method.short)
-        return Speed(1000 * step, len(load) * method.long / long)
-
     def check(self, reference: Reference, adapters: Mapping[AdapterRef, RandomAdapter]) -> float:
         """Runs the base and all these adapters together."""
         options = {"max_tokens": FORCED, "logit_bias": {reference.token: 100.0}}
@@ -129,3 +116,22 @@ class Driver:
             for outputs in self.run(requests).outputs.values()
         )
         return reference.check(zip((None, *adapters.values()), scores, strict=True))
+
+
+def in_turns(loads: Sequence[tuple[Driver, Load]], tokens: int, repeats: int) -> list[float]:
+    """Median seconds. The loads take turns, since a card's speed drifts."""
+    rounds = [[driver.seconds(load, tokens) for driver, load in loads] for _ in range(repeats)]
+    return [statistics.median(own) for own in zip(*rounds, strict=True)]
+
+
+def speeds(rig: Rig, loads: Mapping[str, tuple[Driver, Load]]) -> list[float]:
+    """Adds each load's speed to the figures, under its name. Returns the ms of their steps."""
+    rig.doing(f"Timing {'; '.join(loads)}")
+    method, each, found = rig.method, [*loads.values()], []
+    in_turns(each, 2, 1)
+    longs, shorts = (in_turns(each, n, method.repeats) for n in (method.long, method.short))
+    for (name, (_, load)), long, short in zip(loads.items(), longs, shorts, strict=True):
+        step = 1000 * (long - short) / (method.long - method.short)
+        found.append(rig.figures.add(f"{name}, step ms", step))
+        rig.figures.add(f"{name}, tokens/s", len(load) * method.long / long)
+    return found

@@ -1,67 +1,85 @@
 """The engine level: whole steps and prefills, with adapters and with no LoRA path at all."""
 
 import itertools
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from lorafleet.cluster.bench import loading
 from lorafleet.cluster.bench.adapters import RandomAdapter, stock
-from lorafleet.cluster.bench.driver import Driver, Load, Speed, driving, store_of
+from lorafleet.cluster.bench.driver import Driver, Load, driving, in_turns, speeds, store_of
 from lorafleet.cluster.bench.reference import Reference
 from lorafleet.cluster.bench.rig import Rig, spread
+from lorafleet.replicas.messages import AdapterRef
 
 CONTENTS = 4  # different adapters; the rest are other tenants' copies
 _PREFILLED = 8
 
 
 def measure(rig: Rig) -> None:
-    method, add = rig.method, rig.figures.add
     contents = {r: [RandomAdapter(seed, r) for seed in range(CONTENTS)] for r in (8, 16, 64)}
     reference = Reference(rig, itertools.chain(*contents.values()))
-    deployment, prefilled = replace(rig.deployment, max_rank=16), method.adapters_for(_PREFILLED)
+    slots, errors = rig.method.slots, []
 
-    with driving(rig, deployment, max_loras=0) as driver:
-        errors = [driver.check(reference, {})]
-        bare = {n: _speed(rig, driver, f"batch {n}, no LoRA", [None] * n) for n in method.batches}
-        bare_prefill = driver.seconds([None] * prefilled, 1, 3 * method.repeats)
-        add("engine, prefill, no LoRA, ms", 1000 * bare_prefill)
-
-    rig.doing("Storing adapters")
-    stored = stock(deployment, store_of(rig), contents[16], 4 * method.slots)
-    refs = [*stored]
-    with driving(rig, deployment, max_loras=method.slots) as driver:
-        errors.append(driver.check(reference, {ref: stored[ref] for ref in refs[: method.slots]}))
-        for batch in method.batches[::2]:
-            name = f"batch {batch}, base"
-            speed = _speed(rig, driver, name, [None] * batch)
-            add(f"engine, {name}, % over no LoRA", 100 * (speed.step_ms / bare[batch].step_ms - 1))
-        loads = [(batch, method.adapters_for(batch)) for batch in method.batches]
-        for batch, count in [*loads, (method.slots, 1)]:
-            name = f"batch {batch}, adapters {count}"
-            speed = _speed(rig, driver, name, spread(refs[:count], batch))
-            add(f"engine, {name}, added ms", speed.step_ms - bare[batch].step_ms)
-        prefill = driver.seconds(refs[:prefilled], 1, 3 * method.repeats)
-        add("engine, prefill, % over no LoRA", 100 * (prefill / bare_prefill - 1))
-        loading.first_tokens(rig, driver, refs)
-        loading.churn(rig, driver, refs)
-
-    steps = {}
-    for limit, ranks in ((8, [8]), (128, [8, 64])):
+    def start(stack: ExitStack, limit: int, **options: Any) -> Driver:
         deployment = replace(rig.deployment, max_rank=limit)
-        options = {"max_loras": method.slots, "max_num_seqs": method.slots, "host_cache_gb": 0}
-        with driving(rig, deployment, None, **options) as driver:
-            for rank in ranks:
-                stored = stock(deployment, store_of(rig), contents[rank], method.slots)
-                errors.append(driver.check(reference, stored))
-                name = f"batch {method.slots}, rank {rank} under {limit}"
-                steps[rank, limit] = _speed(rig, driver, name, [*stored]).step_ms
-    add("engine, rank 64, added ms", steps[64, 128] - bare[method.slots].step_ms)
-    add("engine, rank 8, % more under 128 than 8", 100 * (steps[8, 128] / steps[8, 8] - 1))
-    add("engine, error over an adapter's effect", max(errors))
+        return stack.enter_context(driving(rig, deployment, max_loras=slots, **options))
+
+    def supply(driver: Driver, rank: int, count: int) -> list[AdapterRef]:
+        rig.doing("Storing adapters")
+        stored = stock(driver.engine.stage.deployment, store_of(rig), contents[rank], count)
+        errors.append(driver.check(reference, dict(itertools.islice(stored.items(), slots))))
+        return [*stored]
+
+    small = {"max_num_seqs": slots, "host_cache_gb": 0}
+    with ExitStack() as last, ExitStack() as first:  # the card has room for two engines
+        bare = first.enter_context(driving(rig, rig.deployment, max_loras=0))
+        errors.append(bare.check(reference, {}))
+        with ExitStack() as stack:
+            driver = start(stack, 16)
+            refs = supply(driver, 16, 4 * slots)
+            _steps(rig, bare, driver, refs)
+            loading.first_tokens(rig, driver, refs)
+            loading.churn(rig, driver, refs)
+        high = start(last, 128, **small)
+        loads: dict[str, tuple[Driver, Load]] = {
+            "engine, rank 64, no LoRA": (bare, [None] * slots),
+            "engine, rank 64": (high, supply(high, 64, slots)),
+        }
+        without, adapted = speeds(rig, loads)
+        rig.figures.add("engine, rank 64, added ms", adapted - without)
+        first.close()
+        low = start(last, 8, **small)
+        loads = {
+            "engine, rank 8 under 128": (high, supply(high, 8, slots)),
+            "engine, rank 8 under 8": (low, supply(low, 8, slots)),
+        }
+        rig.figures.add("engine, rank 8, % more under 128 than 8", _over(*speeds(rig, loads)))
+    rig.figures.add("engine, error over an adapter's effect", max(errors))
 
 
-def _speed(rig: Rig, driver: Driver, name: str, load: Load) -> Speed:
-    rig.doing(f"Timing {name}")
-    speed = driver.speed(load)
-    rig.figures.add(f"engine, {name}, step ms", speed.step_ms)
-    rig.figures.add(f"engine, {name}, tokens/s", speed.tokens_per_s)
-    return speed
+def _steps(rig: Rig, bare: Driver, driver: Driver, refs: list[AdapterRef]) -> None:
+    method, add = rig.method, rig.figures.add
+    for batch in method.batches:
+        at, plain = f"engine, batch {batch}", [None] * batch
+        loads: dict[str, tuple[Driver, Load]] = {f"{at}, no LoRA": (bare, plain)}
+        if batch in (1, method.slots):
+            loads[f"{at}, base"] = driver, plain
+            loads[f"{at}, adapters 1"] = driver, refs[:1] * batch
+        count = method.adapters_for(batch)
+        loads[f"{at}, adapters {count}"] = driver, spread(refs[:count], batch)
+        without, *others = speeds(rig, loads)
+        for name, step in zip([*loads][1:], others, strict=True):
+            if name.endswith("base"):
+                add(f"{name}, % over no LoRA", _over(step, without))
+            else:
+                add(f"{name}, added ms", step - without)
+    prompts = refs[: method.adapters_for(_PREFILLED)]
+    both = [(bare, [None] * len(prompts)), (driver, prompts)]
+    without, adapted = in_turns(both, 1, 3 * method.repeats)
+    add("engine, prefill, no LoRA, ms", 1000 * without)
+    add("engine, prefill, % over no LoRA", _over(adapted, without))
+
+
+def _over(value: float, other: float) -> float:
+    return 100 * (value / other - 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lorafleet.cluster.bench.adapters import RandomAdapter, stock
-from lorafleet.cluster.bench.driver import driving, store_of
+from lorafleet.cluster.bench.driver import driving, speeds, store_of
 from lorafleet.cluster.bench.reference import Reference
 from lorafleet.cluster.bench.rig import Rig, spread
 from lorafleet.kernels.layout import PAGE, Routes
@@ -30,11 +30,14 @@ def measure(rig: Rig) -> None:
     with driving(rig, deployment, max_loras=_ADAPTERS, max_num_seqs=batches[-1]) as driver:
         add("experts, error over an adapter's effect", driver.check(reference, stored))
         for batch in batches:
-            rig.doing(f"Timing batch {batch}")
             name = f"experts, batch {batch}"
-            steps[batch] = add(f"{name}, base, step ms", driver.speed([None] * batch).step_ms)
-            adapted = driver.speed(spread([*stored], batch)).step_ms
-            add(f"{name}, adapters, step ms", adapted)
+            steps[batch], adapted = speeds(
+                rig,
+                {
+                    f"{name}, base": (driver, [None] * batch),
+                    f"{name}, adapters": (driver, spread([*stored], batch)),
+                },
+            )
             add(f"{name}, % of the base's speed", 100 * steps[batch] / adapted)
     for batch, chosen in _count_chosen(rig, batches).items():
         floor = 1000 * _step_bytes(rig, batch, chosen) / bandwidth
