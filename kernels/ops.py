@@ -31,6 +31,7 @@ class Ops:
         self.attend = pick(twins.attend)
         self.silu_mul = pick(twins.silu_mul)
         self.cutoff = pick(twins.cutoff)
+        self.draw = pick(twins.draw)
         self.route = pick(expert_twins.route)
         self.expert_matmul = pick(expert_twins.expert_matmul)
         self.expert_lora = pick(expert_twins.expert_lora)

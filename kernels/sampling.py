@@ -1,5 +1,6 @@
-"""Top-k and top-p in Triton, without sorting a vocabulary. twins.py states the equation."""
+"""Sampling in Triton, without sorting or scanning a vocabulary. twins.py states each equation."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -52,3 +53,40 @@ def _cutoff(
         goal = tl.maximum(p * tl.max(_totals(row, width, bar, False, STEP), 0), 1e-30)
         bar = tl.maximum(bar, _highest_bar(row, width, goal, False, STEP))
     tl.store(out + i, tl.max(bar, 0))
+
+
+def draw(weights: Tensor, bar: Tensor, uniform: Tensor) -> Tensor:
+    out = weights.new_empty(len(weights), dtype=torch.long)
+    bar, uniform = bar.flatten() * 1, uniform.flatten() * 1
+    _draw[(len(out),)](out, weights, bar, uniform, weights.shape[1], 8192, num_warps=16)
+    return out
+
+
+@triton.jit
+def _kept(row: tl.tensor, n: tl.tensor, width: tl.tensor, bar: tl.tensor) -> tl.tensor:
+    weights = tl.load(row + n, n < width, 0.0)
+    return tl.where(weights >= bar, weights, 0.0)
+
+
+@triton.jit(do_not_specialize=["width"])
+def _draw(
+    out: tl.tensor, weights: tl.tensor, bars: tl.tensor, uniform: tl.tensor, width: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The block, then the token, is the last with weight that starts at or before the goal."""
+    i, n = tl.program_id(0), tl.arange(0, STEP)
+    row, bar = weights + i.to(tl.int64) * width, tl.load(bars + i)
+    totals = tl.zeros((STEP,), tl.float32)
+    for start in range(0, width, STEP):
+        totals += _kept(row, start + n, width, bar)
+    goal = tl.load(uniform + i) * tl.sum(totals, 0)
+    block, before, passed = 0, 0.0, 0.0
+    for start in range(0, width, STEP):
+        mass = tl.sum(_kept(row, start + n, width, bar), 0)
+        reached = (mass > 0) & (passed <= goal)
+        block, before = tl.where(reached, start, block), tl.where(reached, passed, before)
+        passed += mass
+    kept = _kept(row, block + n, width, bar)
+    first = tl.min(tl.where(kept > 0, n, STEP), 0) % STEP  # 0 in a row of NaN
+    reached_here = (kept > 0) & (before + (tl.cumsum(kept, 0) - kept) <= goal)
+    tl.store(out + i, block + tl.max(tl.where(reached_here, n, first), 0))

@@ -9,14 +9,14 @@ from lorafleet.kernels.experts import combine, expert_lora, expert_matmul, route
 from lorafleet.kernels.fused import add_norm, rope_store, silu_mul
 from lorafleet.kernels.latent import absorbed_lora, latent_store
 from lorafleet.kernels.layout import Tiles
-from lorafleet.kernels.sampling import cutoff
+from lorafleet.kernels.sampling import cutoff, draw
 from lorafleet.kernels.shrink import lora_partials, shrink
 from lorafleet.kernels.tuning import lora_tile
 
 __all__ = [
-    "absorbed_lora", "add_norm", "attend", "attend_latent", "combine", "cutoff", "embed",
-    "expand", "expand_silu", "expert_lora", "expert_matmul", "latent_store", "lora_partials",
-    "rescale", "rope_store", "route", "shrink", "silu_mul", "tiles",
+    "absorbed_lora", "add_norm", "attend", "attend_latent", "combine", "cutoff", "draw",
+    "embed", "expand", "expand_silu", "expert_lora", "expert_matmul", "latent_store",
+    "lora_partials", "rescale", "rope_store", "route", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
 
 

@@ -203,6 +203,16 @@ def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return torch.where(top_p < 1, ranked.gather(1, last), bar)
 
 
+def draw(weights: Tensor, bar: Tensor, uniform: Tensor) -> Tensor:
+    """[rows]: where the running sum of the weights that reach `bar` passes uniform · total"""
+    kept = torch.where(weights >= bar, weights, 0)
+    mass = kept.cumsum(1)
+    tokens = torch.searchsorted(mass, uniform * mass[:, -1:], right=True)
+    tokens = tokens.clamp(max=weights.shape[1] - 1)
+    # Rounding can land a draw on a token that was ruled out.
+    return torch.where(kept.gather(1, tokens)[:, 0] > 0, tokens[:, 0], kept.argmax(1))
+
+
 def plus(x: Tensor, delta: Tensor | None) -> Tensor:
     return x.float() if delta is None else x.float() + delta
 

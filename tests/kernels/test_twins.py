@@ -314,3 +314,15 @@ def test_cutoff_keeps_the_same_tokens_as_sorting(width):
     top_k, top_p = torch.tensor(cases, dtype=torch.float32, device=DEVICE).split(1, 1)
     found, expected = both(lambda ops, rows: ops.cutoff(weights, top_k, top_p))
     assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("width", [20_000, pytest.param(151_937, marks=pytest.mark.gpu)])
+def test_draw_lands_on_the_same_kept_token(width):
+    torch.manual_seed(0)
+    uniform = torch.tensor([0, 0.13, 0.5, 0.77, 1 - 2**-24, 0, 0.4, 0.4], device=DEVICE)[:, None]
+    weights = torch.randint(9, (8, width), device=DEVICE) / 8  # sums are exact in any order
+    weights[5, :9000], weights[:, -3:], weights[7] = 0.125, 0, torch.nan
+    bar = torch.tensor([0, 0, 0.5, 1, 0.5, 0.5, 0.9, 0], device=DEVICE)[:, None]
+    found, expected = both(lambda ops, rows: ops.draw(weights, bar, uniform))
+    assert found.tolist() == expected.tolist()
+    assert (weights.gather(1, found[:, None]) >= bar.clamp(min=0.1))[:7].all()
