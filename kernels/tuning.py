@@ -6,6 +6,7 @@ delays one of those, even an empty one, so few programs with deep pipelines beat
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -47,7 +48,8 @@ def fitted_step(longest: int, rows: int, itemsize: int, device: torch.device) ->
     """The most inputs at which four steps of so many rows fit in shared memory."""
     room = _HOPPER_SHARED_BYTES
     if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        card: Any = torch.cuda.get_device_properties(device)
+        room = card.shared_memory_per_block_optin
     fitting = (room - 4096) // (4 * rows * itemsize)
     if itemsize > 2:  # float32 is multiplied in registers, and more would not fit there
         fitting = min(fitting // 2, 64)

@@ -75,7 +75,7 @@ def _steps(rig: Rig, bare: Driver, driver: Driver, refs: list[AdapterRef]) -> No
             else:
                 add(f"{name}, added ms", step - without)
     prompts = refs[: method.adapters_for(_PREFILLED)]
-    both = [(bare, [None] * len(prompts)), (driver, prompts)]
+    both: list[tuple[Driver, Load]] = [(bare, [None] * len(prompts)), (driver, prompts)]
     without, adapted = in_turns(both, 1, 3 * method.repeats)
     add("engine, prefill, no LoRA, ms", 1000 * without)
     add("engine, prefill, % over no LoRA", _over(adapted, without))

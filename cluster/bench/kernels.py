@@ -110,7 +110,7 @@ class Layers:
 
     def check(self, case: Case, expected: dict[Case, torch.Tensor]) -> float:
         effect = (expected[case] - expected[base_of(case)]).norm(dim=1)
-        error = ((self.output(case) - expected[case]).norm(dim=1) / effect).max().item()
+        error: float = ((self.output(case) - expected[case]).norm(dim=1) / effect).max().item()
         if not error < MOST_ERROR:
             raise WrongOutput(
                 f"At {case.name}, a row is off by {error:.2g} of the adapter's effect."

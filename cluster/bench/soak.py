@@ -12,6 +12,12 @@ from lorafleet.cluster.bench.server import BASE, Server, Timing
 from lorafleet.replicas.stage import LATE_COMPILE
 
 _PARTS = 5  # the first fills the caches
+_SAMPLING: list[dict[str, float]] = [
+    {},
+    {"temperature": 1, "top_p": 0.9},
+    {"presence_penalty": 1},
+    {"logprobs": 2},
+]
 
 
 async def measure(rig: Rig, server: Server, adapters: list[str]) -> None:
@@ -21,10 +27,7 @@ async def measure(rig: Rig, server: Server, adapters: list[str]) -> None:
     def request() -> Awaitable[Timing]:
         longest = len(text) if draw.random() < 0.02 else method.prompt
         prompt, model = text[: round(longest ** draw.random())], draw.choice([BASE, *adapters])
-        sampling = draw.choice(
-            [{}, {"temperature": 1, "top_p": 0.9}, {"presence_penalty": 1}, {"logprobs": 2}]
-        )
-        return server.stream(model, prompt, draw.randint(1, 4), **sampling)
+        return server.stream(model, prompt, draw.randint(1, 4), **draw.choice(_SAMPLING))
 
     sent, sizes = 0, []
     for part in range(1, _PARTS + 1):
