@@ -39,7 +39,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             options["help"] += f" (default: {field.default})".replace("%", "%%")
         parser.add_argument(as_flag(name), **options)
         for alias in (alias for alias, meaning in ALIASES.items() if meaning == name):
-            parser.add_argument(as_flag(alias), **options | {"help": f"SGLang's {as_flag(name)}"})
+            options["help"] = f"SGLang's {as_flag(name)}"
+            parser.add_argument(as_flag(alias), **options)
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:

@@ -40,7 +40,7 @@ def stages_bar(blueprint: Blueprint) -> Iterator[None]:
 
         def look() -> None:
             with _unhindered():
-                if read := int(redis.get(_key(blueprint)) or 0):  # type: ignore[arg-type]
+                if read := int(redis.get(_key(blueprint)) or 0):
                     doing = "Loading the model" if read < total else "Warming up"
                     shown.update(task, description=doing, completed=min(read, total - 1))
 
