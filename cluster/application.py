@@ -27,7 +27,7 @@ from lorafleet.registry.errors import SetupError
 
 log = logging.getLogger(__name__)
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
-_HEALTH_SECONDS = 8  # Serve replaces a replica that misses three checks in a row
+_HEALTH_SECONDS = 6  # Serve replaces a replica that misses three checks in a row
 
 
 def build(blueprint: Blueprint) -> serve.Application:

@@ -36,6 +36,7 @@ class News(Struct, omit_defaults=True):
     residency: Residency | None = None  # only when the slots have changed, and without `host`
     host: dict[str, bool] = {}  # adapters that entered or left the host cache
     counters: Counters | None = None  # with each beat
+    loss: float | None = 0.0  # see SlotTable.loss
     stalled: bool = False
     draining: bool = False  # send it nothing new, and hang up when the rest is done
 
@@ -55,11 +56,11 @@ class Drop(Struct, tag=True, array_like=True):
     keys: list[str]
 
 
-class Unpin(Struct, tag=True, array_like=True):
-    keys: list[str]
+class Pin(Struct, tag=True, array_like=True):
+    pinned: dict[str, bool]  # by adapter key
 
 
-Command = Submit | Abort | Drop | Unpin
+Command = Submit | Abort | Drop | Pin
 
 
 def send(writer: asyncio.StreamWriter, message: News | Command) -> None:

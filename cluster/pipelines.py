@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from lorafleet.cluster import link
-from lorafleet.cluster.routing import Standing, cheapest
+from lorafleet.cluster.routing import Standing, route
 from lorafleet.replicas.messages import PIPELINE_DOWN, AdapterRef, Output, Request, Scored
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Pipeline(Standing):
         self.max_len, self.open = news.max_len, not news.draining
         self.load = news.others + len(self.tickets)
         self.trusted_until = 0.0 if news.stalled else time.monotonic() + _DOUBT_SECONDS
-        self.counters = news.counters or self.counters
+        self.counters, self.loss = news.counters or self.counters, news.loss
         if news.residency:
             self.residency = msgspec.structs.replace(news.residency, host=self.residency.host)
         for key, held in news.host.items():
@@ -80,7 +80,7 @@ class Pipelines:
 
     def choose(self, adapter: AdapterRef | None, avoid: Pipeline | None = None) -> Pipeline | None:
         ready, now = [p for p in self.ready if p is not avoid], time.monotonic()
-        return cheapest([p for p in ready if p.trusted_until > now] or ready, adapter)
+        return route([p for p in ready if p.trusted_until > now] or ready, adapter)
 
     def submit(self, pipeline: Pipeline, requests: Sequence[Request]) -> "Ticket":
         """The requests are one tenant's. If `pipeline` has closed meanwhile, another takes them."""
@@ -95,10 +95,11 @@ class Pipelines:
                 pipeline.send(link.Drop(held))
 
     async def keep_pinned(self, keys: set[str]) -> None:
-        """Unpins all others."""
+        """Pins those of them that are in a slot, and unpins all others."""
         for pipeline in self.ready:
-            if others := [key for key in pipeline.residency.pinned if key not in keys]:
-                pipeline.send(link.Unpin(others))
+            residency = pipeline.residency
+            if wrong := (keys & residency.slots.keys()) ^ {*residency.pinned}:
+                pipeline.send(link.Pin({key: key in keys for key in wrong}))
 
     async def close(self) -> None:
         for task in (tasks := list(self._following.values())):

@@ -48,6 +48,7 @@ class Reception:
         self._unfinished: Counter[str] = Counter()  # by tenant
         self._host: set[str] = set()
         self._refusals = 0
+        self._loss: float | None = 0.0
         self._draining = False
 
     async def open(self, host: str) -> link.Address:
@@ -83,6 +84,7 @@ class Reception:
                 router.outputs.append(output)
                 if output.finish or output.failure:
                     self._let_go(output.id)
+        self._loss = self._engine.scheduler.slots.loss()
         for router in self._routers:
             if router.outputs:
                 self._tell(router)
@@ -90,7 +92,7 @@ class Reception:
     async def _beat(self) -> None:
         if self._engine.error:
             return self.close()
-        counters = self.counters()
+        counters, self._loss = self.counters(), self._engine.scheduler.slots.loss()
         self._note_host_changes()
         for router in self._routers:
             self._tell(router, counters)
@@ -101,7 +103,7 @@ class Reception:
         self._note_host_changes()
         engine, others = self._engine, len(self._owners) - len(router.requests)
         news = link.News(engine.scheduler.limits.max_len, others, router.outputs, host=router.host)
-        news.counters, news.draining = counters, self._draining
+        news.counters, news.loss, news.draining = counters, self._loss, self._draining
         news.stalled = engine.stalled_seconds > _STALLED_SECONDS
         if (residency := engine.residency) is not router.residency:
             news.residency = router.residency = residency
@@ -138,9 +140,9 @@ class Reception:
                     case link.Drop():
                         for key in command.keys:
                             self._engine.forget(key)
-                    case link.Unpin():
-                        for key in command.keys:
-                            self._engine.unpin(key)
+                    case link.Pin():
+                        for key, pinned in command.pinned.items():
+                            self._engine.pin(key, pinned)
         finally:
             self._routers.remove(router)
             self._abort(list(router.requests))

@@ -1,6 +1,7 @@
 """A stage as a Serve replica. Routers ask stage 0 for its address, and link to it."""
 
 import asyncio
+import gc
 import os
 
 import ray
@@ -42,6 +43,8 @@ class StageReplica:
         except SetupError as error:
             await self._redis.set(live.fatal_key(blueprint.cluster), str(error), ex=60)
             raise
+        gc.collect()
+        gc.freeze()  # or each full collection walks all that was imported, and stalls the streams
         if isinstance(self._worker, Engine):
             reception = Reception(self._worker, blueprint.settings.max_queued_requests)
             self._address = await reception.open(ray.util.get_node_ip_address())

@@ -69,8 +69,8 @@ class Engine(Worker):
     def forget(self, key: str) -> None:
         self._inbox.put(lambda: self.scheduler.slots.forget(key))
 
-    def unpin(self, key: str) -> None:
-        self._inbox.put(lambda: self.scheduler.unpin(key))
+    def pin(self, key: str, pinned: bool) -> None:
+        self._inbox.put(lambda: self.scheduler.pin(key, pinned))
 
     def stop(self) -> None:
         self._stopping = True

@@ -46,7 +46,7 @@ class Leasing:
             lacking = self._lease(now)
             wanted = {key for firsts in lacking.values() for key in firsts}
             for slot, claim in list(self._claims.items()):
-                if claim.key not in wanted:
+                if claim.key not in wanted or slot.pinned:
                     del self._claims[slot]
                     self.stale = True
             self._due = now + _REVIEW_SECONDS if lacking else None

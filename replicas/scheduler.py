@@ -107,8 +107,8 @@ class Scheduler:
         if sequence := self._by_id.get(request_id):
             self._end(sequence)
 
-    def unpin(self, key: str) -> None:
-        self.slots.unpin(key)
+    def pin(self, key: str, pinned: bool) -> None:
+        self.slots.pin(key, pinned)
         self._leasing.stale = True
 
     def confirm(self, loaded: Loaded) -> None:

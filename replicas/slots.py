@@ -46,9 +46,12 @@ class SlotTable:
     def lease(self, adapter: AdapterRef, closed: Collection[Slot] = ()) -> Slot | None:
         """The adapter's slot, which may still be loading. None if it has to wait for one."""
         slot = self._slot_of.get(adapter.key)
+        misplaced = adapter.pinned and slot and slot.idle and not self._may_pin(slot)
+        if slot and misplaced and any(map(self._may_pin, self._idle(adapter, closed))):
+            self._clear(slot)  # it moves to a slot that it can keep
+            slot = None
         if slot is None:
-            idle = [slot for slot in self.takeable(adapter) if slot.idle and slot not in closed]
-            if not idle:
+            if not (idle := self._idle(adapter, closed)):
                 return None
             if adapter.pinned:
                 idle = [slot for slot in idle if self._may_pin(slot)] or idle
@@ -64,9 +67,8 @@ class SlotTable:
         else:
             self.hits += 1
         slot.leases += 1
-        if adapter.pinned != slot.pinned and (slot.pinned or self._may_pin(slot)):
-            slot.pinned = adapter.pinned
-            self.changes += 1
+        if adapter.pinned:  # no request unpins: another name may have the same content
+            self.pin(adapter.key, True)
         self._count_use(adapter.key)
         return slot
 
@@ -77,9 +79,15 @@ class SlotTable:
     def takeable(self, adapter: AdapterRef) -> list[Slot]:
         return [s for s in self.slots if not s.pinned and (s.wide or not adapter.wide)]
 
-    def unpin(self, key: str) -> None:
-        if slot := self._slot_of.get(key):
-            slot.pinned = False
+    def loss(self) -> float | None:
+        """The recent uses of the adapter that the next load would evict. Any thread may ask."""
+        worths = [self._worth(slot) for slot in self.slots if slot.idle and not slot.pinned]
+        return max(0, min(worths)) / self._use if worths else None
+
+    def pin(self, key: str, pinned: bool) -> None:
+        slot = self._slot_of.get(key)
+        if slot and slot.pinned != pinned and (slot.pinned or self._may_pin(slot)):
+            slot.pinned = pinned
             self.changes += 1
 
     def confirm(self, loaded: Loaded) -> Slot:
@@ -98,6 +106,9 @@ class SlotTable:
             self._settle(slot)
         else:
             self.orders.append(Forget(key))
+
+    def _idle(self, adapter: AdapterRef, closed: Collection[Slot]) -> list[Slot]:
+        return [slot for slot in self.takeable(adapter) if slot.idle and slot not in closed]
 
     def _may_pin(self, slot: Slot) -> bool:
         """Every adapter must still fit somewhere, so the last wide slot is a last slot too."""

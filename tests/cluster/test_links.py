@@ -171,12 +171,14 @@ async def test_router_knows_where_an_adapter_is_and_can_unpin_and_free_it(linked
     async with linked(1) as (router, a):
         ref, (seen,) = replace(a.add(tools.save()), pinned=True), router.ready
         ticket = ask(router, adapter=ref)
-        assert seen.cost(ref) == 1  # the next request follows it, though it is not loaded yet
+        assert seen.holds(ref.key)  # the next request follows it, though it is not loaded yet
         await rest(ticket)
         where = seen.residency
         assert ([*where.slots], where.host, where.pinned) == ([ref.key], {ref.key}, [ref.key])
         await router.keep_pinned(set())
         await until(lambda: not seen.residency.pinned)
+        await router.keep_pinned({ref.key, "absent"})
+        await until(lambda: seen.residency.pinned == [ref.key])
         await router.forget({ref.key})
         await until(lambda: not seen.residency.slots and not seen.residency.host)
 

@@ -86,9 +86,28 @@ def test_pinned_adapter_keeps_its_slot_until_it_is_unpinned():
     for key in "aabbcc":
         rig.until_ended(rig.submit(key))
     assert rig.scheduler.slots.holds("pin")
-    rig.scheduler.unpin("pin")
+    rig.scheduler.pin("pin", False)
     rig.until_ended(rig.submit("d"))
     assert not rig.scheduler.slots.holds("pin")
+
+
+def test_pinned_adapter_leaves_the_only_wide_slot_for_one_that_it_can_keep():
+    rig = Rig(slots=2)
+    for key, pinned in (("a", False), ("b", False), ("b", True), ("c", False), ("d", False)):
+        rig.until_ended(rig.submit(key, pinned=pinned))
+    assert rig.loads == [(2, "a"), (1, "b"), (2, "b"), (1, "c"), (1, "d")]
+
+
+def test_pin_on_a_slot_that_is_being_drained_sends_the_waiting_request_to_another():
+    rig = Rig(slots=2)
+    rig.submit("a", tokens=25)
+    rig.submit("b", tokens=50)
+    waiting = rig.submit("c")
+    run(rig, 15)
+    rig.scheduler.pin("a", True)
+    rig.until_ended(rig.submit("a"))
+    rig.until_ended(waiting)
+    assert rig.loads == [(2, "a"), (1, "b"), (1, "c")]
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3])
