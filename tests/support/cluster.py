@@ -17,11 +17,11 @@ COMMAND = [sys.executable, "-m", "lorafleet.cluster.cli"]
 BASE = "base"
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=20, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"not so after {seconds} s"
-        time.sleep(0.1)
+        time.sleep(pause)
     return found
 
 
@@ -31,6 +31,14 @@ def alive(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return [process for process in processes if lives(process)]
+
+
+def replicas_among(processes, name):
+    def is_one(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return re.search(rf"ServeReplica.*:{name}\b", " ".join(process.cmdline()))
+
+    return [process for process in alive(processes) if is_one(process)]
 
 
 class Client:
@@ -151,11 +159,7 @@ class Cluster(Client):
         return list(self._family)
 
     def replicas(self, name):
-        return [
-            p
-            for p in alive(self.family())
-            if re.search(rf"ServeReplica.*:{name}\b", " ".join(p.cmdline()))
-        ]
+        return replicas_among(self.family(), name)
 
     def stop(self):
         family = self.family()

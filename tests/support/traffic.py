@@ -72,8 +72,8 @@ class Traffic:
         self._stopping = True
         self.join()
 
-    def join(self):
-        self._thread.join()
+    def join(self, seconds=None):
+        self._thread.join(seconds)
 
     async def _run(self):
         connector = aiohttp.TCPConnector(limit=0)
