@@ -123,6 +123,9 @@ class Fleet:
             tally.outcome = error.code
             raise
 
+    async def keep_pinned(self) -> None:
+        await self.pipelines.keep_pinned(await self.registry.catalogue.pinned())
+
     def pipeline_for(self, target: Target) -> Pipeline:
         if (pipeline := self.pipelines.choose(target.adapter)) is None:
             raise ApiError(503, "no_pipeline", "No pipeline is running. Try again shortly.")

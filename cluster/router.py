@@ -42,9 +42,6 @@ class Router:
             if fleet.mirror.seconds_in_reach > upkeep.GRACE_SECONDS:
                 await upkeep.collect(registry)
 
-        async def keep_pinned() -> None:
-            await fleet.pipelines.keep_pinned(await catalogue.pinned())
-
         async def claim_fingerprint() -> None:
             await catalogue.claim_fingerprint(blueprint.deployment.fingerprint)
 
@@ -59,7 +56,7 @@ class Router:
             ),
             repeat("Freeing deleted adapters", 0.5, free_deleted),
             repeat("Planning stored adapters", 60, lambda: upkeep.plan_all(registry)),
-            repeat("Keeping pins", 0.5, keep_pinned),
+            repeat("Keeping pins", 0.5, fleet.keep_pinned),
             repeat("Collecting unused files", 0.5, collect),
             repeat("Claiming the packed forms", 60, claim_fingerprint),
             repeat("Collecting packed forms", 3600, lambda: upkeep.collect_packed(registry)),

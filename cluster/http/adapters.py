@@ -1,11 +1,13 @@
 """/v1/adapters: register, list, show, change and delete."""
 
+import contextlib
 import json
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request
 from msgspec import UNSET
 from pydantic import BaseModel, ConfigDict, Field
+from redis import RedisError
 from starlette.responses import Response
 
 from lorafleet.cluster.fleet import Fleet
@@ -185,6 +187,8 @@ async def change(request: Request, name: str) -> Response:
     await fleet.mirror.catch_up()
     amendment = Amendment(traffic, body.pinned, keep)
     record = await fleet.registry.amend(tenant, name, amendment, actor_of(request))
+    with contextlib.suppress(RedisError):  # the change is made, and a chore does this too
+        await fleet.keep_pinned()
     try:
         return _json(await _shown(fleet, tenant, name, record, None))
     except (StoreDamage, StoreAway, Refusal):  # the change is made; a GET says what ails the files
