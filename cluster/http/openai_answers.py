@@ -32,6 +32,7 @@ class TextLogprobs(Answer):
 class TextChoice(Choice):
     text: str
     logprobs: TextLogprobs | None
+    prompt_token_ids: list[int] | None = None
 
 
 class Candidate(Answer):
@@ -89,6 +90,7 @@ class Completion(Generated):
 class ChatCompletion(Generated):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] | None = None
 
 
 class ModelCard(Answer):

@@ -16,7 +16,6 @@ _NO_KEY = {404: "tenant_not_found key_not_found"}
 _MODEL = {404: "model_not_found", 409: _BARRED}
 _RUNNING = {
     400: "context_length_exceeded grammar_failed chat_template_failed",
-    408: "client_too_slow",
     409: _BARRED,
     422: "non_finite_logits",
     429: "rate_limit_exceeded concurrency_limit_exceeded queue_full",

@@ -180,6 +180,7 @@ def test_without_keys_nobody_signs_in_and_no_string_can_become_markup(page, clus
         page.evaluate("document.body.innerHTML = '<b>'")
 
 
+@pytest.mark.long
 def test_the_reference_shows_every_route(page, guarded):
     page.goto(f"{guarded.url}/docs")
     expect(page.locator(".opblock")).to_have_count(sum(map(len, OPERATIONS.values())))
