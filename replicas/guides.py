@@ -4,11 +4,13 @@ A step does not wait for a slow one: that row gets no token, and the scheduler r
 """
 
 import logging
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -23,8 +25,22 @@ from lorafleet.replicas.messages import Chunk, Failure, Sample
 log = logging.getLogger(__name__)
 
 PATIENCE = 0.002  # seconds that a step waits for masks; on a GPU its layers are still running
+GIVE_UP_SECONDS = 30.0  # for one mask, with its wait behind the tenant's others
 _THREADS = 2  # for each tenant
 _ROWS_A_JOB = 16
+# llguidance recurses over a grammar, and an overflow would end the stage. This is far more than
+# the router's sandbox had for the same grammar, and only the part in use takes memory.
+_STACK_BYTES = 256 << 20
+_starting = threading.Lock()  # the size of new stacks is the whole process's
+
+
+def _run(threads: ThreadPoolExecutor, job: Callable[[], None]) -> None:
+    with _starting:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threads.submit(job)
+        finally:
+            threading.stack_size(usual)
 
 
 @dataclass
@@ -34,14 +50,20 @@ class Guided:
     threads: ThreadPoolExecutor
     first: Sample | None  # kept until it is sampled, since its history starts the penalties
     mask: Future[Mask] = field(default_factory=Future)
+    asked: float = field(default_factory=time.monotonic)
     late: bool = False
     guide: Guide | None = None
 
     @property
     def failure(self) -> Failure | None:
-        if self.mask.done() and (error := self.mask.exception()):
-            return Failure("grammar_failed", f"The grammar cannot be followed: {error}.")
-        return None
+        cause: object = None
+        if self.mask.done():
+            cause = self.mask.exception()
+        elif time.monotonic() - self.asked > GIVE_UP_SECONDS:
+            cause = f"it gave no answer for {GIVE_UP_SECONDS:.0f} s"
+        if cause is None:
+            return None
+        return Failure("grammar_failed", f"The grammar cannot be followed: {cause}.")
 
 
 class Guides:
@@ -72,11 +94,11 @@ class Guides:
         """To be called as soon as the host knows the tokens, from any thread."""
         jobs: defaultdict[ThreadPoolExecutor, list[tuple[Guided, int]]] = defaultdict(list)
         for lane, token in chosen:
-            lane.mask, lane.late = Future(), False
+            lane.mask, lane.asked, lane.late = Future(), time.monotonic(), False
             jobs[lane.threads].append((lane, token))
         for threads, rows in jobs.items():
             for at in range(0, len(rows), _ROWS_A_JOB):
-                threads.submit(self._follow, rows[at : at + _ROWS_A_JOB])
+                _run(threads, partial(self._follow, rows[at : at + _ROWS_A_JOB]))
 
     def release(self, lane: int) -> None:
         self._lanes.pop(lane, None)
@@ -93,10 +115,10 @@ class Guides:
                 matcher = self._compiled(table, guidance.tenant, guidance.grammar).deep_copy()
                 lane.guide = Guide(matcher, table, guidance.added, sample.sampling.stop_ids)
                 lane.mask.set_result(lane.guide.advance(output))
-            except Exception as error:  # noqa: BLE001 (it becomes the request's failure)
+            except BaseException as error:  # noqa: BLE001 (a Rust panic too fails the request)
                 lane.mask.set_exception(error)
 
-        lane.threads.submit(begin)
+        _run(lane.threads, begin)
         return lane
 
     @staticmethod
@@ -110,7 +132,7 @@ class Guides:
             try:
                 assert lane.guide is not None
                 lane.mask.set_result(lane.guide.advance([token]))
-            except Exception as error:  # noqa: BLE001 (it becomes the request's failure)
+            except BaseException as error:  # noqa: BLE001 (a Rust panic too fails the request)
                 lane.mask.set_exception(error)
 
 

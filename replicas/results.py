@@ -63,8 +63,9 @@ class Finisher:
     def _await_masks(self, indices: list[int], step: Step, fills: list[_Fill]) -> dict[int, Guided]:
         """Returns the chunks that can be sampled now."""
         lanes = self._guides.gather([step.chunks[i] for i in indices])
-        done = {i: lane for i, lane in zip(indices, lanes, strict=True) if lane.mask.done()}
-        failures = {i: failure for i, lane in done.items() if (failure := lane.failure)}
+        pairs = list(zip(indices, lanes, strict=True))
+        done = {i: lane for i, lane in pairs if lane.mask.done()}
+        failures = {i: failure for i, lane in pairs if (failure := lane.failure)}
 
         def fill(results: list[ChunkResult]) -> None:
             for i, failure in failures.items():

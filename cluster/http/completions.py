@@ -104,6 +104,9 @@ async def _events(
 
     wishes = options.stream_options
     try:
+        if isinstance(options, ChatBody) and options.n > 1:
+            for index in range(options.n):  # the `openai` package needs them to begin in order
+                yield event(reply.body([Piece(index)], None))
         piece: Piece | None = first
         while piece:
             yield event(

@@ -113,7 +113,8 @@ class ChatReply(Reply):
             return content
         reader, expected = self._readers[piece.index], self._expected
         parts = reader.add(piece.text, piece.finish is not None)
-        if parts.content or not (parts.reasoning or reader.calls):
+        may_call = expected.calls and piece.finish is None
+        if parts.content or not (parts.reasoning or reader.calls or may_call):
             message["content"] = parts.content
         elif not self._options.stream:
             message["content"] = None
