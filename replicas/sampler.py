@@ -19,7 +19,8 @@ class Sampler:
     def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
         self._device, self._ops = device, ops_for(device)
         one = torch.ones((1, 1), device=device)
-        self._ops.cutoff(one.repeat(1, 2), one, one)  # compiles it before any request waits
+        for kernel in (self._ops.cutoff, self._ops.draw):  # compiled before any request waits
+            kernel(one.repeat(1, 2), one, one)
         # For lanes with penalties: twice the times a token was generated, plus 1 if in the prompt.
         self._seen = torch.empty((lanes, vocab), dtype=torch.int32, device=device)
         self._bits = upload([1 << i for i in range(8)], torch.uint8, device)
@@ -94,15 +95,10 @@ class Sampler:
                 for o, sample in zip(options, samples, strict=True)
             ]
         )
-        highest, likeliest = logits.max(1, keepdim=True)
-        weights = ((logits - highest) / temperature).exp()  # the likeliest has weight 1
+        weights = (logits - logits.amax(1, keepdim=True)).div_(temperature).exp_()  # at most 1
         if any(o.top_k or o.top_p < 1 for o in options):
             min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
-        weights = torch.where(weights >= min_p, weights, 0)
-        mass = weights.cumsum(1)
-        tokens = torch.searchsorted(mass, uniform * mass[:, -1:], right=True).clamp(max=width - 1)
-        # Rounding can land a draw on a token that was ruled out.
-        return torch.where(weights.gather(1, tokens) > 0, tokens, likeliest)[:, 0]
+        return self._ops.draw(weights, min_p, uniform)
 
     def _longs(self, values: Sequence[int]) -> Tensor:
         return upload(values, torch.long, self._device)

@@ -31,17 +31,20 @@ def peft_digits(model, start, count, penalty):
     return [*tokens, END]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("stages", [1, 2])
-def test_mixed_batch_under_preemption_equals_peft(model, adapter, stages):
+def test_mixed_batch_under_preemption_equals_peft(model, adapter, stages, device):
     base = model("llama")
     folder, starts = adapter(base), [prompt(14, seed) for seed in range(3)]
-    with Pipeline(deploy(base, stages=stages), kv_cache_tokens=96) as pipeline:
+    with Pipeline(deploy(base, stages=stages), device, kv_cache_tokens=96) as pipeline:
         ref = pipeline.add(folder)
         free = pipeline.submit(prompt(14, 9), ref, max_tokens=24)
         asked = [
             pipeline.submit(s, ref, frequency_penalty=1.0, **guided("[0-9]{24}")) for s in starts
         ]
         free, answers = pipeline.answer(free), [pipeline.answer(each) for each in asked]
+        drawn = pipeline.ask(starts[0], ref, temperature=1.0, top_p=0.9, **guided("[0-9]{8}"))
+        assert re.fullmatch("[0-9]{8}", tokenizer().decode(drawn.tokens[:-1]))
         assert pipeline.engine.scheduler.preemptions
     peft = oracle.load_oracle(base, folder)
     oracle.assert_equals_oracle(peft, prompt(14, 9), free.tokens, free.logprobs)
