@@ -25,7 +25,7 @@ CLUSTER: Row = ("", "", "")  # holds what is not counted by tenant
 _ADD = """
 local totals, own, last = KEYS[1], KEYS[2], KEYS[3]
 local number, expiry, limit = ARGV[1], ARGV[2], tonumber(ARGV[3])
-if redis.call('get', last) == number then return end
+if tonumber(redis.call('get', last) or 0) >= tonumber(number) then return end
 local now = tonumber(redis.call('time')[1])
 for _, entry in ipairs(cjson.decode(ARGV[4])) do
     local row, overflow = entry[1], entry[2]

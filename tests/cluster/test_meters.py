@@ -71,13 +71,14 @@ def test_every_router_reads_the_sum_of_all(on_redis):
     assert samples(found, "lorafleet_time_per_output_token_seconds_sum") == [pytest.approx(0.2)]
 
 
-@pytest.mark.parametrize("arrives", [False, True])
-def test_a_batch_counts_once_whether_it_or_its_reply_was_lost(on_redis, monkeypatch, arrives):
+@pytest.mark.parametrize("arrives", ["never", "at once", "after the next"])
+def test_a_batch_that_got_no_reply_counts_once(on_redis, monkeypatch, arrives):
     async def work(redis):
-        meters, real = Meters(redis, "c"), redis.eval
+        meters, real, sent = Meters(redis, "c"), redis.eval, []
 
         async def cut(*arguments):
-            if arrives:
+            sent.extend(arguments)
+            if arrives == "at once":
                 await real(*arguments)
             raise RedisError
 
@@ -86,6 +87,9 @@ def test_a_batch_counts_once_whether_it_or_its_reply_was_lost(on_redis, monkeypa
             patch.setattr(redis, "eval", cut)
             await meters.flush()
         meters.record(call())
+        await meters.flush()
+        if arrives == "after the next":
+            await real(*sent)
         return await meters.totals()
 
     assert on_redis(work)["t", "a", "1"]["requests ok"] == 2
