@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -42,7 +43,6 @@ def service(base, trained):
         eventually(local.application, 300)
         wait_for_probes(local)
         yield local
-        print(local.log.read_text()[-6000:])
 
 
 def wait_for_probes(service):
@@ -99,6 +99,11 @@ def test_workers_outlive_the_head(service, base, trained, adapter):
 
 
 def test_a_deleted_worker_finishes_its_requests_and_its_successor_serves(service, base, trained):
+    def measured_pipelines():
+        text = client(service, "metrics-key").call("GET", "/metrics").text
+        return set(re.findall(r'pipeline="(.+?)"', text))
+
+    (old,) = measured_pipelines()
     options = {"max_tokens": 400, "ignore_eos": True, "stream_options": {"include_usage": True}}
     events = client(service).complete("first", [5], stream=True, **options).iter_lines(1)
     assert next(events)
@@ -112,6 +117,8 @@ def test_a_deleted_worker_finishes_its_requests_and_its_successor_serves(service
     service.start_worker("workers-2")
     wait_for_probes(service)
     assert_serves(service, "first", base, trained)
+    (new,) = measured_pipelines()
+    assert new != old
 
 
 def test_adapters_and_metrics_outlive_a_restart_of_redis(service, base, trained):
