@@ -13,7 +13,7 @@ serve: $(VENV)/.serve
 	$(BIN)/lorafleet serve $(MODEL) --port $(PORT) --lora-modules pirate=examples/pirate $(FLAGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(FLAGS)
 
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -m long --timeout 3600 $(FLAGS)

@@ -17,6 +17,15 @@ os.environ |= {
 torch.set_num_threads(1)  # tiny models, and servers beside them
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share clusters, or a file's fixtures, go to the same worker."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "e2e" if item.path.parent.name == "e2e" else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
