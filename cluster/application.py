@@ -94,7 +94,10 @@ def running(blueprint: Blueprint) -> Iterator[None]:
     finally:
         if not ray_fault():
             log.info("Draining.")
-            routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10)
+            try:
+                routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10)
+            except Exception as error:  # noqa: BLE001 (each also drains when Serve stops it)
+                log.warning("Not every router drained when it was asked to: %r", error)
             serve.delete(name)
 
 

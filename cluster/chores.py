@@ -10,9 +10,11 @@ log = logging.getLogger(__name__)
 def repeat(what: str, seconds: float, chore: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
     """A failure is logged when it begins and when it ends, and the chore goes on being tried."""
 
+    stopping = asyncio.Event()
+
     async def loop() -> None:
         failing = False
-        while True:
+        while not stopping.is_set():
             try:
                 await chore()
                 if failing:
@@ -24,4 +26,14 @@ def repeat(what: str, seconds: float, chore: Callable[[], Awaitable[object]]) ->
                 failing = True
             await asyncio.sleep(seconds)
 
-    return asyncio.create_task(loop())
+    async def until_cancelled() -> None:
+        """Python 3.11's wait_for, which the Redis client uses, can swallow a cancellation."""
+        looping = asyncio.create_task(loop())
+        try:
+            await asyncio.wait([looping])
+        finally:
+            stopping.set()
+            while looping.cancel():
+                await asyncio.wait([looping], timeout=0.2)
+
+    return asyncio.create_task(until_cancelled())
