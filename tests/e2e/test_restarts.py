@@ -6,7 +6,9 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 
+import pytest
 import requests
 
 from support import oracle
@@ -21,6 +23,11 @@ def start_fails(base, state, *flags):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2, done.stderr
     return done.stderr.splitlines()[-1]
+
+
+def answers(cluster, model):
+    with contextlib.suppress(requests.ConnectionError):
+        return cluster.complete(model, PROMPT).ok
 
 
 def test_adapters_outlive_kill_9_and_follow_the_flags_there_and_back(base, adapter, tmp_path):
@@ -92,6 +99,17 @@ def test_adapters_outlive_kill_9_and_follow_the_flags_there_and_back(base, adapt
         assert b'"code":"pipeline_down"' in running.content
         eventually(lambda: cluster.complete("down", PROMPT).ok, 90)
 
+        # So do the private Redis and the router, and nothing is left held for its streams.
+        (redis,) = [p for p in alive(cluster.family()) if p.name().endswith("-server")]
+        redis.kill()
+        eventually(lambda: cluster.put("again", folders["down"]).ok)
+        running = cluster.complete("down", [5], max_tokens=500, ignore_eos=True, stream=True)
+        cluster.replicas("Router")[0].kill()
+        with pytest.raises(requests.RequestException):
+            running.content  # noqa: B018
+        eventually(lambda: answers(cluster, "again"), 90)
+        cluster.assert_nothing_held()
+
         # SIGINT lets a running request finish.
         running, family = (
             cluster.complete(BASE, [5], max_tokens=300, ignore_eos=True, stream=True),
@@ -106,6 +124,28 @@ def test_adapters_outlive_kill_9_and_follow_the_flags_there_and_back(base, adapt
     assert "--allow-base-change" in start_fails(other, tmp_path)
     (tmp_path / "redis").rename(tmp_path / "redis-lost")
     assert "do not belong together" in start_fails(base, tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gcs_server", "raylet"])
+def test_launcher_ends_when_its_ray_dies(base, tmp_path, name):
+    with Cluster(base, tmp_path, "--device", "cpu") as cluster:
+        family = cluster.family()
+        next(process for process in alive(family) if process.name() == name).kill()
+        assert cluster.process.wait(30) == 1
+        assert f"The private Ray has stopped: its {name}" in cluster.log.read_text()
+        eventually(lambda: not alive(family), 10)
+
+
+@pytest.mark.long
+def test_frozen_pipeline_of_one_stage_is_replaced(base, tmp_path):
+    with Cluster(base, tmp_path, "--device", "cpu") as cluster:
+        (stage,) = cluster.replicas("StageReplica")
+        stage.suspend()
+        began = time.monotonic()
+        assert cluster.complete(BASE, PROMPT).json()["error"]["code"] == "pipeline_down"
+        eventually(lambda: answers(cluster, BASE) and not alive([stage]), 60, 0.5)
+        assert time.monotonic() - began < 60
 
 
 def test_refused_lora_module_and_taken_port_stop_the_start(base, adapter, tmp_path):
