@@ -63,7 +63,12 @@ def test_import_goes_past_refusals_and_finishes_after_an_interruption(
     def listed():
         return tenant.call("GET", "/v1/adapters", params={"limit": 1000}).json()["data"]
 
-    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as first:
+    with subprocess.Popen(
+        [*COMMAND, *arguments, "--jobs", "1"],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # ignored under `&`
+    ) as first:
         said = [first.stdout.readline() for _ in range(count // 3)]
         first.send_signal(signal.SIGINT)
         said += first.stdout.readlines()

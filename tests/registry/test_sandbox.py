@@ -53,5 +53,8 @@ def test_sweep_removes_only_what_no_job_holds(tmp_path):
 
 def test_packing_stops_at_the_floor(plain, deployment, tmp_path):
     floor = shutil.disk_usage(tmp_path).free + (1 << 30)
-    with scratch(tmp_path / "scratch", floor) as space, pytest.raises(Refusal, match="to spare"):
+    with (
+        scratch(tmp_path / "scratch", floor) as space,
+        pytest.raises(Refusal, match="cannot spare"),
+    ):
         make_plan(plain, deployment, space.folder("packed"), space.reserve)
