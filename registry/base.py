@@ -20,8 +20,10 @@ from lorafleet.registry.sites import HEAD, list_sites
 
 CONFIG_FILES = ("config.json", "generation_config.json")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (
     "added_tokens.json",
+    TOOL_TEMPLATE,
     "chat_template.jinja",
     "chat_template.json",
     "merges.txt",

@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from lorafleet.registry import limits
+from lorafleet.registry.base import TOOL_TEMPLATE
 from lorafleet.registry.config import CONFIG
 from lorafleet.registry.errors import Refusal, brief, some
 from lorafleet.registry.scratch import Scratch
@@ -102,7 +103,8 @@ def _choose(entries: list[Entry]) -> dict[str, Entry]:
         found = some(brief(str(path)) for path in shallowest)
         raise Refusal("invalid_adapter", f"There are several adapters: {found}. Send one of them.")
     chosen: dict[str, Entry] = {}
-    beside = [entry for entry in entries if _path(entry).parent == shallowest[0].parent]
+    top = shallowest[0].parent
+    beside = [e for e in entries if _path(e).parent == top or _path(e) == top / TOOL_TEMPLATE]
     for entry in beside:
         name = _path(entry).name
         if name in (CONFIG, *WEIGHTS, *TEXT_FILES) and chosen.setdefault(name, entry) is not entry:

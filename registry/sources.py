@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from lorafleet.registry.base import TOOL_TEMPLATE
 from lorafleet.registry.config import CONFIG
 from lorafleet.registry.errors import Refusal, brief
 from lorafleet.registry.listing import Entry, Received, copy_stream, gather
@@ -108,7 +109,9 @@ def _list_local(source: Source, scratch: Scratch) -> Iterator[Entry]:
     while level:  # breadth first, and no deeper than the first config
         children = [child for folder in level for child in sorted(folder.iterdir())]
         yield from (entry(c, str(c.relative_to(top))) for c in children if not c.is_dir())
-        if any(child.name == CONFIG for child in children):
+        if adapters := [child.parent for child in children if child.name == CONFIG]:
+            if os.path.lexists(template := adapters[0] / TOOL_TEMPLATE):
+                yield entry(template, str(template.relative_to(top)))
             return
         level = [c for c in children if c.is_dir() and not c.is_symlink() and c.name != ".git"]
 

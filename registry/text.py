@@ -32,6 +32,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "tool_use.jinja",  # beside the others, or where transformers saves it
 )
 _BOOKKEEPING = re.compile(r"_.*|output_.*|.*_token_id|transformers_version|use_cache|do_sample")
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
@@ -116,6 +117,8 @@ def _templates(
         given = read_text(path, limits.TEMPLATE_BYTES)
     named = {e["name"]: e["template"] for e in given} if isinstance(given, list) else {}
     default, for_tools = named["default"] if named else given, named.get("tool_use")
+    if (path := upload / "tool_use.jinja").exists():
+        for_tools = read_text(path, limits.TEMPLATE_BYTES)
     if max(len(default or ""), len(for_tools or "")) > limits.TEMPLATE_BYTES:
         raise Refusal("too_large", f"The chat template is over {limits.TEMPLATE_BYTES} bytes.")
     if default and default != base.templates.get("default"):

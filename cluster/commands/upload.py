@@ -15,6 +15,7 @@ from lorafleet.registry.errors import SetupError, brief
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the second only without the first
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _NAMES_SENT = 200
 _NO_PARTS = {
     "content": b"--end--\r\n",
@@ -84,6 +85,8 @@ def choose(top: Path, needed: Collection[str]) -> dict[str, Path | None]:
         ]
     if len(configs) == 1:
         files = {f.name: f for f in seen if f.parent == configs[0].parent and f.name in needed}
+        if (template := configs[0].parent / _TOOL_TEMPLATE).is_file():
+            files[_TOOL_TEMPLATE] = template
         if WEIGHTS[0] in files:
             files.pop(WEIGHTS[1], None)
         if files.keys() & set(WEIGHTS):

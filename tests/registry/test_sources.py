@@ -13,9 +13,13 @@ import zipfile
 import pytest
 from huggingface_hub import constants
 
+from lorafleet.cluster.commands.upload import CONFIG, WEIGHTS, choose
 from lorafleet.registry import limits
 from lorafleet.registry.errors import Refusal
-from lorafleet.registry.sources import Forbidden, resolve
+from lorafleet.registry.scratch import scratch
+from lorafleet.registry.sources import Forbidden, fetch, resolve
+from lorafleet.registry.text import TEXT_FILES, read_text_files
+from support.models import tokenizer
 from support.plans import assert_refused, plan_of
 
 
@@ -165,3 +169,19 @@ def test_hub_id_revision_and_subfolder(hub, deployment, digest):
         plan_of("hf://org/repo/sub", deployment), "invalid_adapter", "no adapter_config.json"
     )
     assert_refused(plan_of("hf://org/absent", deployment), "invalid_adapter", "org/absent")
+
+
+def test_tool_template_is_found_where_transformers_saves_it(plain, deployment, tmp_path):
+    saved = tokenizer()
+    saved.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    saved.save_pretrained(plain)
+    sent = choose(plain, (CONFIG, *WEIGHTS, *TEXT_FILES))
+    with zipfile.ZipFile(tmp_path / "sent.zip", "w") as archive:
+        for name, file in sent.items():
+            archive.write(file, name)
+    packed = shutil.make_archive(tmp_path / "all", "tar", plain.parent, plain.name)
+    for source in (plain, packed, tmp_path / "sent.zip"):
+        with scratch(tmp_path / "scratch", floor=0) as space:
+            fetch(resolve(str(source)), space)
+            text = read_text_files(space.folder("upload"), deployment)
+        assert (text.template, text.tool_template) == ("{{ messages }}", "{{ tools }}")

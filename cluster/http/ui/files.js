@@ -2,6 +2,7 @@
 
 const CONFIG = "adapter_config.json";
 const WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]; // in order of preference
+const TEMPLATES = "additional_chat_templates/";
 const IGNORED = [".git", "__MACOSX"];
 const NAMES_SENT = 200;
 
@@ -20,14 +21,20 @@ export async function fromDrop(transfer) {
   while (level.length && !found.some(({ path }) => leaf(path) === CONFIG)) {
     const below = [];
     for (const entry of level) {
-      if (entry.isFile) {
-        const file = await new Promise((...callbacks) => entry.file(...callbacks));
-        found.push({ path: entry.fullPath.slice(1), file });
-      } else if (!IGNORED.includes(entry.name)) below.push(...(await children(entry)));
+      if (entry.isFile) found.push(await read(entry));
+      else if (!IGNORED.includes(entry.name)) below.push(...(await children(entry)));
     }
     level = below;
   }
+  for (const entry of level.filter((e) => e.isFile && e.fullPath.endsWith(TEMPLATES + e.name))) {
+    found.push(await read(entry));
+  }
   return found;
+}
+
+async function read(entry) {
+  const file = await new Promise((...callbacks) => entry.file(...callbacks));
+  return { path: entry.fullPath.slice(1), file };
 }
 
 async function children(directory) {
@@ -47,7 +54,8 @@ export function choose(given, needed) {
   const shallowest = Math.min(...configs.map(({ path }) => depth(path)));
   configs = configs.filter(({ path }) => depth(path) === shallowest);
   if (configs.length === 1) {
-    const beside = all.filter(({ path }) => folder(path) === folder(configs[0].path));
+    const top = folder(configs[0].path);
+    const beside = all.filter(({ path }) => [top, top + TEMPLATES].includes(folder(path)));
     const weights = WEIGHTS.find((name) => beside.some(({ path }) => leaf(path) === name));
     const wanted = needed.filter((name) => name === weights || !WEIGHTS.includes(name));
     if (weights) return beside.filter(({ path }) => wanted.includes(leaf(path)));
