@@ -73,6 +73,11 @@ class Pipelines:
     def ready(self) -> list[Pipeline]:
         return [pipeline for pipeline in self._linked.values() if pipeline.open]
 
+    @property
+    def max_len(self) -> int | None:
+        """The longest request that every ready pipeline takes."""
+        return min((pipeline.max_len for pipeline in self.ready), default=None)
+
     def meet(self, pipeline_ids: Iterable[str]) -> None:
         """One that is missing here is kept for as long as its link holds."""
         for pipeline_id in set(pipeline_ids) - self._following.keys():

@@ -61,7 +61,7 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
             for i, own in enumerate(deployment.stage_layers)
         ],
         "pipelines": len(fleet.pipelines.ready),
-        "max_model_len": min((p.max_len for p in fleet.pipelines.ready), default=None),
+        "max_model_len": fleet.pipelines.max_len,
         "max_loras": fleet.settings.max_loras,
         "max_lora_rank": deployment.max_rank,
         "saved_module_slots": deployment.saved_module_slots,

@@ -155,7 +155,5 @@ def _card(fleet: Fleet, name: str, created: int) -> dict[str, Any]:
         "owned_by": "lorafleet",
         "root": name,
         "parent": None if name == base else base,
-        "max_model_len": min(
-            (pipeline.max_len for pipeline in fleet.pipelines.ready), default=None
-        ),
+        "max_model_len": fleet.pipelines.max_len,
     }

@@ -60,7 +60,7 @@ async def tokenize(request: Request) -> Response:
         names, name_of = None, target.dialect.tokenizer.id_to_token
         if body.return_token_strs:
             names = await asyncio.to_thread(lambda: [name_of(token) for token in tokens])
-        longest = min((pipeline.max_len for pipeline in fleet.pipelines.ready), default=None)
+        longest = fleet.pipelines.max_len
         return _reply(
             target, count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=names
         )
