@@ -43,6 +43,10 @@ class Site:
         return self.kind in ("embedding", "head")
 
     @property
+    def in_attention(self) -> bool:
+        return ".self_attn." in self.path
+
+    @property
     def halves(self) -> int:
         return 2 if self.name == "gate_up_proj" else 1
 

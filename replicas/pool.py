@@ -3,6 +3,7 @@
 import enum
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -29,8 +30,9 @@ class Mode(enum.IntEnum):
     """Which kernels the layers need. A step runs in the highest mode among its slots."""
 
     BASE = 0
-    LORA = 1
-    EXTENDED = 2  # gains, shifts or saved norms
+    ATTENTION = 1  # LoRA in attention alone: the feed-forward blocks run as the base's
+    LORA = 2
+    EXTENDED = 3  # gains, shifts or saved norms
 
 
 @dataclass
@@ -82,6 +84,10 @@ class SlotPool:
             deployment.max_rank,
         )
 
+    def bits(self, wanted: Callable[[Site], object]) -> int:
+        """As in Contents.touched."""
+        return sum(1 << place for place, site in enumerate(self.sites) if wanted(site))
+
     def fill(self, slot: int, share: Share) -> int:
         """Returns how many modules it wrote. No step in flight may use this slot."""
         start = self._starts[slot]
@@ -103,7 +109,8 @@ class SlotPool:
                     values = self._arena[offset:].view(dtype)[: math.prod(placed.shape)]
                     contents.eager.setdefault(site.path, {})[part] = values.view(placed.shape)
                 elif site.kind != "embedding":  # its kernel reads every part, in any mode
-                    needs = Mode.LORA if part in ("a", "b") else Mode.EXTENDED
+                    plain = Mode.ATTENTION if site.in_attention else Mode.LORA
+                    needs = plain if part in ("a", "b") else Mode.EXTENDED
                     contents.mode = max(contents.mode, needs)
         self.view.table[slot].copy_(torch.from_numpy(table))
         self.contents[slot] = contents

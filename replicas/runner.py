@@ -20,7 +20,7 @@ from lorafleet.replicas.transfers import upload
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384)
 _PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536)
-_EVERY_SITE = -1  # a graph serves any adapter
+_EVERY_SITE = -1
 
 
 class Runner:
@@ -51,12 +51,17 @@ class Runner:
             features = self._hidden.new_zeros((tokens, 1 + spec.vision.deep_layers, spec.hidden))
             self._sight = Sight(self.latest.new_zeros((tokens, 4)), features)
         self._graphs: dict[tuple[Shape, Mode], torch.cuda.CUDAGraph] = {}
+        self._attention = pool.bits(lambda site: site.in_attention)
         self.replays = 0
 
     def warm_up(self) -> None:
         """Compiles the kernels, on padding alone."""
         for shape, mode in self._variants():
             self._rehearse(shape, mode)
+        # Without graphs, routed and shared experts may each have a delta or not, in one kernel.
+        if self._options.max_loras and (routed := self._pool.bits(lambda site: site.experts)):
+            for touched in (routed, ~routed):
+                self._forward(shape, Mode.LORA, touched)
 
     def capture(self, only: Iterable[Step] = ()) -> None:
         """Warms up, and records a graph for each size and mode, or `only` for these steps."""
@@ -107,6 +112,8 @@ class Runner:
         return max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)
 
     def _forward(self, shape: Shape, mode: Mode, touched: int = _EVERY_SITE) -> None:
+        if mode == Mode.ATTENTION:
+            touched &= self._attention
         rows, hidden = shape.rows(self._buffer, self._pages), self._hidden[: shape.tokens]
         sight = self._sight and Sight(
             self._sight.coordinates[: shape.tokens], self._sight.features[: shape.tokens]

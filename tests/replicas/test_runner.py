@@ -1,6 +1,7 @@
-"""Whatever the scheduler puts into a step, a CUDA graph that was recorded at start has room."""
+"""Whatever the scheduler puts into a step, what was recorded and compiled at start serves it."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from lorafleet.replicas.batch import Batch
 from lorafleet.replicas.messages import Chunk, Step
 from lorafleet.replicas.options import EngineOptions
 from lorafleet.replicas.stage import Stage
-from support.models import deploy
+from support import oracle
+from support.models import deploy, prompt
+from support.pipeline import Pipeline
+from support.site_kinds import save_on, site_kinds
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +51,58 @@ def test_every_step_fits_a_recorded_shape(runner_for, limits, data):
     )
     for work in ("tokens", "lora", "decode", "prefill"):
         assert getattr(shape, work) >= getattr(needed, work)
+
+
+def watch(ops, name):
+    """The arguments of each call of a kernel."""
+    calls, kernel = [], getattr(ops, name)
+    setattr(ops, name, lambda *arguments: calls.append(arguments) or kernel(*arguments))
+    return calls
+
+
+def stand_in_for_graphs(runner):
+    """Like a graph, each knows its shape and mode, and nothing of the step's adapters."""
+    runner._graphs = {
+        variant: SimpleNamespace(replay=functools.partial(runner._forward, *variant))
+        for variant in runner._variants()
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v2-lite"])
+def test_the_graph_chosen_for_a_lone_adapter_applies_it(model, tmp_path, name, device):
+    base, tokens = model(name), prompt(21)
+    with Pipeline(deploy(base), device, max_num_seqs=2) as pipeline:
+        if device == "cpu":
+            stand_in_for_graphs(pipeline.engine.stage.runner)
+        for i, sites in enumerate(site_kinds(base).values()):
+            folder = save_on(base, sites, tmp_path / str(i))
+            answer, peft = (
+                pipeline.ask(tokens, pipeline.add(folder)),
+                oracle.load_oracle(base, folder),
+            )
+            oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
+        assert pipeline.engine.stage.runner.replays
+
+
+@pytest.mark.parametrize(
+    ("targets", "reached"),
+    [(["q_proj", "v_proj", "lm_head"], "qo"), (["o_proj"], "qo"), (["down_proj"], "qogd")],
+)
+def test_graphs_skip_the_feed_forward_for_attention_adapters(model, adapter, targets, reached):
+    base, ops = model("qwen3"), Ops(triton=False)
+    calls = watch(ops, "shrink")
+    with Pipeline(deploy(base), ops=ops) as pipeline:
+        stage = pipeline.engine.stage
+        stand_in_for_graphs(stage.runner)
+        pipeline.ask(prompt(5), pipeline.add(adapter(base, target_modules=targets)))
+    assert {stage.pool.sites[call[-1]].name[0] for call in calls} == set(reached)
+
+
+def test_warming_up_covers_routed_and_shared_experts_each_with_and_without_a_delta(model):
+    ops, options = Ops(triton=False), EngineOptions(64, 2, 16, 1, kv_cache_tokens=64)
+    calls = watch(ops, "combine")
+    stage = Stage(deploy(model("deepseek-v2-lite")), 0, options, None, torch.device("cpu"), ops)
+    stage.prepare(stage.most_pages)
+    stage.runner.warm_up()
+    assert len({(routed is None, shared is None) for _, routed, _, _, shared in calls}) == 4
