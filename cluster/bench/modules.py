@@ -3,14 +3,16 @@
 import asyncio
 import random
 import statistics
+from collections.abc import Callable
 
 from lorafleet.cluster.bench.adapters import RandomAdapter
 from lorafleet.cluster.bench.reference import Reference
 from lorafleet.cluster.bench.rig import Rig
-from lorafleet.cluster.bench.server import Server, Timing, serving
+from lorafleet.cluster.bench.server import BASE, Server, Timing, serving
 from lorafleet.kernels.layout import PAGE
 
 _NARROW = (("qkv_proj",), ("o_proj",), ("gate_up_proj", "down_proj"))
+_ALONE_TOKENS = 8
 
 
 def measure(rig: Rig, modes: tuple[str, ...] = ("graphs", "eager")) -> None:
@@ -41,17 +43,25 @@ async def _measure(rig: Rig, modes: tuple[str, ...]) -> None:
                         label = f"modules, {mode}, {' '.join(each.modules)}, no flag"
                         unflagged[each] = await _time(rig, server, each.name, label)
                     continue
-                flagged, without = (
-                    await _time(rig, server, full.name, f"{name}, flag"),
-                    unflagged[served],
-                )
-                add(f"{name}, % later first token", 100 * (without.first / flagged.first - 1))
-                add(f"{name}, % slower tokens", 100 * (without.each / flagged.each - 1))
+                flagged = await _time(rig, server, full.name, f"{name}, flag")
+                for how, without in unflagged[served].items():
+                    share = without / flagged[how]
+                    add(f"{name}, {how}% later first token", 100 * (share.first - 1))
+                    add(f"{name}, {how}% slower tokens", 100 * (share.each - 1))
 
 
-async def _time(rig: Rig, server: Server, model: str, name: str) -> Timing:
-    """Means over requests that arrive at random, at the same moments in every cell."""
+async def _time(rig: Rig, server: Server, model: str, name: str) -> dict[str, Timing]:
     rig.doing(f"Timing {name}")
+    alone, arriving = await _alone(rig, server, model), await _arriving(rig, server, model)
+    rig.figures.add(f"{name}, first token, ms", 1000 * arriving.first)
+    rig.figures.add(f"{name}, ms a token", 1000 * arriving.each)
+    rig.figures.add(f"{name}, alone, first token over the base's", alone.first)
+    rig.figures.add(f"{name}, alone, a token over the base's", alone.each)
+    return {"": arriving, "alone, ": alone}
+
+
+async def _arriving(rig: Rig, server: Server, model: str) -> Timing:
+    """Means over requests that arrive at random, at the same moments in every cell."""
     method, draw = rig.method, random.Random(0)
     moments = [draw.uniform(0, method.slots / method.arrivals) for _ in range(method.slots)]
 
@@ -59,13 +69,22 @@ async def _time(rig: Rig, server: Server, model: str, name: str) -> Timing:
         await asyncio.sleep(moment - min(moments))
         return await server.stream(model, prompt, method.long)
 
-    prompts = rig.prompts(method.slots)
-    await server.stream(model, prompts[0], 2)
-    timings = await asyncio.gather(*map(arrive, moments, prompts))
-    first, each = (
-        statistics.mean(t.first for t in timings),
-        statistics.mean(t.each for t in timings),
-    )
-    rig.figures.add(f"{name}, first token, ms", 1000 * first)
-    rig.figures.add(f"{name}, ms a token", 1000 * each)
-    return Timing(first, each)
+    timings = await asyncio.gather(*map(arrive, moments, rig.prompts(method.slots)))
+    return _over_all(statistics.mean, timings)
+
+
+async def _alone(rig: Rig, server: Server, model: str) -> Timing:
+    """Lone requests, as multiples of the base's, with which they take turns.
+
+    That removes what blurs two clusters' arrivals by a few percent: the wait for a running step,
+    and drift in the machine's speed.
+    """
+    shares = []
+    for prompt in rig.prompts(3 * rig.method.repeats):
+        own, base = [await server.stream(each, prompt, _ALONE_TOKENS) for each in (model, BASE)]
+        shares.append(own / base)
+    return _over_all(statistics.median, shares)
+
+
+def _over_all(average: Callable[[list[float]], float], timings: list[Timing]) -> Timing:
+    return Timing(average([t.first for t in timings]), average([t.each for t in timings]))

@@ -29,6 +29,9 @@ class Timing:
     first: float  # seconds to the first token
     each: float  # and to each later one
 
+    def __truediv__(self, other: "Timing") -> "Timing":
+        return Timing(self.first / other.first, self.each / other.each)
+
 
 @contextlib.asynccontextmanager
 async def serving(rig: Rig, *flags: str, **values: object) -> AsyncIterator["Server"]:

@@ -6,3 +6,7 @@ H200:
   modules, graphs, o_proj, % slower tokens: {vllm: 15.8, at_most: 2}
   modules, eager, o_proj, % later first token: {at_most: 2}
   modules, eager, o_proj, % slower tokens: {at_most: 2}
+  modules, graphs, o_proj, alone, % later first token: {at_most: 2}
+  modules, graphs, o_proj, alone, % slower tokens: {at_most: 2}
+  modules, eager, o_proj, alone, % later first token: {at_most: 2}
+  modules, eager, o_proj, alone, % slower tokens: {at_most: 2}
