@@ -35,6 +35,8 @@ from lorafleet.replicas.stage import Stage
 from lorafleet.replicas.transfers import Pending
 from lorafleet.replicas.worker import Worker
 
+_LEAD_SECONDS = 0.003  # several times what planning and launching a small step take
+
 
 class Engine(Worker):
     scheduler: Scheduler
@@ -51,6 +53,7 @@ class Engine(Worker):
         self._encoded: WeakKeyDictionary[Sequence, tuple[Image, Tensor]] = WeakKeyDictionary()
         self._stopping = False
         self._changes_seen = 0
+        self._plan_at = 0.0
 
     def submit(self, *requests: Request) -> None:
         """The same step sees all of them."""
@@ -79,8 +82,10 @@ class Engine(Worker):
 
     def _work(self) -> None:
         self._prepare()
-        # One step more than there are stages: the next is prepared while the others run.
-        depth = self.stage.deployment.stages + 1
+        # One step more than there are stages: the next is prepared while the others run. But a
+        # lone stage without graphs is bound by launching, and that would hold back its tokens.
+        stages = self.stage.deployment.stages
+        depth = stages + (stages > 1 or self.stage.has_graphs)
         while not self._stopping:
             self._turn(depth)
         if self.ring:
@@ -114,6 +119,7 @@ class Engine(Worker):
 
     def _turn(self, depth: int) -> None:
         scheduler = self.scheduler
+        self._await_arrivals()
         for _ in range(self._inbox.qsize()):
             self._receive(self._next(0))
         self._report()
@@ -130,9 +136,23 @@ class Engine(Worker):
                 self._local.append(result)
         if self._local:
             if not step or len(self._local) == depth or self._local[0].ready():
-                self._retire(self._local.popleft().wait())
+                self._retire_local()
         elif not step:
             self._receive(self._next(0.1))  # not for long: waiting requests age
+
+    def _await_arrivals(self) -> None:
+        """The next step is planned late, or a request that comes meanwhile would wait for two."""
+        if time.monotonic() < self._plan_at:
+            self._report()
+            time.sleep(max(0.0, self._plan_at - time.monotonic()))
+
+    def _retire_local(self) -> None:
+        pending = self._local.popleft()
+        end_is_seen = not pending.ready()
+        result = pending.wait()
+        if end_is_seen and self._local:  # so the step behind it has only just begun
+            self._plan_at = time.monotonic() + self.stage.runner.least_seconds - _LEAD_SECONDS
+        self._retire(result)
 
     def _features(self) -> Tensor | None:
         """Of the images in the newest step. One that the step ends inside is kept for the next."""

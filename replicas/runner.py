@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import operator
+import time
 from collections.abc import Iterable
 
 import torch
@@ -53,6 +54,7 @@ class Runner:
         self._graphs: dict[tuple[Shape, Mode], torch.cuda.CUDAGraph] = {}
         self._attention = pool.bits(lambda site: site.in_attention)
         self.replays = 0
+        self.least_seconds = 0.0  # that any step takes, as far as is known
 
     def warm_up(self) -> None:
         """Compiles the kernels, on padding alone."""
@@ -77,6 +79,8 @@ class Runner:
                 graph.capture_end()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+        if not wanted:
+            self.least_seconds = min(self._time_smallest() for _ in range(5))
 
     def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
         """The result is overwritten by the next step."""
@@ -107,6 +111,14 @@ class Runner:
     def _rehearse(self, shape: Shape, mode: Mode) -> None:
         self._send(Batch(Step([]), self._tiles), shape)
         self._forward(shape, mode)
+
+    def _time_smallest(self) -> float:
+        shape = self._buckets[False][0]
+        self._send(Batch(Step([]), self._tiles), shape)
+        began = time.perf_counter()
+        self._graphs[shape, Mode.BASE].replay()
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
 
     def _mode(self, step: Step) -> Mode:
         return max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)

@@ -38,6 +38,7 @@ class Stage:
         ops: Ops | None = None,
     ) -> None:
         self.deployment, self.index, self.options, self.device = deployment, index, options, device
+        self.has_graphs = device.type == "cuda" and not options.enforce_eager
         if device.type == "cuda":
             _report_compiles(False)
         self.most_pages = memory.count_pages(deployment, index, options, device)
@@ -58,12 +59,11 @@ class Stage:
     def prepare(self, pages: int) -> None:
         """`pages` is what the smallest stage of the pipeline has room for."""
         on_gpu = self.device.type == "cuda"
-        graphs = on_gpu and not self.options.enforce_eager
         if on_gpu:
             torch.cuda.empty_cache()
         self.decoder.allocate_cache(pages)
         if on_gpu:
-            (self.runner.capture if graphs else self.runner.warm_up)()
+            (self.runner.capture if self.has_graphs else self.runner.warm_up)()
             _report_compiles(True)
         layers = self.decoder.layers
         log.info(
@@ -74,7 +74,7 @@ class Stage:
                 layers[-1],
                 pages,
                 self.device,
-                "with" if graphs else "without",
+                "with" if self.has_graphs else "without",
             ),
         )
 

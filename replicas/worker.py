@@ -50,8 +50,7 @@ class Worker(ABC):
     def check_health(self) -> None:
         if self.error:
             raise RuntimeError(f"Stage {self.stage.index} failed: {self.error}") from self.error
-        graphs = self.stage.device.type == "cuda" and not self.stage.options.enforce_eager
-        if self.stalled_seconds > (_STALL_WITH_GRAPHS if graphs else _STALL_WITHOUT):
+        if self.stalled_seconds > (_STALL_WITH_GRAPHS if self.stage.has_graphs else _STALL_WITHOUT):
             raise RuntimeError(f"A step has not finished for {self.stalled_seconds:.0f} s.")
 
     def _main(self) -> None:
