@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE
-from lorafleet.kernels.layout import Rows, latent_group
+from lorafleet.kernels.layout import Rows, cdiv, latent_group, next_power_of_2
 
 _PROGRAMS = 256  # about two for each multiprocessor
 _MOST_SPLITS = {True: 32, False: 16}  # by whether a head is light
@@ -49,26 +49,26 @@ def _run(
     scale: float,
 ) -> Tensor:
     out, (_, heads, head_dim) = torch.empty_like(q), q.shape
-    kv_heads, padded = heads // group, max(16, triton.next_power_of_2(head_dim))
+    kv_heads, padded = heads // group, max(16, next_power_of_2(head_dim))
     rotated = 0 if q_rotated is None else q_rotated.shape[2]
     light = _is_light(head_dim, q.dtype)
     step = 64 if light else 32 if padded * q.itemsize <= 1024 else 16
 
     def launch(work: Tensor, tokens: int, splits: int, partials: Tensor | None) -> None:
-        height = max(16, triton.next_power_of_2(tokens * group))
+        height = max(16, next_power_of_2(tokens * group))
         _attend[(len(work), kv_heads, splits)](
             out, partials, q, q_rotated, keys, values, work,
             rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
             math.log2(math.e) * scale, window,
             kv_heads, group, head_dim, padded, height, step, splits,
-            rotated, max(16, triton.next_power_of_2(rotated)),
+            rotated, max(16, next_power_of_2(rotated)),
             num_warps=8 if height * padded >= 16384 else 4, num_stages=3 if light else 2,
         )  # fmt: skip
 
     if len(rows.prefill_work):
         launch(rows.prefill_work, prefill_tile(group, head_dim, q.dtype), 1, None)
     if items := len(rows.decode_work):
-        wanted = triton.next_power_of_2(triton.cdiv(_PROGRAMS, items * kv_heads))
+        wanted = next_power_of_2(cdiv(_PROGRAMS, items * kv_heads))
         splits = min(_MOST_SPLITS[light], wanted)
         if splits == 1:
             launch(rows.decode_work, 1, 1, None)

@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import GAIN, INDEX, RANK, ROWS, WEIGHT, A, B, present
-from lorafleet.kernels.layout import Pool, Rows
+from lorafleet.kernels.layout import Pool, Rows, cdiv
 
 
 def embed(weight: Tensor, latest: Tensor, rows: Rows, pool: Pool, site: int) -> Tensor:
     hidden = weight.shape[1]
     out = weight.new_empty((len(rows.tokens), hidden))
-    _embed[(len(out), triton.cdiv(hidden, 512))](
+    _embed[(len(out), cdiv(hidden, 512))](
         out, weight, latest, rows.tokens, rows.lanes, rows.slots,
         pool.values, pool.floats, pool.ints, pool.table[:, site], pool.table.stride(0), hidden, 512,
     )  # fmt: skip

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lorafleet.kernels import tuning
 from lorafleet.kernels.columns import COLUMNS, GAIN, RANK, SHIFT, B, present
-from lorafleet.kernels.layout import Pool, Rows
+from lorafleet.kernels.layout import Pool, Rows, cdiv
 
 _RANKS = tl.constexpr(tuning.RANKS)
 _SILU_WIDE = 64
@@ -19,7 +19,7 @@ def expand(
 ) -> None:
     _, sites, splits, ranks = partials.shape
     tuned = tuning.tuning(len(delta), len(rows.lora_work))
-    _expand[(sum(triton.cdiv(width, tuned.wide) for width in widths), len(rows.lora_work))](
+    _expand[(sum(cdiv(width, tuned.wide) for width in widths), len(rows.lora_work))](
         partials, delta, pool.values, pool.table[:, site], pool.table.stride(0), rows.lora_work,
         sites, splits, ranks, *(*widths, 0, 0)[:3], tuned.wide, rows.lora_height,
         num_warps=tuned.expand_warps, num_stages=tuned.expand_stages,
@@ -82,7 +82,7 @@ def expand_silu(partials: Tensor, gate_up: Tensor, rows: Rows, pool: Pool, site:
     _, _, splits, ranks = partials.shape
     inner = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), inner))
-    _expand_silu[(triton.cdiv(inner, _SILU_WIDE), len(rows.lora_work))](
+    _expand_silu[(cdiv(inner, _SILU_WIDE), len(rows.lora_work))](
         partials, gate_up, out, pool.values, pool.table[:, site], pool.table.stride(0),
         rows.lora_work, splits, ranks, inner, _SILU_WIDE, rows.lora_height, num_stages=1,
     )  # fmt: skip
@@ -112,7 +112,7 @@ def _expand_silu(
 def rescale(
     y: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
 ) -> None:
-    _rescale[(len(y), sum(triton.cdiv(width, 1024) for width in widths))](
+    _rescale[(len(y), sum(cdiv(width, 1024) for width in widths))](
         y, delta, pool.floats, pool.table[:, site], pool.table.stride(0), rows.slots,
         *(*widths, 0, 0)[:3], 1024,
     )  # fmt: skip

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorafleet.kernels.columns import RANK, SPLIT, A, B
 from lorafleet.kernels.fused import load_sum
-from lorafleet.kernels.layout import Pool, Routes, Routing, Rows
+from lorafleet.kernels.layout import Pool, Routes, Routing, Rows, cdiv
 
 _pow2 = triton.next_power_of_2
 
@@ -119,7 +119,7 @@ def expert_matmul(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
     out = x.new_empty((pairs, outputs))
     # With few pairs for each expert, the time goes into reading the weights.
     height, wide, step = (16, 64, 128) if pairs <= 16 * count else (64, 128, 64)
-    _matmul[(triton.cdiv(outputs, wide), _most_tiles(routes, height))](
+    _matmul[(cdiv(outputs, wide), _most_tiles(routes, height))](
         out, x, weight, routes.order, routes.counts, pairs // len(x),
         count, _pow2(count), outputs, inputs, height, wide, step * 2 // x.itemsize, num_stages=4,
     )  # fmt: skip
@@ -212,7 +212,7 @@ def combine(
 ) -> Tensor:
     (tokens, chosen), hidden = routes.weights.shape, y.shape[1]
     out = y.new_empty((tokens, hidden))
-    _combine[(tokens, triton.cdiv(hidden, 512))](
+    _combine[(tokens, cdiv(hidden, 512))](
         out, y, delta, routes.weights, shared, shared_delta, chosen, hidden, 512
     )
     return out

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE, WEIGHT, present
-from lorafleet.kernels.layout import Norm, Pool, Rows
+from lorafleet.kernels.layout import Norm, Pool, Rows, cdiv, next_power_of_2
 
 _HEADS_AT_ONCE = 8
 
@@ -48,7 +48,7 @@ def add_norm(
     gain: float = 1.0,
 ) -> Tensor:
     out, hidden = residual.new_empty(residual.shape), residual.shape[1]
-    padded = triton.next_power_of_2(hidden)
+    padded = next_power_of_2(hidden)
     _add_norm[(len(out),)](
         out, residual, x, delta, norm.weight, norm.eps, float(gain),
         pool.values, _entries(norm, pool), pool.table.stride(0), rows.slots, hidden, padded,
@@ -87,12 +87,12 @@ def rope_store(
     all_heads = qkv.shape[1] // head_dim
     q = qkv.new_empty((len(qkv), all_heads - 2 * kv_heads, head_dim))
     q_norm, k_norm = norms or (None, None)
-    _rope_store[(len(q), triton.cdiv(all_heads, _HEADS_AT_ONCE))](
+    _rope_store[(len(q), cdiv(all_heads, _HEADS_AT_ONCE))](
         q, cache[0], cache[1], qkv, delta, rotations,
         q_norm and q_norm.weight, k_norm and k_norm.weight, q_norm.eps if q_norm else 0.0,
         pool.values, _entries(q_norm, pool), _entries(k_norm, pool), pool.table.stride(0),
         rows.slots, rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
-        q.shape[1], kv_heads, head_dim // 2, triton.next_power_of_2(head_dim // 2), _HEADS_AT_ONCE,
+        q.shape[1], kv_heads, head_dim // 2, next_power_of_2(head_dim // 2), _HEADS_AT_ONCE,
     )  # fmt: skip
     return q
 
@@ -146,7 +146,7 @@ def _rope_store(
 def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
     inner = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), inner))
-    _silu_mul[(len(out), triton.cdiv(inner, 1024))](out, gate_up, delta, inner, 1024)
+    _silu_mul[(len(out), cdiv(inner, 1024))](out, gate_up, delta, inner, 1024)
     return out
 
 

@@ -20,6 +20,15 @@ COLUMNS = 10  # even, so that every entry starts on 16 bytes
 ABSENT = -1
 
 
+# Triton has these two as well, but each call of its own takes a third as long as a launch.
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << max(0, count - 1).bit_length()
+
+
 def latent_group(heads: int) -> int:
     """How many heads of latent attention are computed together."""
     return max(size for size in range(1, 17) if heads % size == 0)

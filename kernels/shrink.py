@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorafleet.kernels import layout, tuning
 from lorafleet.kernels.columns import COLUMNS, RANK, A
-from lorafleet.kernels.layout import Pool, Rows
+from lorafleet.kernels.layout import Pool, Rows, cdiv, next_power_of_2
 
 _RANKS = tl.constexpr(tuning.RANKS)
 _WARPS = tl.constexpr(4)
@@ -19,15 +19,15 @@ _WARPS = tl.constexpr(4)
 def lora_partials(x: Tensor, rows: Rows, pool: Pool, sites: int) -> Tensor:
     # Expand sums the splits, so there is nothing to zero, no atomic, and the same result each time.
     tuned = tuning.tuning(len(x), len(rows.lora_work))
-    splits = min(tuned.splits, triton.cdiv(x.shape[1], tuned.step))
-    ranks = max(tuning.RANKS, triton.next_power_of_2(pool.max_rank))
+    splits = min(tuned.splits, cdiv(x.shape[1], tuned.step))
+    ranks = max(tuning.RANKS, next_power_of_2(pool.max_rank))
     return x.new_empty((len(x), sites, splits, ranks), dtype=torch.float32)
 
 
 def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None:
     (_, sites, splits, ranks), items, height = partials.shape, len(rows.lora_work), rows.lora_height
     tuned = tuning.tuning(len(x), items)
-    longest = min(tuned.step, triton.next_power_of_2(x.shape[1]))
+    longest = min(tuned.step, next_power_of_2(x.shape[1]))
 
     def step(factors: int) -> int:
         return tuning.fitted_step(longest, height + factors, x.itemsize, x.device)
@@ -37,7 +37,7 @@ def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> No
         x.shape[1], sites, splits, ranks, height,
     )  # fmt: skip
     if len(x) > layout.FEW_TOKENS:
-        width = triton.next_power_of_2(sites) * tuning.RANKS
+        width = next_power_of_2(sites) * tuning.RANKS
         _all_sites[(splits, items)](*shared, width, step(width), num_stages=tuned.shrink_stages)
     else:
         sizes = range((ranks // tuning.RANKS).bit_length())

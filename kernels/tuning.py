@@ -33,6 +33,7 @@ def lora_tile(tokens: int, few_adapters: bool) -> int:
     return 32 if few_adapters and tokens > 16 else 16
 
 
+@functools.cache
 def tuning(tokens: int, items: int) -> Tuning:
     if tokens > layout.FEW_TOKENS:
         splits = 2 if tokens <= 1536 else 1
