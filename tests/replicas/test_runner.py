@@ -106,3 +106,15 @@ def test_warming_up_covers_routed_and_shared_experts_each_with_and_without_a_del
     stage.prepare(stage.most_pages)
     stage.runner.warm_up()
     assert len({(routed is None, shared is None) for _, routed, _, _, shared in calls}) == 4
+
+
+def test_without_graphs_a_narrow_adapter_launches_what_it_would_under_the_flag(model, adapter):
+    base, launches = model("qwen3"), []
+    for flag in ({}, {"targets": ("o_proj",)}):
+        ops = Ops(triton=False)
+        calls = {name: watch(ops, name) for name in vars(ops)}
+        with Pipeline(deploy(base, **flag), ops=ops) as pipeline:
+            pipeline.ask(prompt(5), pipeline.add(adapter(base, target_modules=["o_proj"])))
+        launches.append({name: len(own) for name, own in calls.items()})
+    assert launches[0] == launches[1]
+    assert launches[0]["shrink"] == launches[0]["attend"] > 0
