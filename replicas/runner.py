@@ -20,7 +20,10 @@ from lorafleet.replicas.pool import Mode, SlotPool
 from lorafleet.replicas.transfers import upload
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384)
-_PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536)
+# From 256 tokens on, padding costs as much as real tokens do.
+_PREFILL_SIZES = (
+    16, 32, 64, 128, 192, 256, 288, 320, 384, 448, 512, 576, 640, 768, 896, 1024, 1280, 1536,
+)  # fmt: skip
 _EVERY_SITE = -1
 
 
@@ -79,7 +82,7 @@ class Runner:
                 graph.capture_end()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        if not wanted:
+        if not wanted and self._options.device_share == 1:  # a neighbour would inflate it
             self.least_seconds = min(self._time_smallest() for _ in range(5))
 
     def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
