@@ -30,6 +30,8 @@ from lorafleet.registry.text import Text
 
 log = logging.getLogger(__name__)
 
+_UPLOADS_AT_ONCE = 2  # of one tenant: the next arrives while one is checked
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -53,6 +55,7 @@ class Registry:
         self.scratch_root, self.slots = scratch_root, slots
         self.sandboxes = SandboxPool(2)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._uploads: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self.plans = StoredPlans(deployment, catalogue, store, self.sandboxes, self.workspace)
 
     async def close(self) -> None:
@@ -60,12 +63,15 @@ class Registry:
         await self.catalogue.close()
 
     @contextlib.asynccontextmanager
-    async def workspace(self) -> AsyncIterator[Scratch]:
-        stack = contextlib.ExitStack()
-        try:
-            yield await asyncio.to_thread(stack.enter_context, scratch(self.scratch_root))
-        finally:
-            await asyncio.to_thread(stack.close)  # removing gigabytes takes a while
+    async def workspace(self, tenant: str = DEFAULT_TENANT) -> AsyncIterator[Scratch]:
+        """A tenant other than the operator's own gets a few, and so cannot reserve all the disk."""
+        turn = self._uploads.setdefault(tenant, asyncio.Semaphore(_UPLOADS_AT_ONCE))
+        async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
+            stack = contextlib.ExitStack()
+            try:
+                yield await asyncio.to_thread(stack.enter_context, scratch(self.scratch_root))
+            finally:
+                await asyncio.to_thread(stack.close)  # removing gigabytes takes a while
 
     async def pair(self, allow_base_change: bool) -> None:
         """Makes sure that the catalogue, the store and the base model belong together."""

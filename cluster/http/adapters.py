@@ -80,7 +80,7 @@ async def register(request: Request, name: str) -> Response:
     check_name(fleet, name)
     query, registry = read_query(request, Registration), fleet.registry
     await fleet.mirror.catch_up()  # with Redis away, say so before gigabytes are sent
-    async with registry.workspace() as space:
+    async with registry.workspace(tenant) as space:
         try:
             source = await _receive(request, fleet, tenant, space)
             plan = await registry.inspect(source, space, not query.dry_run, tenant)

@@ -92,7 +92,7 @@ async def _load(
     registry = fleet.registry
     check_name(fleet, name)
     await fleet.mirror.catch_up()
-    async with registry.workspace() as space:
+    async with registry.workspace(tenant) as space:
         try:
             plan = await registry.inspect(source_for(fleet, tenant, source), space, True, tenant)
         except Refusal as refusal:

@@ -250,3 +250,22 @@ async def test_redis_is_asked_no_more_among_10000_names_than_among_100(registry,
         stats = redis.client.info("stats")
         traffic.append((stats["total_commands_processed"], stats["total_net_output_bytes"]))
     assert all(0 < many <= 1.1 * few for few, many in zip(*traffic, strict=True))
+
+
+async def test_a_tenants_slow_uploads_hold_up_only_its_own(registry):
+    begun, release = asyncio.Queue(), asyncio.Event()
+
+    async def upload(tenant):
+        async with registry.workspace(tenant):
+            begun.put_nowait(tenant)
+            await release.wait()
+
+    tenants = ["slow"] * 5 + ["default"] * 3 + ["other"]
+    async with asyncio.timeout(30), asyncio.TaskGroup() as group:
+        for tenant in tenants:
+            group.create_task(upload(tenant))
+        assert sorted([await begun.get() for _ in range(6)]) == sorted(tenants[3:])
+        assert len([*registry.scratch_root.iterdir()]) == 6
+        release.set()
+    assert [begun.get_nowait() for _ in range(3)] == tenants[:3]
+    assert not [*registry.scratch_root.iterdir()]
