@@ -20,7 +20,7 @@ COLUMNS = 10  # even, so that every entry starts on 16 bytes
 ABSENT = -1
 
 
-# Triton has these two as well, but each call of its own takes a third as long as a launch.
+# Triton has these two as well, but each call of its own takes a fifth as long as a launch.
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
