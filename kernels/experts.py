@@ -11,9 +11,7 @@ from torch import Tensor
 
 from lorafleet.kernels.columns import RANK, SPLIT, A, B
 from lorafleet.kernels.fused import load_sum
-from lorafleet.kernels.layout import Pool, Routes, Routing, Rows, cdiv
-
-_pow2 = triton.next_power_of_2
+from lorafleet.kernels.layout import Pool, Routes, Routing, Rows, cdiv, next_power_of_2
 
 
 def route(logits: Tensor, delta: Tensor | None, routing: Routing, rows: Rows) -> Routes:
@@ -22,7 +20,7 @@ def route(logits: Tensor, delta: Tensor | None, routing: Routing, rows: Rows) ->
     weights = logits.new_empty((tokens, chosen), dtype=torch.float32)
     _route[(tokens,)](
         experts, weights, logits, delta, routing.bias, rows.lanes, len(rows.pages) - 1,
-        routing.scale, count, _pow2(count), chosen, _pow2(chosen),
+        routing.scale, count, next_power_of_2(count), chosen, next_power_of_2(chosen),
         routing.groups, routing.groups_chosen, routing.normalise, num_warps=1,
     )  # fmt: skip
     order, counts = experts.new_empty(tokens * chosen), experts.new_empty(count)
@@ -121,7 +119,8 @@ def expert_matmul(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
     height, wide, step = (16, 64, 128) if pairs <= 16 * count else (64, 128, 64)
     _matmul[(cdiv(outputs, wide), _most_tiles(routes, height))](
         out, x, weight, routes.order, routes.counts, pairs // len(x),
-        count, _pow2(count), outputs, inputs, height, wide, step * 2 // x.itemsize, num_stages=4,
+        count, next_power_of_2(count), outputs, inputs, height, wide, step * 2 // x.itemsize,
+        num_stages=4,
     )  # fmt: skip
     return out
 
@@ -152,12 +151,12 @@ def _matmul(
 def expert_lora(
     x: Tensor, delta: Tensor, routes: Routes, rows: Rows, pool: Pool, site: int
 ) -> None:
-    ranks, count = max(16, _pow2(pool.max_rank)), len(routes.counts)
+    ranks, count = max(16, next_power_of_2(pool.max_rank)), len(routes.counts)
     step = max(16, min(256, 8192 // (ranks * x.itemsize)))
     _lora[(2, _most_tiles(routes, 16))](
         delta, x, routes.order, routes.counts, rows.slots,
         pool.values, pool.table[:, site], pool.table.stride(0),
-        len(delta) // len(x), routes.experts.shape[1], count, _pow2(count),
+        len(delta) // len(x), routes.experts.shape[1], count, next_power_of_2(count),
         delta.shape[1], x.shape[1], ranks, step,
     )  # fmt: skip
 

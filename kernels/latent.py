@@ -5,9 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE, RANK, A, B
-from lorafleet.kernels.layout import Pool, Rows
-
-_pow2 = triton.next_power_of_2
+from lorafleet.kernels.layout import Pool, Rows, next_power_of_2
 
 
 def latent_store(
@@ -24,7 +22,8 @@ def latent_store(
     _store[(tokens,)](
         out, cache, q, kv, compressed, rotations,
         rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
-        heads, _pow2(heads), width, rank, _pow2(rank), half, _pow2(half), interleaved,
+        heads, next_power_of_2(heads), width, rank, next_power_of_2(rank),
+        half, next_power_of_2(half), interleaved,
     )  # fmt: skip
     return out
 
@@ -69,8 +68,8 @@ def absorbed_lora(
     outputs = out.shape[2]
     _absorbed[(len(rows.lora_work), heads, rows.lora_height // 16)](
         out, x, pool.values, pool.table[:, site], pool.table.stride(0), rows.lora_work,
-        heads, span, inputs, max(16, _pow2(inputs)), outputs, max(16, _pow2(outputs)), keys,
-        num_stages=1,
+        heads, span, inputs, max(16, next_power_of_2(inputs)),
+        outputs, max(16, next_power_of_2(outputs)), keys, num_stages=1,
     )  # fmt: skip
 
 
