@@ -53,6 +53,7 @@ class Engine(Worker):
         self._encoded: WeakKeyDictionary[Sequence, tuple[Image, Tensor]] = WeakKeyDictionary()
         self._stopping = False
         self._changes_seen = 0
+        self._least_seconds = 0.0  # that any step takes, as far as is known
         self._plan_at = 0.0
 
     def submit(self, *requests: Request) -> None:
@@ -96,6 +97,8 @@ class Engine(Worker):
         pages = self._round_trip(Pages(stage.most_pages)).count
         stage.prepare(pages)
         self._round_trip(Pages(pages))
+        if stages == 1 and stage.has_graphs and options.device_share == 1:  # a neighbour slows it
+            self._least_seconds = min(stage.runner.time_smallest() for _ in range(5))
         limits = Limits(
             min(stage.positions, (pages - 1) * PAGE),
             options.max_num_seqs,
@@ -151,7 +154,7 @@ class Engine(Worker):
         end_is_seen = not pending.ready()
         result = pending.wait()
         if end_is_seen and self._local:  # so the step behind it has only just begun
-            self._plan_at = time.monotonic() + self.stage.runner.least_seconds - _LEAD_SECONDS
+            self._plan_at = time.monotonic() + self._least_seconds - _LEAD_SECONDS
         self._retire(result)
 
     def _features(self) -> Tensor | None:

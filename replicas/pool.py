@@ -35,6 +35,15 @@ class Mode(enum.IntEnum):
     EXTENDED = 3  # gains, shifts or saved norms
 
 
+def _needs(site: Site, part: Part) -> Mode:
+    # The embedding's kernel reads every part in any mode, and the others run outside the graphs.
+    if site.is_end or site.tower:
+        return Mode.BASE
+    if part not in ("a", "b"):
+        return Mode.EXTENDED
+    return Mode.ATTENTION if site.in_attention else Mode.LORA
+
+
 @dataclass
 class Contents:
     mode: Mode = Mode.BASE
@@ -71,6 +80,9 @@ class SlotPool:
         self.sites: list[Site] = [s for s in deployment.sites.values() if s.layer in layers]
         self.index = {site.path: i for i, site in enumerate(self.sites)}
         self.contents = [Contents() for _ in range(slots + 1)]
+        served = [site for site in self.sites if slots and site.path in deployment.served]
+        needed = {_needs(site, part) for site in served for part in part_shapes(site, 1, 1, 1, 1)}
+        self.modes = sorted({Mode.BASE, *needed})  # that a step can be in
         self._dtype = deployment.dtype
         self._starts = [0, 0, *itertools.accumulate(slot_sizes(deployment, layers, slots))]
         self._arena = torch.empty(self._starts[-1] + 256, dtype=torch.uint8, device=device)
@@ -108,10 +120,7 @@ class SlotPool:
                 if site.kind == "head" or site.tower:
                     values = self._arena[offset:].view(dtype)[: math.prod(placed.shape)]
                     contents.eager.setdefault(site.path, {})[part] = values.view(placed.shape)
-                elif site.kind != "embedding":  # its kernel reads every part, in any mode
-                    plain = Mode.ATTENTION if site.in_attention else Mode.LORA
-                    needs = plain if part in ("a", "b") else Mode.EXTENDED
-                    contents.mode = max(contents.mode, needs)
+                contents.mode = max(contents.mode, _needs(site, part))
         self.view.table[slot].copy_(torch.from_numpy(table))
         self.contents[slot] = contents
         return int((table[:, layout.A :] != layout.ABSENT).any(1).sum())

@@ -57,7 +57,6 @@ class Runner:
         self._graphs: dict[tuple[Shape, Mode], torch.cuda.CUDAGraph] = {}
         self._attention = pool.bits(lambda site: site.in_attention)
         self.replays = 0
-        self.least_seconds = 0.0  # that any step takes, as far as is known
 
     def warm_up(self) -> None:
         """Compiles the kernels, on padding alone."""
@@ -82,8 +81,15 @@ class Runner:
                 graph.capture_end()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        if not wanted and self._options.device_share == 1:  # a neighbour would inflate it
-            self.least_seconds = min(self._time_smallest() for _ in range(5))
+
+    def time_smallest(self) -> float:
+        """Seconds that the smallest graph takes."""
+        shape = self._buckets[False][0]
+        self._send(Batch(Step([]), self._tiles), shape)
+        began = time.perf_counter()
+        self._graphs[shape, Mode.BASE].replay()
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
 
     def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
         """The result is overwritten by the next step."""
@@ -107,21 +113,12 @@ class Runner:
 
     def _variants(self) -> list[tuple[Shape, Mode]]:
         """The largest first, since the smaller fit in its memory."""
-        modes = list(Mode) if self._options.max_loras else [Mode.BASE]
         shapes = (shape for own in self._buckets.values() for shape in reversed(own))
-        return list(itertools.product(shapes, modes))
+        return list(itertools.product(shapes, self._pool.modes))
 
     def _rehearse(self, shape: Shape, mode: Mode) -> None:
         self._send(Batch(Step([]), self._tiles), shape)
         self._forward(shape, mode)
-
-    def _time_smallest(self) -> float:
-        shape = self._buckets[False][0]
-        self._send(Batch(Step([]), self._tiles), shape)
-        began = time.perf_counter()
-        self._graphs[shape, Mode.BASE].replay()
-        torch.cuda.synchronize()
-        return time.perf_counter() - began
 
     def _mode(self, step: Step) -> Mode:
         return max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)

@@ -32,7 +32,7 @@ def test_a_request_that_comes_during_a_step_is_in_the_next(model, events, monkey
 
     def prepare(stage, pages, prepare=Stage.prepare):
         prepare(stage, pages)
-        stage.has_graphs, stage.runner.least_seconds = True, 60
+        stage.has_graphs, stage.runner.time_smallest = True, lambda: 60
 
     def sleep(seconds):
         pauses.append((seconds, len(pipeline.engine.scheduler.outputs)))

@@ -12,6 +12,7 @@ from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.batch import Batch
 from lorafleet.replicas.messages import Chunk, Step
 from lorafleet.replicas.options import EngineOptions
+from lorafleet.replicas.pool import Mode
 from lorafleet.replicas.stage import Stage
 from support import oracle
 from support.models import deploy, prompt
@@ -97,6 +98,28 @@ def test_graphs_skip_the_feed_forward_for_attention_adapters(model, adapter, tar
         stand_in_for_graphs(stage.runner)
         pipeline.ask(prompt(5), pipeline.add(adapter(base, target_modules=targets)))
     assert {stage.pool.sites[call[-1]].name[0] for call in calls} == set(reached)
+
+
+@pytest.mark.parametrize(
+    ("targets", "modes"),
+    [
+        (["o_proj"], [Mode.BASE, Mode.ATTENTION, Mode.EXTENDED]),
+        (["down_proj"], [Mode.BASE, Mode.LORA, Mode.EXTENDED]),
+        (["o_proj", "down_proj"], list(Mode)),
+        (["lm_head"], [Mode.BASE]),
+    ],
+)
+def test_graphs_are_recorded_for_what_the_flag_serves(model, adapter, targets, modes):
+    base, tokens = model("qwen3"), prompt(5)
+    with Pipeline(deploy(base, targets=tuple(targets))) as pipeline:
+        runner = pipeline.engine.stage.runner
+        stand_in_for_graphs(runner)
+        assert sorted({mode for _, mode in runner._graphs}) == modes
+        for dora in (False, True):
+            folder = adapter(base, target_modules=targets, use_dora=dora)
+            answer = pipeline.ask(tokens, pipeline.add(folder))
+            peft = oracle.load_oracle(base, folder)
+            oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
 
 
 def test_warming_up_covers_routed_and_shared_experts_each_with_and_without_a_delta(model):
