@@ -12,7 +12,8 @@ from lorafleet.cluster.bench.server import BASE, Server, Timing, serving
 from lorafleet.kernels.layout import PAGE
 
 _NARROW = (("qkv_proj",), ("o_proj",), ("gate_up_proj", "down_proj"))
-_ALONE_TOKENS = 8
+_NARROWEST = ("o_proj",)  # also timed alone, which takes long
+_ALONE_TOKENS, _ALONE_PAIRS = 4, 50  # pairs for each of the method's repeats
 
 
 def measure(rig: Rig, modes: tuple[str, ...] = ("graphs", "eager")) -> None:
@@ -41,20 +42,26 @@ async def _measure(rig: Rig, modes: tuple[str, ...]) -> None:
                 if served is full:
                     for each in adapters:
                         label = f"modules, {mode}, {' '.join(each.modules)}, no flag"
-                        unflagged[each] = await _time(rig, server, each.name, label)
+                        unflagged[each] = await _time(rig, server, each.name, each, label)
                     continue
-                flagged = await _time(rig, server, full.name, f"{name}, flag")
+                flagged = await _time(rig, server, full.name, served, f"{name}, flag")
                 for how, without in unflagged[served].items():
                     share = without / flagged[how]
                     add(f"{name}, {how}% later first token", 100 * (share.first - 1))
                     add(f"{name}, {how}% slower tokens", 100 * (share.each - 1))
 
 
-async def _time(rig: Rig, server: Server, model: str, name: str) -> dict[str, Timing]:
+async def _time(
+    rig: Rig, server: Server, model: str, acts_as: RandomAdapter, name: str
+) -> dict[str, Timing]:
     rig.doing(f"Timing {name}")
-    alone, arriving = await _alone(rig, server, model), await _arriving(rig, server, model)
+    await server.stream(model, rig.prompts(1)[0], _ALONE_TOKENS)  # the first has set-up costs
+    arriving = await _arriving(rig, server, model)
     rig.figures.add(f"{name}, first token, ms", 1000 * arriving.first)
     rig.figures.add(f"{name}, ms a token", 1000 * arriving.each)
+    if acts_as.modules != _NARROWEST:
+        return {"": arriving}
+    alone = await _alone(rig, server, model)
     rig.figures.add(f"{name}, alone, first token over the base's", alone.first)
     rig.figures.add(f"{name}, alone, a token over the base's", alone.each)
     return {"": arriving, "alone, ": alone}
@@ -80,7 +87,7 @@ async def _alone(rig: Rig, server: Server, model: str) -> Timing:
     and drift in the machine's speed.
     """
     shares = []
-    for prompt in rig.prompts(3 * rig.method.repeats):
+    for prompt in rig.prompts(_ALONE_PAIRS * rig.method.repeats):
         own, base = [await server.stream(each, prompt, _ALONE_TOKENS) for each in (model, BASE)]
         shares.append(own / base)
     return _over_all(statistics.median, shares)
