@@ -129,7 +129,8 @@ class Engine(Worker):
         if not scheduler.in_flight:
             self._beat = time.monotonic()
         step = scheduler.schedule() if len(scheduler.in_flight) < depth else None
-        self._give_orders()
+        if not self._local:  # else after the launch, which is due and which loaders would slow
+            self._give_orders()
         if step:
             result = self.stage.run(step, None, self._features())
             if isinstance(result, Tensor):
@@ -137,6 +138,8 @@ class Engine(Worker):
                 self.ring.send_step(step, result)
             else:
                 self._local.append(result)
+        self._give_orders()
+        self.stage.loader.lulls.begin(ahead=len(self._local) > 1)
         if self._local:
             if not step or len(self._local) == depth or self._local[0].ready():
                 self._retire_local()
@@ -144,8 +147,11 @@ class Engine(Worker):
             self._receive(self._next(0.1))  # not for long: waiting requests age
 
     def _await_arrivals(self) -> None:
-        """The next step is planned late, or a request that comes meanwhile would wait for two."""
-        if time.monotonic() < self._plan_at:
+        """The next step is planned late, or a request that comes meanwhile would wait for two.
+
+        Not beside a loader, whose Python can hold up a launch for longer than the lead.
+        """
+        if time.monotonic() < self._plan_at and not self.stage.loader.busy:
             self._report()
             time.sleep(max(0.0, self._plan_at - time.monotonic()))
 

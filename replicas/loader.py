@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.store import Store
+from lorafleet.replicas.lulls import Lulls
 from lorafleet.replicas.messages import Failure, Load, Loaded
 from lorafleet.replicas.pool import SlotPool
 from lorafleet.replicas.shares import BadShare, HostCache, Share, read_share
@@ -20,23 +21,33 @@ class Loader:
     def __init__(
         self, deployment: Deployment, stage: int, store: Store, pool: SlotPool, cache: HostCache
     ) -> None:
-        self.cache = cache
+        self.cache, self.lulls = cache, Lulls()
         self._deployment, self._stage, self._store, self._pool = deployment, stage, store, pool
         device = pool.view.table.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._threads = ThreadPoolExecutor(4, "loader")
         self._ahead = ThreadPoolExecutor(1, "fetcher")
+        self._unfinished: set[Future[None]] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unfinished)
 
     def start(self, load: Load, done: Callable[[Loaded], None]) -> None:
-        self._threads.submit(lambda: done(self._try(load)))
+        self._track(self._threads.submit(lambda: done(self._try(load))))
 
     def fetch(self, key: str) -> None:
         """Reads an adapter into the host cache, while its request waits for a slot."""
-        self._ahead.submit(self._fetch, key)
+        self._track(self._ahead.submit(self._fetch, key))
 
     def close(self) -> None:
+        self.lulls.begin(ahead=False)
         self._ahead.shutdown(cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
+
+    def _track(self, job: Future[None]) -> None:
+        self._unfinished.add(job)
+        job.add_done_callback(self._unfinished.discard)
 
     def _fetch(self, key: str) -> None:
         try:
@@ -77,8 +88,8 @@ class Loader:
         return Loaded(load.slot, self._stage, written, from_host=from_host, seconds=seconds)
 
     def _read(self, key: str) -> Share:
-        layers = self._deployment.stage_layers[self._stage]
-        return read_share(self._store, self._deployment, layers, key, self._stream is not None)
+        layers, pin = self._deployment.stage_layers[self._stage], self._stream is not None
+        return read_share(self._store, self._deployment, layers, key, pin, self.lulls.wait)
 
     def _fill(self, load: Load, share: Share) -> int:
         planned = load.adapter.counts[self._stage]

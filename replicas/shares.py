@@ -38,7 +38,14 @@ class Share:
         return kinds([site.path for site in self.sites]) or "nothing"
 
 
-def read_share(store: Store, deployment: Deployment, layers: range, key: str, pin: bool) -> Share:
+def read_share(
+    store: Store,
+    deployment: Deployment,
+    layers: range,
+    key: str,
+    pin: bool,
+    before_pinning: Callable[[], None] = lambda: None,
+) -> Share:
     folder = packed_folder(key, deployment.fingerprint)
     try:
         manifest = msgspec.json.decode(
@@ -57,6 +64,7 @@ def read_share(store: Store, deployment: Deployment, layers: range, key: str, pi
         size, path = end - start, f"{folder}/{packed.WEIGHTS}"
         with host_buffer(size, pin) as data:
             _read_sites(store, path, sites, data.numpy().data)
+            before_pinning()
     except (FileNotFoundError, msgspec.DecodeError) as error:
         raise BadShare("its packed files are missing or unreadable") from error
     return Share(sites, data, manifest.vocab)

@@ -27,7 +27,7 @@ def host_buffer(size: int, pin: bool) -> Iterator[Tensor]:
     """Bytes to be filled. With `pin` they are then page-locked, until the tensor is freed.
 
     Allocating them locked holds the driver's lock while every page is faulted in, and no step
-    starts meanwhile: 70 ms for 87 MB, against 2.5 ms for locking huge pages that are there already.
+    starts meanwhile: 70 ms for 87 MB, against 2.5 to 7 ms for locking pages that are there already.
     """
     if not (pin and size):
         yield torch.empty(size, dtype=torch.uint8)
