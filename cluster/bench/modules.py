@@ -12,8 +12,8 @@ from lorafleet.cluster.bench.server import BASE, Server, Timing, serving
 from lorafleet.kernels.layout import PAGE
 
 _NARROW = (("qkv_proj",), ("o_proj",), ("gate_up_proj", "down_proj"))
-_NARROWEST = ("o_proj",)  # also timed alone, which takes long
-_ALONE_TOKENS, _ALONE_PAIRS = 4, 50  # pairs for each of the method's repeats
+_ALONE_TOKENS = 4
+_ALONE_PAIRS = {"graphs": 10, "eager": 40}  # for each repeat; the host is noisier than the card
 
 
 def measure(rig: Rig, modes: tuple[str, ...] = ("graphs", "eager")) -> None:
@@ -42,26 +42,31 @@ async def _measure(rig: Rig, modes: tuple[str, ...]) -> None:
                 if served is full:
                     for each in adapters:
                         label = f"modules, {mode}, {' '.join(each.modules)}, no flag"
-                        unflagged[each] = await _time(rig, server, each.name, each, label)
+                        pairs = _pairs(rig, mode, each)
+                        unflagged[each] = await _time(rig, server, each.name, label, pairs)
                     continue
-                flagged = await _time(rig, server, full.name, served, f"{name}, flag")
+                pairs = _pairs(rig, mode, served)
+                flagged = await _time(rig, server, full.name, f"{name}, flag", pairs)
                 for how, without in unflagged[served].items():
                     share = without / flagged[how]
                     add(f"{name}, {how}% later first token", 100 * (share.first - 1))
                     add(f"{name}, {how}% slower tokens", 100 * (share.each - 1))
 
 
-async def _time(
-    rig: Rig, server: Server, model: str, acts_as: RandomAdapter, name: str
-) -> dict[str, Timing]:
+def _pairs(rig: Rig, mode: str, adapter: RandomAdapter) -> int:
+    """Timing alone takes long, so it is kept for the narrowest adapter, which has a target."""
+    return _ALONE_PAIRS[mode] * rig.method.repeats if adapter.modules == ("o_proj",) else 0
+
+
+async def _time(rig: Rig, server: Server, model: str, name: str, pairs: int) -> dict[str, Timing]:
     rig.doing(f"Timing {name}")
     await server.stream(model, rig.prompts(1)[0], _ALONE_TOKENS)  # the first has set-up costs
     arriving = await _arriving(rig, server, model)
     rig.figures.add(f"{name}, first token, ms", 1000 * arriving.first)
     rig.figures.add(f"{name}, ms a token", 1000 * arriving.each)
-    if acts_as.modules != _NARROWEST:
+    if not pairs:
         return {"": arriving}
-    alone = await _alone(rig, server, model)
+    alone = await _alone(rig, server, model, pairs)
     rig.figures.add(f"{name}, alone, first token over the base's", alone.first)
     rig.figures.add(f"{name}, alone, a token over the base's", alone.each)
     return {"": arriving, "alone, ": alone}
@@ -80,14 +85,14 @@ async def _arriving(rig: Rig, server: Server, model: str) -> Timing:
     return _over_all(statistics.mean, timings)
 
 
-async def _alone(rig: Rig, server: Server, model: str) -> Timing:
+async def _alone(rig: Rig, server: Server, model: str, pairs: int) -> Timing:
     """Lone requests, as multiples of the base's, with which they take turns.
 
     That removes what blurs two clusters' arrivals by a few percent: the wait for a running step,
     and drift in the machine's speed.
     """
     shares = []
-    for prompt in rig.prompts(_ALONE_PAIRS * rig.method.repeats):
+    for prompt in rig.prompts(pairs):
         own, base = [await server.stream(each, prompt, _ALONE_TOKENS) for each in (model, BASE)]
         shares.append(own / base)
     return _over_all(statistics.median, shares)
