@@ -16,6 +16,7 @@ from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.messages import (
     PIPELINE_DOWN,
     Image,
+    Load,
     Loaded,
     Message,
     Output,
@@ -139,7 +140,6 @@ class Engine(Worker):
             else:
                 self._local.append(result)
         self._give_orders()
-        self.stage.loader.lulls.begin(ahead=len(self._local) > 1)
         if self._local:
             if not step or len(self._local) == depth or self._local[0].ready():
                 self._retire_local()
@@ -199,6 +199,8 @@ class Engine(Worker):
         slots = self.scheduler.slots
         orders, slots.orders = slots.orders, []
         for order in orders:
+            if isinstance(order, Load):
+                order.beside_steps = bool(self.scheduler.in_flight)
             self._obey(order, lambda loaded: self._inbox.put(Delivery(loaded)))
             if self.ring:
                 self.ring.send(order)

@@ -5,26 +5,26 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import torch
-
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.store import Store
-from lorafleet.replicas.lulls import Lulls
 from lorafleet.replicas.messages import Failure, Load, Loaded
 from lorafleet.replicas.pool import SlotPool
 from lorafleet.replicas.shares import BadShare, HostCache, Share, read_share
+from lorafleet.replicas.uploader import Uploader, lock_pages
 
 log = logging.getLogger(__name__)
+
+_READERS, _READERS_BESIDE_STEPS = 8, 2  # threads for one adapter
 
 
 class Loader:
     def __init__(
         self, deployment: Deployment, stage: int, store: Store, pool: SlotPool, cache: HostCache
     ) -> None:
-        self.cache, self.lulls = cache, Lulls()
+        self.cache = cache
         self._deployment, self._stage, self._store, self._pool = deployment, stage, store, pool
         device = pool.view.table.device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._uploader = Uploader(device) if device.type == "cuda" else None
         self._threads = ThreadPoolExecutor(4, "loader")
         self._ahead = ThreadPoolExecutor(1, "fetcher")
         self._unfinished: set[Future[None]] = set()
@@ -41,9 +41,10 @@ class Loader:
         self._track(self._ahead.submit(self._fetch, key))
 
     def close(self) -> None:
-        self.lulls.begin(ahead=False)
         self._ahead.shutdown(cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
+        if self._uploader:
+            self._uploader.close()
 
     def _track(self, job: Future[None]) -> None:
         self._unfinished.add(job)
@@ -52,7 +53,7 @@ class Loader:
     def _fetch(self, key: str) -> None:
         try:
             if self.cache.get(key) is None:
-                self.cache.put(key, self._read(key))
+                self.cache.put(key, self._read(key, beside_steps=True))
         except Exception as error:  # noqa: BLE001 (the load that follows tells the request)
             log.warning("Stage %d cannot read %s ahead: %r", self._stage, key, error)
 
@@ -75,7 +76,7 @@ class Loader:
     def _load(self, load: Load) -> Loaded:
         began, key = time.monotonic(), load.adapter.key
         cached = self.cache.get(key)
-        share = cached or self._read(key)
+        share = cached or self._read(key, load.beside_steps)
         written = self._fill(load, share)
         if cached is None:
             self.cache.put(key, share)
@@ -87,20 +88,23 @@ class Loader:
         )
         return Loaded(load.slot, self._stage, written, from_host=from_host, seconds=seconds)
 
-    def _read(self, key: str) -> Share:
-        layers, pin = self._deployment.stage_layers[self._stage], self._stream is not None
-        return read_share(self._store, self._deployment, layers, key, pin, self.lulls.wait)
+    def _read(self, key: str, beside_steps: bool) -> Share:
+        # A remote store's readers mostly wait, and fewer would only make the load longer.
+        readers = _READERS_BESIDE_STEPS if beside_steps and self._store.local else _READERS
+        layers = self._deployment.stage_layers[self._stage]
+        return read_share(self._store, self._deployment, layers, key, readers)
 
     def _fill(self, load: Load, share: Share) -> int:
         planned = load.adapter.counts[self._stage]
         if len(share.sites) != planned:
             raise BadShare(f"it holds {len(share.sites)} modules where the plan has {planned}")
-        if self._stream is None:
+        if self._uploader is None:
             written = self._pool.fill(load.slot, share)
         else:
-            with torch.cuda.stream(self._stream):
-                written = self._pool.fill(load.slot, share)
-            self._stream.synchronize()
+            if not load.beside_steps:
+                lock_pages(share.data)
+            with self._uploader.copying() as copy:
+                written = self._pool.fill(load.slot, share, copy)
         if written != planned:
             raise BadShare(f"{written} modules were written where the plan has {planned}")
         return written

@@ -148,6 +148,7 @@ class StepResult(Struct, tag=True, array_like=True):
 class Load(Struct, tag=True, array_like=True):
     slot: int
     adapter: AdapterRef
+    beside_steps: bool = False  # so it must spare the GIL and the CUDA driver
 
 
 class Loaded(Struct, tag=True, array_like=True):

@@ -5,15 +5,18 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from lorafleet.kernels import layout
 from lorafleet.registry import limits
 from lorafleet.registry.deployment import Deployment
-from lorafleet.registry.packed import Part, part_bytes, part_dtype, part_shapes
+from lorafleet.registry.packed import PackedSite, Part, part_bytes, part_dtype, part_shapes
 from lorafleet.registry.sites import Site
 from lorafleet.replicas.shares import BadShare, Share
+from lorafleet.replicas.uploader import Copy
 
 _COLUMNS: dict[Part, int] = {
     "a": layout.A,
@@ -52,6 +55,16 @@ class Contents:
     eager: dict[str, dict[Part, torch.Tensor]] = field(default_factory=dict)
 
 
+@dataclass
+class _Map:
+    """What is the same about a share in every slot."""
+
+    table: np.ndarray  # with offsets in bytes, from the start of the share
+    mode: Mode = Mode.BASE
+    touched: int = 0
+    eager: list[tuple[PackedSite, int]] = field(default_factory=list)  # each with its offset
+
+
 def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
     """The bytes of each slot. The first few are wide, with room for a saved head and embedding."""
     vocab = deployment.spec.vocab + deployment.extra_vocab
@@ -88,6 +101,7 @@ class SlotPool:
         self._arena = torch.empty(self._starts[-1] + 256, dtype=torch.uint8, device=device)
         self._empty = torch.full((len(self.sites), layout.COLUMNS), layout.ABSENT)
         self._empty[:, : layout.A] = 0
+        self._maps: WeakKeyDictionary[Share, _Map] = WeakKeyDictionary()
         self.view = layout.Pool(
             self._arena.view(self._dtype),
             self._arena.view(torch.float32),
@@ -100,27 +114,40 @@ class SlotPool:
         """As in Contents.touched."""
         return sum(1 << place for place, site in enumerate(self.sites) if wanted(site))
 
-    def fill(self, slot: int, share: Share) -> int:
+    def fill(self, slot: int, share: Share, copy: Copy = torch.Tensor.copy_) -> int:
         """Returns how many modules it wrote. No step in flight may use this slot."""
         start = self._starts[slot]
         if len(share.data) > self._starts[slot + 1] - start:
             raise BadShare("it is larger than its slot")
-        # The table is made while the copy runs.
-        self._arena[start : start + len(share.data)].copy_(share.data, non_blocking=True)
-        table, contents = self._empty.numpy().copy(), Contents()
-        for stored in share.sites:
-            place = self.index[stored.path]
-            site, entry = self.sites[place], table[place]
-            contents.touched |= 1 << place
-            entry[layout.RANK], entry[layout.SPLIT] = stored.rank, stored.split
+        copy(self._arena[start : start + len(share.data)], share.data)
+        if (mapped := self._maps.get(share)) is None:
+            mapped = self._maps[share] = self._map(share)
+        table, contents = mapped.table.copy(), Contents(mapped.mode, mapped.touched)
+        for part, column in _COLUMNS.items():
+            offsets, size = table[:, column], part_dtype(part, self._dtype).itemsize
+            table[:, column] = np.where(
+                offsets == layout.ABSENT, offsets, (start + offsets) // size
+            )
+        for stored, offset in mapped.eager:
+            parts = contents.eager[stored.path] = {}
             for part, placed in stored.parts.items():
-                dtype = part_dtype(part, self._dtype)
-                offset = start + stored.offset - share.sites[0].offset + placed.offset
-                entry[_COLUMNS[part]] = offset // dtype.itemsize
-                if site.kind == "head" or site.tower:
-                    values = self._arena[offset:].view(dtype)[: math.prod(placed.shape)]
-                    contents.eager.setdefault(site.path, {})[part] = values.view(placed.shape)
-                contents.mode = max(contents.mode, _needs(site, part))
+                values = self._arena[start + offset + placed.offset :]
+                values = values.view(part_dtype(part, self._dtype))
+                parts[part] = values[: math.prod(placed.shape)].view(placed.shape)
         self.view.table[slot].copy_(torch.from_numpy(table))
         self.contents[slot] = contents
         return int((table[:, layout.A :] != layout.ABSENT).any(1).sum())
+
+    def _map(self, share: Share) -> _Map:
+        mapped = _Map(self._empty.numpy().copy())
+        for stored in share.sites:
+            place, offset = self.index[stored.path], stored.offset - share.sites[0].offset
+            site, entry = self.sites[place], mapped.table[place]
+            mapped.touched |= 1 << place
+            entry[layout.RANK], entry[layout.SPLIT] = stored.rank, stored.split
+            for part, placed in stored.parts.items():
+                entry[_COLUMNS[part]] = offset + placed.offset
+                mapped.mode = max(mapped.mode, _needs(site, part))
+            if site.kind == "head" or site.tower:
+                mapped.eager.append((stored, offset))
+        return mapped

@@ -1,7 +1,9 @@
 """A stage's share of an adapter: read from the store, checked, and kept in host memory."""
 
+import contextlib
 import itertools
 import math
+import mmap
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -16,10 +18,9 @@ from lorafleet.registry import packed
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.plan import kinds
 from lorafleet.registry.store import Store, adapter_key, packed_folder
-from lorafleet.replicas.transfers import host_buffer
 
 _READ = 16 << 20
-_READERS, _LEAST_FOR_A_READER = 8, 8 << 20
+_LEAST_FOR_A_READER = 8 << 20
 _TOGETHER = ({"a", "b"}, {"rows", "index"})
 
 
@@ -27,7 +28,7 @@ class BadShare(Exception):
     """The stored form is not what the plan and this stage's sites call for."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Share:
     sites: list[packed.PackedSite]
     data: torch.Tensor  # bytes, from the first site's offset on
@@ -39,12 +40,7 @@ class Share:
 
 
 def read_share(
-    store: Store,
-    deployment: Deployment,
-    layers: range,
-    key: str,
-    pin: bool,
-    before_pinning: Callable[[], None] = lambda: None,
+    store: Store, deployment: Deployment, layers: range, key: str, readers: int = 1
 ) -> Share:
     folder = packed_folder(key, deployment.fingerprint)
     try:
@@ -61,18 +57,28 @@ def read_share(
                 raise BadShare(f"{site.path} is out of place")
             _check_site(site, deployment, manifest.vocab)
             end += site.size
-        size, path = end - start, f"{folder}/{packed.WEIGHTS}"
-        with host_buffer(size, pin) as data:
-            _read_sites(store, path, sites, data.numpy().data)
-            before_pinning()
+        data = _own_pages(end - start)
+        _read_sites(store, f"{folder}/{packed.WEIGHTS}", sites, data.numpy().data, readers)
     except (FileNotFoundError, msgspec.DecodeError) as error:
         raise BadShare("its packed files are missing or unreadable") from error
     return Share(sites, data, manifest.vocab)
 
 
-def _read_sites(store: Store, path: str, sites: list[packed.PackedSite], view: memoryview) -> None:
-    span = max(len(view) // _READERS + 1, _LEAST_FOR_A_READER)
-    with ThreadPoolExecutor(_READERS, "reader") as threads:
+def _own_pages(size: int) -> torch.Tensor:
+    """Huge ones, which are the quickest to fault in and to lock."""
+    if not size:
+        return torch.empty(0, dtype=torch.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError, AttributeError):  # a system without them is only slower
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _read_sites(
+    store: Store, path: str, sites: list[packed.PackedSite], view: memoryview, readers: int
+) -> None:
+    span = max(len(view) // readers + 1, _LEAST_FOR_A_READER)
+    with ThreadPoolExecutor(readers, "reader") as threads:
         reads = []
         for _, run in itertools.groupby(sites, lambda s: (s.offset - sites[0].offset) // span):
             own = list(run)

@@ -61,12 +61,11 @@ class Layers:
         stage.decoder.allocate_cache(1 + pages)
         cached = sum(cache.normal_().nbytes for cache in stage.decoder.caches.values())
         self.token_bytes = self.scale * cached / ((1 + pages) * PAGE)
-        self.shares, on_gpu = {}, rig.device.type == "cuda"
+        self.shares = {}
         for rank in (16, 64):
             stored = stock(deployment, store, [RandomAdapter(seed, rank) for seed in range(2)], 2)
             self.shares[rank] = [
-                read_share(store, deployment, deployment.stage_layers[0], ref.key, on_gpu)
-                for ref in stored
+                read_share(store, deployment, deployment.stage_layers[0], ref.key) for ref in stored
             ]
         self._rank = 0
 

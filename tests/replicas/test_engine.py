@@ -1,15 +1,12 @@
 """When the engine plans a step, on a device that is still busy whenever it is asked."""
 
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
 
-from lorafleet.replicas import engine, transfers
+from lorafleet.replicas import engine, loader, transfers, uploader
 from lorafleet.replicas.loader import Loader
-from lorafleet.replicas.lulls import Lulls
 from lorafleet.replicas.stage import Stage
 from support import oracle
 from support.models import deploy, prompt
@@ -66,20 +63,21 @@ def test_without_graphs_no_token_waits_for_the_next_launch(model, events):
 
 
 def test_a_load_keeps_out_of_the_way_of_launches(model, adapter, events, slow_graphs, monkeypatch):
-    base, late, start, await_lull = model("qwen3"), [], Loader.start, Lulls.wait
+    base, late, start, fill = model("qwen3"), [], Loader.start, Loader._fill
 
     def sleep(seconds):
         events.append("sleep")
         if not late:
             late.append(pipeline.submit(prompt(9, 1), ref, max_tokens=2))
 
-    def lull(lulls):
-        ahead = lulls._ahead
-        await_lull(lulls)
-        events.append(("lock", ahead))
+    def fill_three_steps_later(*arguments):
+        while events.count("wait") < 4:
+            time.sleep(0.01)
+        events.append("fill")
+        return fill(*arguments)
 
-    monkeypatch.setattr(Loader, "start", lambda *all: events.append("load") or start(*all))
-    monkeypatch.setattr(Lulls, "wait", lull)
+    monkeypatch.setattr(Loader, "start", lambda *given: events.append("load") or start(*given))
+    monkeypatch.setattr(Loader, "_fill", fill_three_steps_later)
     monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
     with Pipeline(deploy(base)) as pipeline:
         ref = pipeline.add(folder := adapter(base))
@@ -89,31 +87,36 @@ def test_a_load_keeps_out_of_the_way_of_launches(model, adapter, events, slow_gr
         pipeline.engine.abort(running)
     peft = oracle.load_oracle(base, folder)
     oracle.assert_equals_oracle(peft, prompt(9, 1), answer.tokens, answer.logprobs)
-    began, locked = events.index("load"), events.index(("lock", True))
+    began, filled = events.index("load"), events.index("fill")
     assert events[: began + 1] == [1, 1, "wait", "sleep", 1, "load"]
-    assert "sleep" not in events[began:locked]
-    assert "sleep" in events[locked:]
+    assert "sleep" not in events[began:filled]
+    assert "sleep" in events[filled:]
 
 
-def test_a_lull_has_room_for_one_loader_and_an_idle_stage_for_all():
-    lulls = Lulls()
-    lulls.begin(ahead=True)
-    with ThreadPoolExecutor(3) as threads:
-        loaders = [threads.submit(lulls.wait) for _ in range(3)]
-        passed = [len(wait(loaders, 0.5).done)]
-        for ahead in (True, False):
-            lulls.begin(ahead)
-            passed.append(len(wait(loaders, 0.5).done))
-        passed.append(len(wait([threads.submit(lulls.wait)], 5).done))
-    assert passed == [0, 1, 3, 1]
-
-
-def test_a_stage_that_stops_leaves_no_loader_waiting(model):
-    with Pipeline(deploy(model("qwen3"))) as pipeline:
-        loader = pipeline.engine.stage.loader
-    loader.lulls.begin(ahead=True)
-    waiter = threading.Thread(target=loader.lulls.wait, daemon=True)
-    waiter.start()
-    loader.close()
-    waiter.join(5)
-    assert not waiter.is_alive()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_only_a_load_on_an_idle_pipeline_takes_all_it_can(
+    model, adapter, monkeypatch, stages, device
+):
+    base, readers, read = model("qwen3"), [], loader.read_share
+    monkeypatch.setattr(
+        loader, "read_share", lambda *given: readers.append(given[-1]) or read(*given)
+    )
+    monkeypatch.setattr(uploader, "_PIECE", 1000)
+    folders = [adapter(base, r=rank) for rank in (2, 4)]
+    with Pipeline(
+        deploy(base, stages=stages), device, max_num_seqs=2, enforce_eager=True
+    ) as pipeline:
+        refs = [pipeline.add(folder) for folder in folders]
+        answers = [pipeline.ask(prompt(9), refs[0])]
+        running = pipeline.submit(prompt(9), max_tokens=400)
+        pipeline.next_output(running)
+        answers.append(pipeline.ask(prompt(9), refs[1]))
+        pipeline.engine.abort(running)
+        for worker in pipeline.workers:
+            locked = [worker.stage.loader.cache.get(ref.key).data.is_pinned() for ref in refs]
+            assert locked == [device == "cuda", False]
+    assert readers == [8] * stages + [2] * stages
+    for folder, answer in zip(folders, answers, strict=True):
+        peft = oracle.load_oracle(base, folder)
+        oracle.assert_equals_oracle(peft, prompt(9), answer.tokens, answer.logprobs)

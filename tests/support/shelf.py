@@ -42,7 +42,7 @@ async def load(registry, name, number=None, tenant=DEFAULT_TENANT):
     version, deployment = record.versions[number or record.current], registry.deployment
     plan, _ = await registry.plan_of(tenant, version)
     key = adapter_key(tenant, version.digest)
-    share = read_share(registry.store, deployment, deployment.stage_layers[0], key, pin=False)
+    share = read_share(registry.store, deployment, deployment.stage_layers[0], key)
     assert len(share.sites) == len(plan.applied) > 0
     return share.data.numpy().tobytes()
 
