@@ -13,7 +13,7 @@ from lorafleet.kernels.layout import PAGE
 
 _NARROW = (("qkv_proj",), ("o_proj",), ("gate_up_proj", "down_proj"))
 _ALONE_TOKENS = 4
-_ALONE_PAIRS = {"graphs": 10, "eager": 40}  # for each repeat; the host is noisier than the card
+_ALONE_PAIRS = {"graphs": 10, "eager": 30}  # for each repeat; the host is noisier than the card
 
 
 def measure(rig: Rig, modes: tuple[str, ...] = ("graphs", "eager")) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import socket
 import subprocess
@@ -30,7 +31,8 @@ class Timing:
     each: float  # and to each later one
 
     def __truediv__(self, other: "Timing") -> "Timing":
-        return Timing(self.first / other.first, self.each / other.each)
+        """A short answer may arrive in one piece, with no time between its tokens."""
+        return Timing(self.first / other.first, self.each / other.each if other.each else math.inf)
 
 
 @contextlib.asynccontextmanager

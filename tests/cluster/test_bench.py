@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 from lorafleet.cluster.bench.figures import Figures, Target, read_targets
+from lorafleet.cluster.bench.server import Timing
 from lorafleet.cluster.cli import main
 from lorafleet.kernels import twins
 from lorafleet.replicas.pool import SlotPool
@@ -101,3 +102,7 @@ def test_level(model, tmp_path, name, level, figure):
     code, values = bench(model(name), tmp_path, "--levels", level, "--load-format", "auto")
     assert code == 0
     assert values[figure] > 0
+
+
+def test_an_answer_that_arrives_in_one_piece_can_be_compared():
+    assert Timing(3, 2) / Timing(2, 0) == Timing(1.5, math.inf)
