@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from weakref import WeakSet
 
 from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.store import Store
@@ -28,6 +29,8 @@ class Loader:
         self._threads = ThreadPoolExecutor(4, "loader")
         self._ahead = ThreadPoolExecutor(1, "fetcher")
         self._unfinished: set[Future[None]] = set()
+        self.to_lock: WeakSet[Share] = WeakSet()
+        self._resting = False
 
     @property
     def busy(self) -> bool:
@@ -40,6 +43,15 @@ class Loader:
         """Reads an adapter into the host cache, while its request waits for a slot."""
         self._track(self._ahead.submit(self._fetch, key))
 
+    def rest(self) -> None:
+        """The stage is idle. Until wake(), shares get their pages locked, for quicker loads."""
+        if self.to_lock and not self.busy:
+            self._resting = True
+            self._track(self._ahead.submit(self._lock, list(self.to_lock)))
+
+    def wake(self) -> None:
+        self._resting = False
+
     def close(self) -> None:
         self._ahead.shutdown(cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
@@ -49,6 +61,15 @@ class Loader:
     def _track(self, job: Future[None]) -> None:
         self._unfinished.add(job)
         job.add_done_callback(self._unfinished.discard)
+
+    def _lock(self, shares: list[Share]) -> None:
+        while shares and self._resting:
+            share = shares.pop()
+            try:
+                lock_pages(share.data)
+            except Exception as error:  # noqa: BLE001 (it loads without, only more slowly)
+                log.warning("Stage %d cannot lock an adapter's pages: %r", self._stage, error)
+            self.to_lock.discard(share)
 
     def _fetch(self, key: str) -> None:
         try:
@@ -92,7 +113,10 @@ class Loader:
         # A remote store's readers mostly wait, and fewer would only make the load longer.
         readers = _READERS_BESIDE_STEPS if beside_steps and self._store.local else _READERS
         layers = self._deployment.stage_layers[self._stage]
-        return read_share(self._store, self._deployment, layers, key, readers)
+        share = read_share(self._store, self._deployment, layers, key, readers)
+        if self._uploader:
+            self.to_lock.add(share)
+        return share
 
     def _fill(self, load: Load, share: Share) -> int:
         planned = load.adapter.counts[self._stage]

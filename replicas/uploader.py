@@ -6,6 +6,7 @@ starts or ends meanwhile. So unlocked memory goes through small buffers that sta
 
 import contextlib
 import queue
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -16,6 +17,7 @@ from torch import Tensor
 Copy = Callable[[Tensor, Tensor], object]  # into the first, from the second
 
 _COPIERS, _PIECE = 4, 8 << 20
+_locking = threading.Lock()
 
 
 class Uploader:
@@ -61,10 +63,11 @@ class Uploader:
 
 def lock_pages(data: Tensor) -> None:
     """Until the tensor is freed. It must have its pages to itself."""
-    if not len(data) or data.is_pinned():
-        return
     runtime, address = torch.cuda.cudart(), data.data_ptr()
-    torch.cuda.check_error(runtime.cudaHostRegister(address, len(data), 0))
+    with _locking:
+        if not len(data) or data.is_pinned():
+            return
+        torch.cuda.check_error(runtime.cudaHostRegister(address, len(data), 0))
 
     def unlock(still_mapped: torch.UntypedStorage) -> None:
         torch.cuda.check_error(runtime.cudaHostUnregister(address))

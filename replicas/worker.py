@@ -75,7 +75,10 @@ class Worker(ABC):
         try:
             item = self._inbox.get(timeout=seconds) if seconds else self._inbox.get_nowait()
         except queue.Empty:
+            if seconds:
+                self.stage.loader.rest()
             return None
+        self.stage.loader.wake()
         if isinstance(item, Exception):
             raise item
         if isinstance(item, Delivery):

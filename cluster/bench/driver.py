@@ -104,6 +104,12 @@ class Driver:
         runs = (self.run(self.requests(load, [tokens])) for _ in range(repeats))
         return statistics.median(run.seconds for run in runs)
 
+    def settle(self) -> None:
+        """An idle engine locks its adapters' pages, which would slow another that is timed."""
+        while self.engine.stage.loader.to_lock:
+            self.engine.check_health()
+            time.sleep(0.05)
+
     def check(self, reference: Reference, adapters: Mapping[AdapterRef, RandomAdapter]) -> float:
         """Runs the base and all these adapters together."""
         options = {"max_tokens": FORCED, "logit_bias": {reference.token: 100.0}}
@@ -115,6 +121,7 @@ class Driver:
             [s.logprob for o in outputs for s in (*o.prompt_scores, o.scored) if s]
             for outputs in self.run(requests).outputs.values()
         )
+        self.settle()
         return reference.check(zip((None, *adapters.values()), scores, strict=True))
 
 

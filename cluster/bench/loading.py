@@ -46,7 +46,12 @@ def churn(rig: Rig, driver: Driver, refs: list[AdapterRef]) -> None:
     def run(name: str, among: int) -> tuple[float, float]:
         rig.doing(f"Timing Zipf traffic, {name}")
         driver.run([driver.request(ref, [0], max_tokens=1) for ref in reversed(refs[:slots])])
+        before, earlier = _loads(driver, name == "store")
         done = driver.run(driver.requests([refs[rank % among] for rank in ranks], lengths), slots)
+        count, seconds = _loads(driver, name == "store")
+        if count > before:
+            each = 1000 * (seconds - earlier) / (count - before)
+            rig.figures.add(f"engine, Zipf, {name}, a load, ms", each)
         p99 = statistics.quantiles(done.gaps, n=100)[-1]
         return (
             rig.figures.add(f"engine, Zipf, {name}, tokens/s", sum(lengths) / done.seconds),
@@ -58,3 +63,10 @@ def churn(rig: Rig, driver: Driver, refs: list[AdapterRef]) -> None:
         speed, p99 = run(name, len(refs))
         rig.figures.add(f"engine, Zipf, {name}, % of all resident", 100 * speed / all_speed)
         rig.figures.add(f"engine, Zipf, {name}, % longer p99 step", 100 * (p99 / all_p99 - 1))
+
+
+def _loads(driver: Driver, from_store: bool) -> tuple[int, float]:
+    """How many there have been, and their seconds."""
+    stage = driver.engine.scheduler.counters().stages[0]
+    loads = stage.store_loads if from_store else stage.host_loads
+    return sum(loads.counts), loads.seconds

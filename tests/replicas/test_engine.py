@@ -1,9 +1,12 @@
-"""When the engine plans a step, on a device that is still busy whenever it is asked."""
+"""When the engine plans steps and loads adapters, on a device that is busy whenever it is asked."""
 
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from lorafleet.replicas import engine, loader, transfers, uploader
 from lorafleet.replicas.loader import Loader
@@ -95,28 +98,61 @@ def test_a_load_keeps_out_of_the_way_of_launches(model, adapter, events, slow_gr
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("stages", [1, 2])
-def test_only_a_load_on_an_idle_pipeline_takes_all_it_can(
+def test_pages_are_locked_only_while_the_pipeline_is_idle(
     model, adapter, monkeypatch, stages, device
 ):
-    base, readers, read = model("qwen3"), [], loader.read_share
-    monkeypatch.setattr(
-        loader, "read_share", lambda *given: readers.append(given[-1]) or read(*given)
-    )
+    base, readers, read, locked = model("qwen3"), [], loader.read_share, set()
+
+    def lock(data):
+        if device == "cuda":
+            uploader.lock_pages(data)
+            assert data.is_pinned()
+        locked.add(data.data_ptr())
+
+    def locks_of(ref):
+        shares = [worker.stage.loader.cache.get(ref.key) for worker in pipeline.workers]
+        return sum(share.data.data_ptr() in locked for share in shares)
+
+    monkeypatch.setattr(loader, "read_share", lambda *all_: readers.append(all_[-1]) or read(*all_))
+    monkeypatch.setattr(loader, "lock_pages", lock)
     monkeypatch.setattr(uploader, "_PIECE", 1000)
-    folders = [adapter(base, r=rank) for rank in (2, 4)]
-    with Pipeline(
-        deploy(base, stages=stages), device, max_num_seqs=2, enforce_eager=True
-    ) as pipeline:
-        refs = [pipeline.add(folder) for folder in folders]
-        answers = [pipeline.ask(prompt(9), refs[0])]
-        running = pipeline.submit(prompt(9), max_tokens=400)
-        pipeline.next_output(running)
-        answers.append(pipeline.ask(prompt(9), refs[1]))
-        pipeline.engine.abort(running)
-        for worker in pipeline.workers:
-            locked = [worker.stage.loader.cache.get(ref.key).data.is_pinned() for ref in refs]
-            assert locked == [device == "cuda", False]
+    folders, options = [adapter(base, r=2), adapter(base, r=4)], {"enforce_eager": True}
+    with Pipeline(deploy(base, stages=stages), device, max_num_seqs=2, **options) as pipeline:
+        for each in (worker.stage.loader for worker in pipeline.workers if device == "cpu"):
+            each._uploader = Mock(copying=lambda: nullcontext(torch.Tensor.copy_))
+        alone, beside = (pipeline.add(folder) for folder in folders)
+        answers = [pipeline.ask(prompt(9), alone)]
+        assert locks_of(alone) == stages
+        with monkeypatch.context() as no_rest:  # on a busy machine, a step can look like one
+            no_rest.setattr(Loader, "rest", lambda _: None)
+            running = pipeline.submit(prompt(9), max_tokens=400)
+            pipeline.next_output(running)
+            answers.append(pipeline.ask(prompt(9), beside))
+            assert locks_of(beside) == 0
+            pipeline.engine.abort(running)
+        deadline = time.monotonic() + 30
+        while locks_of(beside) < stages and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert locks_of(beside) == stages
     assert readers == [8] * stages + [2] * stages
     for folder, answer in zip(folders, answers, strict=True):
         peft = oracle.load_oracle(base, folder)
         oracle.assert_equals_oracle(peft, prompt(9), answer.tokens, answer.logprobs)
+
+
+def test_locking_stops_when_a_request_comes(model, monkeypatch):
+    locked = []
+
+    def lock(data):
+        locked.append(data)
+        pipeline.ask(prompt(9), max_tokens=1)
+        pipeline.engine.stop()  # or it would rest again
+
+    monkeypatch.setattr(Loader, "close", lambda _: None)
+    monkeypatch.setattr(loader, "lock_pages", lock)
+    with Pipeline(deploy(model("qwen3"))) as pipeline:
+        own, shares = pipeline.engine.stage.loader, [Mock(), Mock()]
+        own.to_lock = set(shares)
+        pipeline.engine.join(30)
+        own._ahead.shutdown()
+    assert len(locked) == len(own.to_lock) == 1
