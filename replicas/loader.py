@@ -64,12 +64,14 @@ class Loader:
 
     def _lock(self, shares: list[Share]) -> None:
         while shares and self._resting:
-            share = shares.pop()
-            try:
-                lock_pages(share.data)
-            except Exception as error:  # noqa: BLE001 (it loads without, only more slowly)
-                log.warning("Stage %d cannot lock an adapter's pages: %r", self._stage, error)
-            self.to_lock.discard(share)
+            self._lock_one(shares.pop())
+
+    def _lock_one(self, share: Share) -> None:
+        try:
+            lock_pages(share.data)
+        except Exception as error:  # noqa: BLE001 (it loads without, only more slowly)
+            log.warning("Stage %d cannot lock an adapter's pages: %r", self._stage, error)
+        self.to_lock.discard(share)
 
     def _fetch(self, key: str) -> None:
         try:
@@ -125,8 +127,8 @@ class Loader:
         if self._uploader is None:
             written = self._pool.fill(load.slot, share)
         else:
-            if not load.beside_steps:
-                lock_pages(share.data)
+            if not load.beside_steps and share in self.to_lock:
+                self._lock_one(share)
             with self._uploader.copying() as copy:
                 written = self._pool.fill(load.slot, share, copy)
         if written != planned:

@@ -6,7 +6,6 @@ starts or ends meanwhile. So unlocked memory goes through small buffers that sta
 
 import contextlib
 import queue
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -17,7 +16,8 @@ from torch import Tensor
 Copy = Callable[[Tensor, Tensor], object]  # into the first, from the second
 
 _COPIERS, _PIECE = 4, 8 << 20
-_locking = threading.Lock()
+# CUDA reports a failed lock again at its thread's next launch, so that thread launches nothing.
+_locker = ThreadPoolExecutor(1, "locker")
 
 
 class Uploader:
@@ -63,11 +63,14 @@ class Uploader:
 
 def lock_pages(data: Tensor) -> None:
     """Until the tensor is freed. It must have its pages to itself."""
+    _locker.submit(_lock, data).result()
+
+
+def _lock(data: Tensor) -> None:
+    if not len(data) or data.is_pinned():
+        return
     runtime, address = torch.cuda.cudart(), data.data_ptr()
-    with _locking:
-        if not len(data) or data.is_pinned():
-            return
-        torch.cuda.check_error(runtime.cudaHostRegister(address, len(data), 0))
+    torch.cuda.check_error(runtime.cudaHostRegister(address, len(data), 0))
 
     def unlock(still_mapped: torch.UntypedStorage) -> None:
         torch.cuda.check_error(runtime.cudaHostUnregister(address))

@@ -140,6 +140,29 @@ def test_pages_are_locked_only_while_the_pipeline_is_idle(
         oracle.assert_equals_oracle(peft, prompt(9), answer.tokens, answer.logprobs)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_adapter_whose_pages_cannot_be_locked_still_loads(
+    model, adapter, monkeypatch, caplog, device
+):
+    base = model("qwen3")
+    folder = adapter(base, r=4)
+    with Pipeline(deploy(base), device, max_num_seqs=2, enforce_eager=True) as pipeline:
+        if device == "cuda":
+            runtime, unknown_flag = torch.cuda.cudart(), 1 << 20
+            register = runtime.cudaHostRegister
+            monkeypatch.setattr(
+                runtime, "cudaHostRegister", lambda at, size, _: register(at, size, unknown_flag)
+            )
+        else:
+            own = pipeline.engine.stage.loader
+            own._uploader = Mock(copying=lambda: nullcontext(torch.Tensor.copy_))
+            monkeypatch.setattr(loader, "lock_pages", Mock(side_effect=RuntimeError("no room")))
+        answer = pipeline.ask(prompt(9), pipeline.add(folder))
+    assert caplog.text.count("cannot lock an adapter's pages") == 1
+    peft = oracle.load_oracle(base, folder)
+    oracle.assert_equals_oracle(peft, prompt(9), answer.tokens, answer.logprobs)
+
+
 def test_locking_stops_when_a_request_comes(model, monkeypatch):
     locked = []
 
