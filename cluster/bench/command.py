@@ -18,6 +18,7 @@ _LEVELS = {
     "http": "http",
     "experts": "experts",
     "modules": "modules",
+    "flag": "flag",
     "peft": "against_peft",
 }
 _USUAL = ["kernels", "engine", "http"]

@@ -36,3 +36,5 @@ H100:
   soak, kernels compiled after ready: {at_most: 0}
   soak, host memory, % grown: {at_most: 2}
   soak, GPU memory, % grown: {at_most: 1}
+  eager, first token, % more without the flag: {at_most: 2}
+  eager, a token, % more without the flag: {at_most: 2}
