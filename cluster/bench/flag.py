@@ -7,6 +7,7 @@ other. These engines take turns at every request, so the card must have room for
 import statistics
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from lorafleet.cluster.bench.adapters import RandomAdapter, stock
 from lorafleet.cluster.bench.driver import driving, store_of
@@ -21,7 +22,7 @@ def measure(rig: Rig) -> None:
     narrow, slots, add = RandomAdapter(0, modules=("o_proj",)), rig.method.slots, rig.figures.add
     reference, engines = Reference(rig, [narrow]), {}
     plain = replace(rig.deployment, max_rank=narrow.rank)
-    options = {"max_loras": slots, "max_num_seqs": slots, "enforce_eager": True}
+    options: dict[str, Any] = {"max_loras": slots, "max_num_seqs": slots, "enforce_eager": True}
     with ExitStack() as stack:
         for label, served in (("no flag", plain), ("flag", replace(plain, targets=narrow.modules))):
             driver = stack.enter_context(driving(rig, served, **options))
