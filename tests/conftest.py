@@ -16,10 +16,15 @@ os.environ |= {
 }
 torch.set_num_threads(1)  # tiny models, and servers beside them
 
+# These start clusters of their own. They run before the shared ones exist, each of which takes
+# a quarter of a core while it is idle.
+EARLY = {"test_restarts": -2, "test_images": -1}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Tests that share clusters, or a file's fixtures, go to the same worker."""
+    items.sort(key=lambda item: EARLY.get(item.path.stem, 0))
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             group = "e2e" if item.path.parent.name == "e2e" else item.path.stem
