@@ -18,12 +18,13 @@ test: $(VENV)/.dev
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -m long --timeout 3600 $(FLAGS)
 
-# mypy does not follow package-dir, so it is shown the four folders as one package.
+# mypy and import-linter do not follow package-dir, so they are shown the folders as one package.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typed/lorafleet
 	for folder in cluster kernels registry replicas; do ln -sfn ../../../$$folder build/typed/lorafleet/$$folder; done
+	cd build/typed && $(abspath $(BIN))/lint-imports --no-logo --no-cache ../../.importlinter
 	cd build/typed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml -p lorafleet
 
 $(BIN)/python:

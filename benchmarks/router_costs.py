@@ -9,15 +9,17 @@ import time
 import timeit
 from types import SimpleNamespace
 
-from lorafleet.cluster import link
-from lorafleet.cluster.pipelines import Pipelines
+from lorafleet.cluster.dispatch import protocol
+from lorafleet.cluster.dispatch.pipeline_client import PipelineClient
 from lorafleet.replicas.counters import Counters, StageCounters
 from lorafleet.replicas.messages import AdapterRef, Output
 
 ROUNDS = 200
 MESSAGES = {
-    "a beat": link.News(4096, 128, counters=Counters(lanes=256, stages=[StageCounters()])),
-    "one token": link.News(4096, 128, [Output("0" * 32, 1000)]),
+    "a beat": protocol.PipelineUpdate(
+        4096, 128, counters=Counters(lanes=256, stages=[StageCounters()])
+    ),
+    "one token": protocol.PipelineUpdate(4096, 128, [Output("0" * 32, 1000)]),
 }
 
 
@@ -27,13 +29,13 @@ async def main(count):
     async def accept(reader, writer):
         await reader.readexactly(1)
         writers.append(writer)
-        link.send(writer, MESSAGES["a beat"])
+        protocol.send(writer, MESSAGES["a beat"])
 
     async def address(pipeline_id):
-        return link.Address(*server.sockets[0].getsockname(), b"x")
+        return protocol.Address(*server.sockets[0].getsockname(), b"x")
 
     server = await asyncio.start_server(accept, "127.0.0.1", 0, backlog=count)
-    router = Pipelines(SimpleNamespace(address=SimpleNamespace(remote=address)))
+    router = PipelineClient(SimpleNamespace(address=SimpleNamespace(remote=address)))
     router.meet(map(str, range(count)))
     while len(router.ready) < count:
         await asyncio.sleep(0.01)
@@ -44,7 +46,7 @@ async def main(count):
             news.others = turn
             began = time.process_time()
             for writer in writers:
-                link.send(writer, news)
+                protocol.send(writer, news)
             sent = time.process_time()
             while any(pipeline.load != news.others for pipeline in router.ready):
                 await asyncio.sleep(0)

@@ -16,9 +16,9 @@ from lorafleet.cluster.bench.figures import Figures
 from lorafleet.cluster.bench.kernels import Layers, base_of, cases
 from lorafleet.cluster.bench.rig import Method, Rig
 from lorafleet.kernels import tuning
-from lorafleet.registry.base import ModelFiles
-from lorafleet.registry.deployment import Deployment
-from lorafleet.registry.model import read_spec
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.spec import read_spec
+from lorafleet.registry.models.weights import ModelFiles
 
 CHOICES = {
     "splits": (1, 2, 4, 8),

@@ -11,18 +11,18 @@ from lorafleet.registry.errors import SetupError
 # Each names a function that takes the command's own arguments and returns its exit status.
 _COMMANDS = {
     "serve": ("cli:_serve", "Start a cluster"),
-    "check": ("check:main", "Give the verdict on an adapter, without registering it"),
+    "check": ("commands.check:main", "Give the verdict on an adapter, without registering it"),
     "adapters": ("commands.adapters:main", "Push, import, list, verify and roll back adapters"),
     "tenants": ("commands.tenants:main", "Manage tenants, their keys and quotas; see usage"),
-    "replan": ("replan:main", "List the stored adapters that new flags would affect"),
+    "replan": ("commands.replan:main", "List the stored adapters that new flags would affect"),
     "bench": ("bench.command:main", "Measure speed"),
-    "backup": ("backup:main", "Copy the catalogue and the adapter store"),
-    "restore": ("backup:main", "Fill an empty catalogue and store from a backup"),
+    "backup": ("commands.backup:main", "Copy the catalogue and the adapter store"),
+    "restore": ("commands.backup:main", "Fill an empty catalogue and store from a backup"),
 }
 
 
 def _serve(argv: Sequence[str]) -> int:
-    from lorafleet.cluster.flags import add_serve_flags, command_parser, serve_settings
+    from lorafleet.cluster.config.flags import add_serve_flags, command_parser, serve_settings
 
     parser = command_parser(
         "serve",
@@ -31,7 +31,7 @@ def _serve(argv: Sequence[str]) -> int:
     add_serve_flags(parser)
     settings = serve_settings(parser.parse_args(argv))
 
-    from lorafleet.cluster.launcher import serve
+    from lorafleet.cluster.launch.launcher import serve
 
     return serve(settings)
 
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     module, _, function = _COMMANDS[argv[0]][0].partition(":")
     # One module serves both, and so is told which was called.
-    own = argv if module == "backup" else argv[1:]
+    own = argv if module == "commands.backup" else argv[1:]
     try:
         status: int = getattr(importlib.import_module(f"lorafleet.cluster.{module}"), function)(own)
     except SetupError as error:

@@ -4,10 +4,10 @@ from typing import Any
 
 from ray import serve
 
-from lorafleet.cluster import application
-from lorafleet.cluster.logs import configure_logs
-from lorafleet.cluster.preparation import prepare
-from lorafleet.cluster.settings import ALIASES, Settings, load_settings
+from lorafleet.cluster.common.logs import configure_logs
+from lorafleet.cluster.config.settings import ALIASES, Settings, load_settings
+from lorafleet.cluster.deploy import application
+from lorafleet.cluster.launch.preflight import prepare
 from lorafleet.registry.errors import SetupError
 
 

@@ -15,12 +15,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lorafleet.registry.deployment import Deployment
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.planner import make_plan
-from lorafleet.registry.sites import Site
-from lorafleet.registry.store import Store, adapter_key, packed_folder
-from lorafleet.registry.targets import ALL, select_sites
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.targets import ALL, select_sites
+from lorafleet.registry.planning.planner import make_plan
+from lorafleet.registry.storage.store import Store, adapter_key, packed_folder
 from lorafleet.replicas.messages import AdapterRef
 
 _SCALE = 2

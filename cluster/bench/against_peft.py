@@ -10,8 +10,8 @@ from lorafleet.cluster.bench.adapters import RandomAdapter, stock
 from lorafleet.cluster.bench.driver import driving, store_of
 from lorafleet.cluster.bench.reference import Reference
 from lorafleet.cluster.bench.rig import Rig, spread
-from lorafleet.registry.base import WEIGHT_FILES
 from lorafleet.registry.errors import SetupError
+from lorafleet.registry.models.weights import WEIGHT_FILES
 
 _BATCH = 16
 _MIXES = (4, 16)  # adapters in the batch

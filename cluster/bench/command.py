@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from lorafleet.cluster.flags import command_parser
+from lorafleet.cluster.config.flags import command_parser
 from lorafleet.registry.errors import SetupError
 
 _LEVELS = {
@@ -17,8 +17,8 @@ _LEVELS = {
     "engine": "engine",
     "http": "http",
     "experts": "experts",
-    "modules": "modules",
-    "flag": "flag",
+    "modules": "target_modules",
+    "flag": "target_flag",
     "peft": "against_peft",
 }
 _USUAL = ["kernels", "engine", "http"]
@@ -82,9 +82,9 @@ def _run(arguments: argparse.Namespace) -> bool:
     from lorafleet.cluster.bench.figures import Figures, read_targets
     from lorafleet.cluster.bench.reference import WrongOutput
     from lorafleet.cluster.bench.rig import QUICK, Method, Rig
-    from lorafleet.registry.base import ModelFiles
-    from lorafleet.registry.deployment import Deployment
-    from lorafleet.registry.model import read_spec
+    from lorafleet.registry.models.deployment import Deployment
+    from lorafleet.registry.models.spec import read_spec
+    from lorafleet.registry.models.weights import ModelFiles
 
     on_gpu, files = torch.cuda.is_available(), ModelFiles.find(arguments.model)
     spec = read_spec(files.folder())

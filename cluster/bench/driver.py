@@ -16,12 +16,12 @@ from lorafleet.cluster.bench.adapters import RandomAdapter
 from lorafleet.cluster.bench.reference import FORCED, PROMPT, Reference, WrongOutput
 from lorafleet.cluster.bench.rig import Rig
 from lorafleet.kernels.ops import Ops
-from lorafleet.registry.deployment import Deployment
-from lorafleet.registry.store import Store
-from lorafleet.replicas.engine import Engine
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.storage.store import Store
+from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import AdapterRef, Output, Request, Sampling
 from lorafleet.replicas.options import EngineOptions
-from lorafleet.replicas.stage import Stage
+from lorafleet.replicas.pipeline.engine import Engine
 
 Load = Sequence[AdapterRef | None]  # a request for each
 

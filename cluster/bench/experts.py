@@ -13,7 +13,7 @@ from lorafleet.cluster.bench.rig import Rig, spread
 from lorafleet.kernels.layout import PAGE, Routes
 from lorafleet.kernels.ops import ops_for
 from lorafleet.registry.errors import SetupError
-from lorafleet.replicas.decoder import cache_shape
+from lorafleet.replicas.model.decoder import cache_shape
 
 _ADAPTERS = 4
 

@@ -14,10 +14,10 @@ from lorafleet.cluster.bench.reference import MOST_ERROR, WrongOutput
 from lorafleet.cluster.bench.rig import Rig
 from lorafleet.kernels.layout import PAGE
 from lorafleet.kernels.ops import Ops
+from lorafleet.replicas.execution.stage import Stage
+from lorafleet.replicas.lora.host_cache import read_share
 from lorafleet.replicas.messages import Chunk, Step
 from lorafleet.replicas.options import EngineOptions
-from lorafleet.replicas.shares import read_share
-from lorafleet.replicas.stage import Stage
 
 _LAYERS = 9  # far more than any cache holds
 _PROMPTS = 8

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lorafleet.cluster.bench.adapters import RandomAdapter
 from lorafleet.cluster.bench.rig import Rig
-from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.models.deployment import Deployment
 
 PROMPT, FORCED = 40, 12
 # Rounding may move the output by this part of what the adapter does. A lost adapter gives 1.

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from lorafleet.cluster.bench.figures import Figures
-from lorafleet.registry.deployment import Deployment
+from lorafleet.registry.models.deployment import Deployment
 
 _T = TypeVar("_T")
 

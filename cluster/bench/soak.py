@@ -9,7 +9,7 @@ import torch
 
 from lorafleet.cluster.bench.rig import Rig
 from lorafleet.cluster.bench.server import BASE, Server, Timing
-from lorafleet.replicas.stage import LATE_COMPILE
+from lorafleet.replicas.execution.stage import LATE_COMPILE
 
 _PARTS = 5  # the first fills the caches
 _SAMPLING: list[dict[str, float]] = [

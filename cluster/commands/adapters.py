@@ -7,8 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 from rich.text import Text
 
-from lorafleet.cluster.bars import byte_bars
-from lorafleet.cluster.commands import importing
+from lorafleet.cluster.commands import import_adapters
 from lorafleet.cluster.commands.client import (
     EXITS,
     REFUSED,
@@ -22,7 +21,8 @@ from lorafleet.cluster.commands.client import (
 )
 from lorafleet.cluster.commands.output import answer, percent, printable, shares, show, table, when
 from lorafleet.cluster.commands.upload import register
-from lorafleet.cluster.picture import picture
+from lorafleet.cluster.commands.verdict_map import picture
+from lorafleet.cluster.common.progress_bars import byte_bars
 from lorafleet.registry.errors import SetupError, brief
 
 _Arguments = argparse.Namespace
@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
         action=argparse.BooleanOptionalAction,
         help="Give it all traffic, or none; by default all, unless it would displace a fuller one",
     )
-    flag = add("import", importing.command, "Register a whole folder of adapters")
+    flag = add("import", import_adapters.command, "Register a whole folder of adapters")
     flag("prefix", metavar="PREFIX", help="A folder, or an s3:// or hf:// prefix")
     flag("--dry-run", action="store_true", help="Give the verdicts, and store nothing")
     flag("--strict", action="store_true", help="Refuse those that are partial or have no effect")

@@ -13,7 +13,7 @@ import httpx
 
 from lorafleet.cluster.commands.output import printable
 from lorafleet.registry.errors import SetupError, brief
-from lorafleet.registry.record import NAME_RULE, is_name
+from lorafleet.registry.storage.record import NAME_RULE, is_name
 
 DONE, REFUSED, WRONG_CALL, OUT_OF_REACH = range(4)
 EXITS = "Exits with 0 if done, 1 if refused, 2 on a wrong call, 3 if the server is out of reach."

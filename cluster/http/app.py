@@ -6,23 +6,28 @@ from fastapi import APIRouter, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from lorafleet.cluster.fleet import Fleet
-from lorafleet.cluster.http import (
-    accounts,
+from lorafleet.cluster.common.errors import EXPECTED, ApiError, respond_with_error
+from lorafleet.cluster.http.middleware.auth import (
+    Authentication,
+    admit_to_metrics,
+    caller_of,
+    fleet_of,
+)
+from lorafleet.cluster.http.routes import (
     adapters,
     admin,
     completions,
-    load_routes,
-    openapi,
-    pages,
+    console,
+    usage_audit,
     verify,
+    vllm_sglang,
 )
-from lorafleet.cluster.http.access import Identify, admit_to_metrics, caller_of, fleet_of
-from lorafleet.cluster.http.errors import EXPECTED, ApiError, respond_with_error
-from lorafleet.cluster.metrics import exposition
-from lorafleet.registry.config import CONFIG
-from lorafleet.registry.tensors import WEIGHTS
-from lorafleet.registry.text import TEXT_FILES
+from lorafleet.cluster.http.spec import openapi
+from lorafleet.cluster.monitoring.exposition import exposition
+from lorafleet.cluster.serving.context import FleetContext
+from lorafleet.registry.adapter.config import CONFIG
+from lorafleet.registry.adapter.tensors import WEIGHTS
+from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES
 
 routes = APIRouter()
 
@@ -75,11 +80,20 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
     }
 
 
-def create_app(fleet: Fleet) -> FastAPI:
+def create_app(fleet: FleetContext) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.fleet = fleet
-    app.add_middleware(Identify, fleet=fleet)
-    for module in (completions, verify, adapters, accounts, admin, load_routes, openapi, pages):
+    app.add_middleware(Authentication, fleet=fleet)
+    for module in (
+        completions,
+        verify,
+        adapters,
+        usage_audit,
+        admin,
+        vllm_sglang,
+        openapi,
+        console,
+    ):
         app.include_router(module.routes)
     app.include_router(routes)
     for kind in (*EXPECTED, Exception):

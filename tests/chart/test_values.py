@@ -6,7 +6,7 @@ import tomllib
 import pytest
 import yaml
 
-from lorafleet.cluster.settings import Settings, load_settings
+from lorafleet.cluster.config.settings import Settings, load_settings
 from support.chart import CHART, EXAMPLES, of_kind, ray_groups, render
 
 ONE_NODE = {"volume": {"accessMode": "ReadWriteOnce"}}

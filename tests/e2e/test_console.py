@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from lorafleet.cluster.http.operations import OPERATIONS
+from lorafleet.cluster.http.spec.operations import OPERATIONS
 from support.browser import chromium, drop
 from support.client import admin, new_tenant, traffic
 from support.cluster import BASE

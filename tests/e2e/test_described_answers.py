@@ -1,7 +1,7 @@
 """Real answers against their description: none lacks a field, and none has one undescribed."""
 
-from lorafleet.cluster.http.answers import Error
-from lorafleet.cluster.http.operations import OPERATIONS
+from lorafleet.cluster.http.spec.operations import OPERATIONS
+from lorafleet.cluster.http.spec.responses import Error
 from support.client import new_tenant
 from support.cluster import eventually
 from support.tenants import ADMIN_KEY, bearer

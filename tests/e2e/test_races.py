@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lorafleet.registry import upkeep
-from lorafleet.registry.catalogue import Catalogue
-from lorafleet.registry.service import Registry
-from lorafleet.registry.store import Store
+from lorafleet.registry.management import maintenance
+from lorafleet.registry.management.service import Registry
+from lorafleet.registry.storage.catalogue import Catalogue
+from lorafleet.registry.storage.store import Store
 from support import oracle
 from support.cluster import Cluster, eventually
 from support.history import Call, is_linearizable
@@ -72,7 +72,7 @@ def test_racing_calls_fit_a_sequential_model(guarded, base, files, s3, tmp_path,
         registry = Registry(deploy(base), *own)
         while True:
             last = all(racer.done() for racer in racers)
-            await upkeep.collect(registry, grace=0)
+            await maintenance.collect(registry, grace=0)
             if last:
                 return await registry.close()
             await asyncio.sleep(0.02)

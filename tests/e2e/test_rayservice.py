@@ -79,7 +79,7 @@ def test_every_pod_logs_json_to_the_file_that_stands_for_its_output(service):
     reply = client(service).complete("first", [5])
     eventually(lambda: reply.headers["X-Request-Id"] in service.log.read_text())
     loggers = {json.loads(line)["logger"] for line in service.log.read_text().splitlines()}
-    assert {"lorafleet.cluster.preparation", "lorafleet.replicas.stage"} <= loggers
+    assert {"lorafleet.cluster.launch.preflight", "lorafleet.replicas.execution.stage"} <= loggers
     assert not any(key in service.log.read_text() for key in service.keys.values())
 
 

@@ -8,7 +8,7 @@ import torch
 from lorafleet.kernels import layout, triton_ops
 from lorafleet.kernels.layout import PAGE, Norm, Pool
 from lorafleet.kernels.ops import Ops
-from lorafleet.replicas.batch import Batch, Shape
+from lorafleet.replicas.execution.batch import Batch, BatchShape
 from lorafleet.replicas.messages import LATEST, Chunk, Step
 
 GPU = torch.cuda.is_available()
@@ -50,7 +50,7 @@ def make_rows(tiles):
         for lane, (slot, start, count) in enumerate(CHUNKS)
     ]
     batch = Batch(Step(chunks), tiles)
-    shape = Shape(
+    shape = BatchShape(
         PADDED,
         batch.shape.lora + 2,
         batch.shape.decode + 2,

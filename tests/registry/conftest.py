@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorafleet.registry import service
-from lorafleet.registry.sandbox import SandboxPool
+from lorafleet.registry.management import service
+from lorafleet.registry.uploads.sandbox import SandboxPool
 from support import shelf
 from support.models import deploy
 from support.oracle import save_adapter

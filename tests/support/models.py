@@ -6,9 +6,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lorafleet.registry.base import ModelFiles
-from lorafleet.registry.deployment import Deployment
-from lorafleet.registry.model import read_spec
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.spec import read_spec
+from lorafleet.registry.models.weights import ModelFiles
 
 VOCAB = 320
 LAYERS = 4

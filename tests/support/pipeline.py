@@ -13,14 +13,14 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from lorafleet.registry.planner import make_plan
-from lorafleet.registry.store import Store, adapter_key, packed_folder
-from lorafleet.replicas.engine import Engine
-from lorafleet.replicas.follower import Follower
+from lorafleet.registry.planning.planner import make_plan
+from lorafleet.registry.storage.store import Store, adapter_key, packed_folder
+from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import AdapterRef, Request, Sampling
 from lorafleet.replicas.options import EngineOptions
-from lorafleet.replicas.ring import Ring
-from lorafleet.replicas.stage import Stage
+from lorafleet.replicas.pipeline.engine import Engine
+from lorafleet.replicas.pipeline.follower import Follower
+from lorafleet.replicas.pipeline.ring import Ring
 
 
 @dataclasses.dataclass

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 
 from lorafleet.registry.errors import Refusal
-from lorafleet.registry.intake import refused_plan
-from lorafleet.registry.planner import make_plan
-from lorafleet.registry.scratch import scratch
-from lorafleet.registry.sources import fetch, resolve
+from lorafleet.registry.management.intake import refused_plan
+from lorafleet.registry.planning.planner import make_plan
+from lorafleet.registry.uploads.scratch import scratch
+from lorafleet.registry.uploads.sources import fetch, resolve
 
 
 def plan_of(source, deployment, roots=None):

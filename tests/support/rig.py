@@ -13,9 +13,9 @@ from lorafleet.replicas.messages import (
     StepResult,
 )
 from lorafleet.replicas.options import Limits
-from lorafleet.replicas.pages import PagePool
-from lorafleet.replicas.scheduler import Scheduler
-from lorafleet.replicas.slots import SlotTable
+from lorafleet.replicas.scheduling.kv_pages import PagePool
+from lorafleet.replicas.scheduling.scheduler import Scheduler
+from lorafleet.replicas.scheduling.slot_table import SlotTable
 
 
 class Rig:

@@ -4,13 +4,13 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from lorafleet.registry import upkeep
-from lorafleet.registry.catalogue import Catalogue, keys_of
-from lorafleet.registry.planner import make_plan
-from lorafleet.registry.service import Registry
-from lorafleet.registry.store import Store, adapter_key
-from lorafleet.registry.tenants import DEFAULT_TENANT
-from lorafleet.replicas.shares import read_share
+from lorafleet.registry.management import maintenance
+from lorafleet.registry.management.service import Registry
+from lorafleet.registry.planning.planner import make_plan
+from lorafleet.registry.storage.catalogue import Catalogue, keys_of
+from lorafleet.registry.storage.store import Store, adapter_key
+from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
+from lorafleet.replicas.lora.host_cache import read_share
 
 
 @contextlib.asynccontextmanager
@@ -54,7 +54,7 @@ def stored_keys(registry):
 
 async def assert_in_step(registry):
     """After a collection every version loads, no other file is left, and the sums are right."""
-    await upkeep.collect(registry, grace=0)
+    await maintenance.collect(registry, grace=0)
     catalogue, used = registry.catalogue, set()
     for tenant in await catalogue.tenants():
         records = await catalogue.page(tenant)

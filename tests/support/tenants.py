@@ -10,7 +10,7 @@ import httpx
 import redis
 from safetensors.numpy import load, save
 
-from lorafleet.cluster.private_redis import private_redis
+from lorafleet.cluster.host.private_redis import private_redis
 from support.cluster import eventually
 
 ADMIN_KEY = "keeper"

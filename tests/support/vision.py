@@ -10,8 +10,8 @@ import torch
 import transformers
 from PIL import Image
 
-from lorafleet.cluster.images import Images
-from lorafleet.cluster.settings import Settings
+from lorafleet.cluster.config.settings import Settings
+from lorafleet.cluster.text.images import Images
 from support import oracle
 from support.models import SIZES, VOCAB, randomise, tokenizer
 

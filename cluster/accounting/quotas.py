@@ -1,0 +1,167 @@
+"""Limits on a tenant's running calls and its tokens a minute, shared by all routers.
+
+lorafleet:running:TENANT   sorted set: call → when it lapses, unless its router renews it
+lorafleet:bucket:TENANT    hash: the tokens left, and when. It fills within a minute
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from redis import RedisError
+
+from lorafleet.cluster.accounting.tally import UsageTally
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.registry.storage.mirror import Mirror
+from lorafleet.registry.storage.tenant_record import Tenant
+
+LAPSE_SECONDS = 10
+_RENEW_SECONDS = 1.0
+_SECOND_LOOK_SECONDS = 0.05  # a client's last call may have ended a moment ago, on another router
+
+_SHARED = """
+local running, bucket, lapse, rate = KEYS[1], KEYS[2], tonumber(ARGV[1]), tonumber(ARGV[2])
+local clock = redis.call('time')
+local now = clock[1] + clock[2] / 1e6
+local left, at = unpack(redis.call('hmget', bucket, 'left', 'at'))
+left = left and math.min(rate, left + math.max(0, now - at) * rate / 60) or rate
+local function spend(tokens)
+    if rate > 0 then
+        redis.call('hset', bucket, 'left', left - tokens, 'at', now)
+        redis.call('expire', bucket, math.ceil((rate - left + tokens) / rate * 60) + 1)
+    end
+end
+local function hold(call)
+    redis.call('zadd', running, now + lapse, call)
+    redis.call('expire', running, lapse)
+end
+"""
+# Returns 0 to admit, -1 if too many calls run, or else the seconds until there are tokens enough.
+_ADMIT = f"""{_SHARED}
+local call, most, tokens = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+local wanted = math.min(tokens + 1, rate)
+if rate > 0 and left < wanted then return math.ceil((wanted - left) / rate * 60) end
+if most > 0 then
+    redis.call('zremrangebyscore', running, '-inf', now)
+    if redis.call('zcard', running) >= most then return -1 end
+    hold(call)
+end
+spend(tokens)
+return 0
+"""
+_SETTLE = f"""{_SHARED}
+for call in string.gmatch(ARGV[3], '%S+') do hold(call) end
+for call in string.gmatch(ARGV[4], '%S+') do redis.call('zrem', running, call) end
+if tonumber(ARGV[5]) > 0 then spend(tonumber(ARGV[5])) end
+"""
+
+
+@dataclass(eq=False)
+class _Call:
+    tally: UsageTally
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    charged: int = 0
+
+    @property
+    def owed(self) -> int:
+        return self.tally.prompt_tokens + self.tally.completion_tokens - self.charged
+
+
+@dataclass
+class _Account:
+    """What this router has yet to tell Redis about one tenant."""
+
+    running: set[_Call] = field(default_factory=set)
+    ended: list[str] = field(default_factory=list)
+    owed: int = 0
+    renewed: float = field(default_factory=time.monotonic)
+
+
+class Quotas:
+    def __init__(self, redis: Any, mirror: Mirror) -> None:
+        self._redis, self._mirror, self._admit = redis, mirror, redis.register_script(_ADMIT)
+        self._accounts: dict[str, _Account] = {}
+        self._woken = asyncio.Event()
+
+    async def admit(self, tenant: Tenant, tally: UsageTally, stack: contextlib.ExitStack) -> None:
+        """Raises a 429, or counts the call against the quota until `stack` closes."""
+        most, rate = tenant.quota.concurrent_requests, tenant.quota.tokens_per_minute
+        if most is None and rate is None:
+            return
+        call = _Call(tally)
+        stack.callback(self._end, tenant.id, call)  # the client may leave while Redis is asked
+        if (wait := await self._ask(tenant, call)) < 0:
+            await asyncio.sleep(_SECOND_LOOK_SECONDS)
+            wait = await self._ask(tenant, call)
+        if wait < 0:
+            message = f"This tenant may have {most} requests running. Wait for one to end."
+            raise ApiError(429, "concurrency_limit_exceeded", message)
+        if wait:
+            message = f"This tenant may use {rate} tokens a minute. Try again in {wait} s."
+            raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait)
+        self._account(tenant.id).running.add(call)
+
+    async def follow(self) -> None:
+        """Settles when a call ends, or after a second. Call it again and again."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RENEW_SECONDS):
+                await self._woken.wait()
+        self._woken.clear()
+        await self.settle()
+
+    async def settle(self) -> None:
+        """Renews the running calls, frees the ended ones, and charges the tokens made so far."""
+        batch, told, now = self._redis.pipeline(transaction=False), [], time.monotonic()
+        for tenant_id, account in self._accounts.items():
+            if account.ended or now - account.renewed >= _RENEW_SECONDS / 2:
+                quota = self._mirror.known(tenant_id).quota
+                for call in account.running:
+                    account.owed += call.owed
+                    call.charged += call.owed
+                held = [call.id for call in account.running] if quota.concurrent_requests else []
+                batch.eval(
+                    *(_SETTLE, 2, *_places(tenant_id), LAPSE_SECONDS, quota.tokens_per_minute or 0),
+                    *(" ".join(held), " ".join(account.ended), account.owed),
+                )
+                told.append((tenant_id, account, len(account.ended), account.owed))
+        await batch.execute()
+        for tenant_id, account, ended, owed in told:
+            del account.ended[:ended]
+            account.owed, account.renewed = account.owed - owed, now
+            if not (account.running or account.ended or account.owed):
+                del self._accounts[tenant_id]
+
+    async def _ask(self, tenant: Tenant, call: _Call) -> int:
+        most, rate = tenant.quota.concurrent_requests or 0, tenant.quota.tokens_per_minute or 0
+        try:
+            async with self._mirror.patience():
+                wait: int = await self._admit(
+                    _places(tenant.id), [LAPSE_SECONDS, rate, call.id, most, call.owed]
+                )
+        except RedisError:  # each router then holds the tenant to its quota by itself
+            account = self._account(tenant.id)
+            spent = account.owed + sum(running.owed for running in account.running)
+            if rate and spent and (short := spent + call.owed + 1 - rate) > 0:
+                return math.ceil(short / rate * 60)
+            return -1 if most and len(account.running) >= most else 0
+        call.charged = call.owed * (wait == 0)
+        return wait
+
+    def _end(self, tenant_id: str, call: _Call) -> None:
+        account = self._account(tenant_id)
+        if call in account.running:
+            account.running.remove(call)
+            account.owed += call.owed
+        account.ended.append(call.id)
+        self._woken.set()
+
+    def _account(self, tenant_id: str) -> _Account:
+        return self._accounts.setdefault(tenant_id, _Account())
+
+
+def _places(tenant_id: str) -> list[str]:
+    return [f"lorafleet:running:{tenant_id}", f"lorafleet:bucket:{tenant_id}"]

@@ -1,0 +1,1 @@
+"""Small pieces that every part of the cluster uses: API errors, logs, periodic tasks."""

@@ -1,0 +1,97 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+from typing import Any
+
+from redis import RedisError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from lorafleet.registry.errors import Denied, Refusal, StoreAway, StoreDamage
+from lorafleet.registry.storage.store import is_full
+from lorafleet.registry.uploads.sources import Forbidden
+from lorafleet.replicas.messages import Failure
+
+log = logging.getLogger(__name__)
+
+_FAILURE_STATUS = {
+    "context_length_exceeded": 400,
+    "non_finite_logits": 422,  # it would fail again, and clients retry a 5xx
+    "pipeline_down": 503,
+    "adapter_unavailable": 503,
+    "grammar_failed": 400,
+    "queue_full": 429,
+    "overloaded": 503,
+    "queue_timeout": 503,
+}
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        report: dict[str, Any] | None = None,
+        retry_after: int = 1,
+    ) -> None:
+        """`retry_after` is sent, in seconds, with a 429 or a 503."""
+        super().__init__(message)
+        self.status, self.code, self.retry_after = status, code, retry_after
+        kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
+        error: dict[str, Any] = {"message": message, "type": kind, "param": param, "code": code}
+        self.body = {"error": error if report is None else error | {"report": report}}
+
+
+def failure_error(failure: Failure) -> ApiError:
+    return ApiError(_FAILURE_STATUS.get(failure.code, 500), failure.code, failure.message)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case Refusal() | Denied():
+            return ApiError(error.status, error.code, error.message)
+        case Forbidden():
+            return ApiError(403, "source_forbidden", str(error), "source")
+        case StoreDamage():
+            return ApiError(500, "adapter_damaged", str(error))
+        case StoreAway():
+            log.error("The store fails: %s", error)
+            message = "The store could not read or write this adapter's files. Try again shortly."
+            return ApiError(503, "store_unavailable", message)
+        case OSError() if is_full(error):
+            return ApiError(507, "no_space", "The server's disk is full. Try again later.")
+        case RedisError():
+            return ApiError(
+                503, "catalogue_unavailable", "The catalogue is out of reach. Try again shortly."
+            )
+        case ClientDisconnect():
+            return ApiError(400, "invalid_request", "The request was cut short.")
+        case HTTPException():
+            code = "not_found" if error.status_code == 404 else "invalid_request"
+            return ApiError(error.status_code, code, f"{error.detail}.")
+    log.error("A request failed", exc_info=error)
+    return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
+
+
+async def respond_with_error(request: Request, error: Exception) -> Response:
+    found = as_api_error(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if found.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    elif found.status in (429, 503):
+        headers["Retry-After"] = str(found.retry_after)
+    # Escaped to ASCII, since a message may quote text that UTF-8 cannot carry.
+    return Response(json.dumps(found.body), found.status, headers, "application/json")
+
+
+EXPECTED = (
+    *(ApiError, Refusal, Denied, Forbidden, StoreDamage, OSError),
+    *(RedisError, ClientDisconnect, HTTPException),
+)

@@ -1,0 +1,1 @@
+"""The settings of a deployment, and the flags, variables and file that they come from."""

@@ -1,0 +1,77 @@
+"""Settings, resolved once by the launcher into what every replica is given."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import torch
+
+from lorafleet.cluster.config.settings import Settings
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.management.service import Registry
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.spec import DTYPES, read_spec
+from lorafleet.registry.models.targets import split_entries
+from lorafleet.registry.models.weights import ModelFiles
+from lorafleet.registry.storage.catalogue import Catalogue
+from lorafleet.registry.storage.store import Store
+from lorafleet.replicas.options import EngineOptions
+
+
+def wants_gpu(settings: Settings) -> bool:
+    """As far as this machine can tell; a Ray cluster is asked for its own."""
+    return settings.device == "cuda" or (
+        settings.device == "auto" and torch.cuda.device_count() > 0
+    )
+
+
+def describe(settings: Settings, on_gpu: bool) -> Deployment:
+    files = ModelFiles.find(settings.model, settings.revision)
+    spec = read_spec(files.folder())
+    dtype = settings.dtype if settings.dtype != "auto" else spec.dtype if on_gpu else "float32"
+    if dtype not in DTYPES:
+        raise SetupError(f"The model is saved as {dtype}. Choose a --dtype.")
+    return Deployment(
+        files,
+        spec,
+        dtype,
+        targets=split_entries(settings.lora_target_modules),
+        max_rank=settings.max_lora_rank,
+        stages=settings.pipeline_parallel_size,
+        strict=settings.lora_strict_loading,
+        random_weights=settings.load_format == "dummy",
+        extra_vocab=settings.lora_extra_vocab_size,
+        saved_module_slots=settings.saved_module_slots,
+        tokenizer_files=ModelFiles.find(settings.tokenizer) if settings.tokenizer else None,
+        names=(settings.model, settings.base_name, files.name),
+    )
+
+
+def absolute(location: str) -> str:
+    """Replicas have another working folder, and another home."""
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    cluster: str  # names this start's live state in Redis, which another start may share
+    settings: Settings
+    deployment: Deployment
+    redis_url: str
+    store: Store
+    chat_template: str | None
+    on_gpu: bool
+    device_share: float
+
+    @property
+    def scratch_root(self) -> Path:
+        return self.settings.state_dir / "scratch"
+
+    def engine_options(self) -> EngineOptions:
+        names = [field.name for field in fields(EngineOptions) if field.name != "device_share"]
+        chosen = {name: getattr(self.settings, name) for name in names}
+        return EngineOptions(device_share=self.device_share, **chosen)
+
+    def registry(self) -> Registry:
+        catalogue, slots = Catalogue(self.redis_url), self.settings.max_loras
+        return Registry(self.deployment, catalogue, self.store, self.scratch_root, slots)

@@ -1,0 +1,119 @@
+"""The Serve application: routers, and gangs of stages."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ray import serve
+from ray.serve.config import (
+    AutoscalingConfig,
+    AutoscalingPolicy,
+    GangSchedulingConfig,
+    RequestRouterConfig,
+)
+from ray.serve.handle import DeploymentHandle
+from redis import Redis
+
+from lorafleet.cluster.config.blueprint import Blueprint
+from lorafleet.cluster.deploy import discovery, stage_replica
+from lorafleet.cluster.deploy.autoscaling import Policy
+from lorafleet.cluster.deploy.gang_router import GangRouter
+from lorafleet.cluster.deploy.router_replica import DRAIN_SECONDS, Router
+from lorafleet.cluster.deploy.stage_replica import StageReplica
+from lorafleet.cluster.host.private_ray import ray_fault
+from lorafleet.registry.errors import SetupError
+
+log = logging.getLogger(__name__)
+_QUIET = {"enable_access_log": False, "log_level": "WARNING"}
+_HEALTH_SECONDS = 6  # Serve replaces a replica that misses three checks in a row
+
+
+def build(blueprint: Blueprint) -> serve.Application:
+    settings, stages = blueprint.settings, blueprint.deployment.stages
+    stage = serve.deployment(StageReplica).options(
+        **_count(blueprint),
+        gang_scheduling_config=GangSchedulingConfig(gang_size=stages) if stages > 1 else None,
+        ray_actor_options={
+            "num_cpus": 0.001,
+            "num_gpus": blueprint.device_share * blueprint.on_gpu,
+        },
+        request_router_config=RequestRouterConfig(request_router_class=GangRouter),  # type: ignore[arg-type]
+        max_ongoing_requests=100_000,  # every router asks for the address at once
+        graceful_shutdown_timeout_s=stage_replica.DRAIN_SECONDS + 10,
+        graceful_shutdown_wait_loop_s=0.1,
+        health_check_period_s=2,
+        health_check_timeout_s=_HEALTH_SECONDS,
+        logging_config=_QUIET,
+    )
+    router = serve.deployment(Router).options(
+        num_replicas=settings.routers,
+        ray_actor_options={"num_cpus": 0},
+        graceful_shutdown_timeout_s=DRAIN_SECONDS + 10,
+        graceful_shutdown_wait_loop_s=0.1,
+        health_check_period_s=2,
+        health_check_timeout_s=_HEALTH_SECONDS,
+        logging_config=_QUIET,
+    )
+    return router.bind(blueprint, stage.bind(blueprint))
+
+
+def _count(blueprint: Blueprint) -> dict[str, Any]:
+    settings, stages = blueprint.settings, blueprint.deployment.stages
+    if settings.most_pipelines == settings.pipelines:
+        return {"num_replicas": settings.pipelines * stages}
+    scaling = AutoscalingConfig(
+        min_replicas=settings.pipelines * stages,
+        max_replicas=settings.most_pipelines * stages,
+        metrics_interval_s=1,
+        look_back_period_s=5,
+        upscale_delay_s=5,
+        downscale_delay_s=settings.scale_down_seconds,
+        policy=AutoscalingPolicy(policy_function=Policy, policy_kwargs={"stages": stages}),
+    )
+    return {"autoscaling_config": scaling}
+
+
+@contextlib.contextmanager
+def running(blueprint: Blueprint) -> Iterator[None]:
+    """Enters when every router sees every pipeline. Drains the routers before the stages go."""
+    name = f"lorafleet-{blueprint.cluster}"
+    # Serve's proxy buffers a request's body without limit, so each router listens for itself.
+    serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    try:
+        target = serve.RunTarget(build(blueprint), name=name, route_prefix=None)
+        (routers,) = serve.run_many([target], wait_for_applications_running=False)
+        _wait_until_running(blueprint, name, routers)
+    except BaseException:
+        if blueprint.settings.ray_address:  # a private Ray takes everything with it
+            serve.delete(name)
+        raise
+    try:
+        yield
+    finally:
+        if not ray_fault():
+            log.info("Draining.")
+            try:
+                routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10)
+            except Exception as error:  # noqa: BLE001 (each also drains when Serve stops it)
+                log.warning("Not every router drained when it was asked to: %r", error)
+            serve.delete(name)
+
+
+def _wait_until_running(blueprint: Blueprint, name: str, routers: DeploymentHandle[Router]) -> None:
+    with Redis.from_url(blueprint.redis_url, protocol=2, decode_responses=True) as client:
+        while True:
+            if message := client.get(discovery.fatal_key(blueprint.cluster)):
+                raise SetupError(message)
+            if fault := ray_fault():
+                raise SetupError(fault)
+            status = serve.status().applications[name]
+            if status.status == "DEPLOY_FAILED":
+                causes = "\n".join(deployment.message for deployment in status.deployments.values())
+                raise SetupError(f"The cluster did not start. {status.message}\n{causes}")
+            if status.status == "RUNNING":
+                seen = routers.broadcast("count_pipelines").results(timeout_s=60)
+                if min(seen) >= blueprint.settings.pipelines:
+                    return
+            time.sleep(0.2)

@@ -1,0 +1,108 @@
+"""A router as a Serve replica: its own uvicorn on the public port, and its background chores."""
+
+import asyncio
+import gc
+import logging
+from typing import Any
+
+import uvicorn
+from redis import RedisError
+
+from lorafleet.cluster.accounting import call_counters, usage
+from lorafleet.cluster.common.logs import configure_logs
+from lorafleet.cluster.common.periodic import repeat
+from lorafleet.cluster.config.blueprint import Blueprint
+from lorafleet.cluster.deploy import discovery
+from lorafleet.cluster.host.locks import bind
+from lorafleet.cluster.http.app import create_app
+from lorafleet.cluster.http.middleware.request_log import RequestLog
+from lorafleet.cluster.serving.context import FleetContext
+from lorafleet.registry.management import maintenance
+from lorafleet.registry.uploads.scratch import sweep
+
+log = logging.getLogger(__name__)
+DRAIN_SECONDS = 60
+
+
+class Router:
+    async def __init__(self, blueprint: Blueprint, stages: Any) -> None:  # type: ignore[misc]
+        configure_logs(blueprint.settings)
+        sweep(blueprint.scratch_root)
+        self._fleet = fleet = FleetContext(blueprint, stages)
+        registry, catalogue = fleet.registry, fleet.registry.catalogue
+
+        async def meet_pipelines() -> None:
+            fleet.pipelines.meet(await discovery.announced(catalogue.redis, blueprint.cluster))
+
+        async def free_deleted() -> None:
+            await fleet.pipelines.forget(await catalogue.unused(await catalogue.marked()))
+
+        async def collect() -> None:
+            await fleet.accounts.purge()
+            # After an outage, running requests get time to lease their files again.
+            if fleet.mirror.seconds_in_reach > maintenance.GRACE_SECONDS:
+                await maintenance.collect(registry)
+
+        async def claim_fingerprint() -> None:
+            await catalogue.claim_fingerprint(blueprint.deployment.fingerprint)
+
+        self._chores = [
+            repeat("Following the catalogue", 0, fleet.mirror.follow),
+            repeat("Settling quotas", 0, fleet.quotas.follow),
+            repeat("Counting usage", usage.FLUSH_SECONDS, fleet.ledger.flush),
+            repeat("Counting calls", call_counters.FLUSH_SECONDS, fleet.meters.flush),
+            repeat("Looking for pipelines", 0.25, meet_pipelines),
+            repeat(
+                "Renewing leases",
+                1,
+                lambda: catalogue.lease(fleet.in_use, maintenance.LEASE_SECONDS),
+            ),
+            repeat("Freeing deleted adapters", 0.5, free_deleted),
+            repeat("Planning stored adapters", 60, lambda: maintenance.plan_all(registry)),
+            repeat("Keeping pins", 0.5, fleet.keep_pinned),
+            repeat("Collecting unused files", 0.5, collect),
+            repeat("Claiming the packed forms", 60, claim_fingerprint),
+            repeat("Collecting packed forms", 3600, lambda: maintenance.collect_packed(registry)),
+        ]
+        config = uvicorn.Config(
+            RequestLog(create_app(fleet)),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        listener = bind(blueprint.settings.host, blueprint.settings.port, shared=True)
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+        # A full collection over all that torch and Ray have imported would stall every stream.
+        gc.collect()
+        gc.freeze()
+
+    async def count_pipelines(self) -> int:
+        return len(self._fleet.pipelines.ready)
+
+    async def check_health(self) -> None:
+        if self._serving.done() and not self._server.should_exit:
+            raise RuntimeError("The HTTP server has stopped.") from self._serving.exception()
+
+    async def drain(self) -> None:
+        """Stops listening, lets running requests finish, then lets go of the pipelines."""
+        self._server.should_exit = True
+        await self._serving
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        fleet = self._fleet
+        try:
+            async with fleet.mirror.patience():
+                for flush in (fleet.ledger.flush, fleet.quotas.settle, fleet.meters.flush):
+                    await flush()
+        except RedisError as error:
+            log.error("Redis did not take the last counts: %r. %s", error, fleet.ledger.unwritten())
+        await fleet.close()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_serving"):  # Serve calls this after a failed start too
+            await self.drain()

@@ -1,0 +1,119 @@
+"""A stage as a Serve replica. Routers ask stage 0 for its address, and link to it."""
+
+import asyncio
+import gc
+import os
+
+import ray
+import torch
+from ray import serve
+
+from lorafleet.cluster.common.logs import configure_logs
+from lorafleet.cluster.common.periodic import repeat
+from lorafleet.cluster.config.blueprint import Blueprint
+from lorafleet.cluster.deploy import autoscaling, discovery, startup_progress
+from lorafleet.cluster.deploy.rendezvous import RedisRendezvous
+from lorafleet.cluster.dispatch.pipeline_server import PipelineServer
+from lorafleet.cluster.dispatch.protocol import Address
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.storage.catalogue import Catalogue
+from lorafleet.replicas.execution.stage import Stage
+from lorafleet.replicas.messages import Output
+from lorafleet.replicas.pipeline.engine import Engine
+from lorafleet.replicas.pipeline.follower import Follower
+from lorafleet.replicas.pipeline.ring import Ring
+from lorafleet.replicas.pipeline.worker import Worker
+
+DRAIN_SECONDS = 300  # that a pipeline has for its last requests, when it is no longer needed
+
+
+class StageReplica:
+    async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
+        configure_logs(blueprint.settings)
+        context = serve.get_replica_context()
+        gang = context.gang_context
+        self._rank = gang.rank if gang else 0
+        self._pipeline = gang.gang_id if gang else context.replica_id.unique_id
+        self._reception: PipelineServer | None = None
+        self._worker: Worker | None = None
+        self._healthy = True
+        self._redis = Catalogue(blueprint.redis_url).redis
+        try:
+            self._worker = await self._start(blueprint)
+        except SetupError as error:
+            await self._redis.set(discovery.fatal_key(blueprint.cluster), str(error), ex=60)
+            raise
+        gc.collect()
+        gc.freeze()  # or each full collection walks all that was imported, and stalls the streams
+        if isinstance(self._worker, Engine):
+            reception = PipelineServer(self._worker, blueprint.settings.max_queued_requests)
+            self._address = await reception.open(ray.util.get_node_ip_address())
+            self._reception = reception
+            self._announcing = repeat(
+                "Announcing the pipeline",
+                discovery.ANNOUNCE_SECONDS,
+                lambda: discovery.announce(self._redis, blueprint.cluster, self._pipeline),
+            )
+
+    async def _start(self, blueprint: Blueprint) -> Worker:
+        device = torch.device("cuda", 0) if blueprint.on_gpu else torch.device("cpu")
+        torch.set_num_threads(_threads(blueprint))
+        with startup_progress.reporting(blueprint):
+            stage = await asyncio.to_thread(
+                Stage,
+                blueprint.deployment,
+                self._rank,
+                blueprint.engine_options(),
+                blueprint.store,
+                device,
+            )
+        ring = await self._join(blueprint, device) if blueprint.deployment.stages > 1 else None
+        loop = asyncio.get_running_loop()
+
+        def emit(outputs: list[Output]) -> None:
+            if self._reception:
+                loop.call_soon_threadsafe(self._reception.distribute, outputs)
+
+        worker = Follower(stage, ring) if self._rank else Engine(stage, ring, emit)
+        await asyncio.to_thread(worker.start)
+        return worker
+
+    async def _join(self, blueprint: Blueprint, device: torch.device) -> Ring:
+        prefix = discovery.rendezvous_prefix(blueprint.cluster, self._pipeline)
+        store, host = RedisRendezvous(blueprint.redis_url, prefix), ray.util.get_node_ip_address()
+        return await asyncio.to_thread(
+            Ring, store, self._rank, blueprint.deployment.stages, host, device
+        )
+
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return {"leads": self._pipeline if self._rank == 0 else ""}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return autoscaling.stats(self._reception.counters()) if self._reception else {}
+
+    async def check_health(self) -> None:
+        if self._worker:
+            self._healthy = False
+            self._worker.check_health()
+            self._healthy = True
+
+    async def __del__(self) -> None:
+        if isinstance(self._worker, Engine):
+            if self._reception:
+                self._announcing.cancel()
+                await self._reception.drain(DRAIN_SECONDS if self._healthy else 0)
+            await asyncio.to_thread(self._worker.stop)
+        elif self._worker:  # Serve calls this early on a follower, which looks idle to it
+            await asyncio.to_thread(self._worker.join)
+
+    async def address(self, pipeline: str) -> Address | None:
+        """None if this replica does not lead that pipeline."""
+        return self._address if pipeline == self._pipeline and self._reception else None
+
+
+def _threads(blueprint: Blueprint) -> int:
+    """In a pod the affinity shows the node's cores, so whole CPUs from Ray come first."""
+    if blueprint.on_gpu:
+        return 1
+    given = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+    return int(given) or max(1, int(len(os.sched_getaffinity(0)) * blueprint.device_share))

@@ -1,0 +1,96 @@
+"""How far the base's weights are read: by the launcher, which hashes them, and by the stages."""
+
+import contextlib
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator
+
+from redis import Redis, RedisError
+from rich.progress import TaskProgressColumn
+
+from lorafleet.cluster.common.progress_bars import bars, polling
+from lorafleet.cluster.config.blueprint import Blueprint
+from lorafleet.registry.models.weights import WEIGHT_FILES, BaseWeights
+
+log = logging.getLogger(__name__)
+_EXPIRY = 600
+
+
+@contextlib.contextmanager
+def hashing_bar(blueprint: Blueprint) -> Iterator[None]:
+    deployment = blueprint.deployment
+    if not deployment.random_weights:
+        deployment.files.folder(WEIGHT_FILES)  # the hub's client draws its own bars
+    with bars(TaskProgressColumn()) as shown:
+        task = shown.add_task("Checking the weights", total=_total(deployment.base))
+        with _counting(deployment.base, lambda count: shown.advance(task, count)):
+            yield
+
+
+@contextlib.contextmanager
+def stages_bar(blueprint: Blueprint) -> Iterator[None]:
+    """Shows what the stages say through `reporting`."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    total = _total(blueprint.deployment.base) * blueprint.settings.pipelines
+    with bars(TaskProgressColumn()) as shown, _redis(blueprint) as redis:
+        task = shown.add_task("Starting the stages", total=total)
+
+        def look() -> None:
+            with _unhindered():
+                if read := int(redis.get(_key(blueprint)) or 0):
+                    doing = "Loading the model" if read < total else "Warming up"
+                    shown.update(task, description=doing, completed=min(read, total - 1))
+
+        with polling(look):
+            yield
+
+
+@contextlib.contextmanager
+def reporting(blueprint: Blueprint) -> Iterator[None]:
+    """For a stage, while it loads."""
+    counts: list[int] = []
+    with _redis(blueprint) as redis:
+
+        def tell() -> None:
+            if count := sum(counts.pop() for _ in range(len(counts))):
+                with _unhindered():
+                    key = _key(blueprint)
+                    redis.pipeline().incrby(key, count).expire(key, _EXPIRY).execute()
+
+        with _counting(blueprint.deployment.base, counts.append), polling(tell):
+            yield
+        tell()
+
+
+@contextlib.contextmanager
+def _counting(base: BaseWeights, add: Callable[[int], None]) -> Iterator[None]:
+    base.on_read = lambda name: add(math.prod(base.shapes[name]))
+    try:
+        yield
+    finally:
+        base.on_read = None  # the deployment is pickled afterwards
+
+
+@contextlib.contextmanager
+def _unhindered() -> Iterator[None]:
+    try:
+        yield
+    except RedisError as error:
+        log.debug("The progress of loading is not passed on: %s", error)
+
+
+def _total(base: BaseWeights) -> int:
+    return sum(math.prod(shape) for shape in base.shapes.values())
+
+
+def _key(blueprint: Blueprint) -> str:
+    return f"lorafleet:live:{blueprint.cluster}:weights-read"
+
+
+def _redis(blueprint: Blueprint) -> Redis:
+    return Redis.from_url(
+        blueprint.redis_url, protocol=2, socket_timeout=2, socket_connect_timeout=2
+    )

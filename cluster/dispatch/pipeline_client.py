@@ -1,0 +1,237 @@
+"""A router's view of the pipelines: one link to each, and the requests that are on it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from lorafleet.cluster.dispatch import protocol
+from lorafleet.cluster.dispatch.routing import PipelineLoad, route
+from lorafleet.replicas.messages import PIPELINE_DOWN, AdapterRef, Output, Request, Scored
+
+log = logging.getLogger(__name__)
+
+_DOUBT_SECONDS = 2.0  # of silence, after which new requests go elsewhere if they can
+_REDIAL_SECONDS = 120.0
+
+
+@dataclass(eq=False)
+class Pipeline(PipelineLoad):
+    id: str
+    writer: asyncio.StreamWriter | None = None
+    max_len: int = 0  # 0 until it has spoken
+    open: bool = False  # to new requests
+    trusted_until: float = 0.0
+    tickets: dict[str, "Ticket"] = field(default_factory=dict)  # by request
+
+    def send(self, command: protocol.Command) -> None:
+        assert self.writer is not None
+        protocol.send(self.writer, command)
+
+    def take(self, ticket: "Ticket", requests: Sequence[Request]) -> None:
+        ids = [request.id for request in requests]
+        self.send(protocol.Submit(ids, msgspec.Raw(msgspec.msgpack.encode(requests))))
+        self.tickets |= dict.fromkeys(ids, ticket)
+        self.load += len(ids)
+        self.expected.update(request.adapter.key for request in requests if request.adapter)
+
+    def let_go(self, request: Request) -> None:
+        del self.tickets[request.id]
+        self.load -= 1
+        if adapter := request.adapter:
+            self.expected[adapter.key] -= 1
+            if not self.expected[adapter.key]:
+                del self.expected[adapter.key]
+
+    def hear(self, news: protocol.PipelineUpdate) -> None:
+        self.max_len, self.open = news.max_len, not news.draining
+        self.load = news.others + len(self.tickets)
+        self.trusted_until = 0.0 if news.stalled else time.monotonic() + _DOUBT_SECONDS
+        self.counters, self.loss = news.counters or self.counters, news.loss
+        if news.residency:
+            self.residency = msgspec.structs.replace(news.residency, host=self.residency.host)
+        for key, held in news.host.items():
+            (self.residency.host.add if held else self.residency.host.discard)(key)
+        for output in news.outputs:
+            if ticket := self.tickets.get(output.id):
+                ticket.deliver(output)
+
+
+class PipelineClient:
+    def __init__(self, stages: Any) -> None:
+        """`stages` is the Serve handle of the stages' deployment."""
+        self.retries = 0
+        self._stages = stages
+        self._linked: dict[str, Pipeline] = {}
+        self._following: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def ready(self) -> list[Pipeline]:
+        return [pipeline for pipeline in self._linked.values() if pipeline.open]
+
+    @property
+    def max_len(self) -> int | None:
+        """The longest request that every ready pipeline takes."""
+        return min((pipeline.max_len for pipeline in self.ready), default=None)
+
+    def meet(self, pipeline_ids: Iterable[str]) -> None:
+        """One that is missing here is kept for as long as its link holds."""
+        for pipeline_id in set(pipeline_ids) - self._following.keys():
+            self._following[pipeline_id] = asyncio.create_task(self._follow(pipeline_id))
+
+    def choose(self, adapter: AdapterRef | None, avoid: Pipeline | None = None) -> Pipeline | None:
+        ready, now = [p for p in self.ready if p is not avoid], time.monotonic()
+        return route([p for p in ready if p.trusted_until > now] or ready, adapter)
+
+    def submit(self, pipeline: Pipeline, requests: Sequence[Request]) -> "Ticket":
+        """The requests are one tenant's. If `pipeline` has closed meanwhile, another takes them."""
+        return Ticket(
+            self, pipeline if pipeline.open else self.choose(requests[0].adapter), requests
+        )
+
+    async def forget(self, keys: set[str]) -> None:
+        for pipeline in self.ready:
+            residency = pipeline.residency
+            if held := [key for key in keys if key in residency.slots or key in residency.host]:
+                pipeline.send(protocol.Drop(held))
+
+    async def keep_pinned(self, keys: set[str]) -> None:
+        """Pins those of them that are in a slot, and unpins all others."""
+        for pipeline in self.ready:
+            residency = pipeline.residency
+            if wrong := (keys & residency.slots.keys()) ^ {*residency.pinned}:
+                pipeline.send(protocol.Pin({key: key in keys for key in wrong}))
+
+    async def close(self) -> None:
+        for task in (tasks := list(self._following.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _follow(self, pipeline_id: str) -> None:
+        try:
+            async with asyncio.timeout(protocol.SILENCE_SECONDS):
+                address = await self._stages.address.remote(pipeline_id)
+            if address:  # or else Serve does not route to it, yet or any more
+                await self._stay_linked(pipeline_id, address)
+        except Exception as error:  # noqa: BLE001 (Ray has many ways to say that an actor is gone)
+            log.warning("Pipeline %s is out of reach: %r", pipeline_id, error)
+        finally:
+            del self._following[pipeline_id]
+
+    async def _stay_linked(self, pipeline_id: str, address: protocol.Address) -> None:
+        """A link that breaks is made again without Redis, which may be away at the same time."""
+        deadline = time.monotonic() + _REDIAL_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                async with asyncio.timeout(protocol.SILENCE_SECONDS):
+                    reader, writer = await asyncio.open_connection(
+                        address.host, address.port, limit=protocol.BUFFER
+                    )
+            except ConnectionRefusedError:
+                return
+            except OSError as error:
+                log.warning("Cannot connect to pipeline %s at %s: %r", pipeline_id, address, error)
+            else:
+                writer.write(address.secret)
+                pipeline = Pipeline(pipeline_id, writer)
+                try:
+                    if await self._listen(pipeline, reader):
+                        return
+                finally:
+                    writer.transport.abort()
+                if pipeline.max_len:
+                    deadline = time.monotonic() + _REDIAL_SECONDS
+            await asyncio.sleep(1)
+
+    async def _listen(self, pipeline: Pipeline, reader: asyncio.StreamReader) -> bool:
+        """True if the pipeline has drained, and False if the link broke."""
+        decoder = msgspec.msgpack.Decoder(protocol.PipelineUpdate)
+        self._linked[pipeline.id] = pipeline
+        try:
+            while pipeline.open or pipeline.tickets or not pipeline.max_len:
+                async with asyncio.timeout(protocol.SILENCE_SECONDS):
+                    pipeline.hear(decoder.decode(await protocol.receive(reader)))
+        except Exception as error:  # noqa: BLE001
+            if pipeline.max_len:
+                log.warning("Pipeline %s is gone: %r", pipeline.id, error)
+            return False
+        finally:
+            del self._linked[pipeline.id]
+            pipeline.open = False
+            for request_id, ticket in list(pipeline.tickets.items()):
+                ticket.deliver(Output(request_id, failure=PIPELINE_DOWN))
+        log.info("Pipeline %s has drained.", pipeline.id)
+        return True
+
+
+class Ticket:
+    """Requests that were submitted together, and whose outputs arrive in one queue.
+
+    One whose pipeline goes down before its first token is sent to another, once.
+    """
+
+    def __init__(
+        self, pipelines: PipelineClient, pipeline: Pipeline | None, requests: Sequence[Request]
+    ) -> None:
+        self._pipelines = pipelines
+        self._arrived: list[Output] = []
+        self._woken = asyncio.Event()
+        self._open: dict[str, tuple[Request, Pipeline]] = {}
+        # Requests that may be sent again, with the prompt's scores, held back so none comes twice.
+        self._unanswered: dict[str, list[Scored]] = {request.id: [] for request in requests}
+        self._second: Pipeline | None = None
+        self._send(pipeline, requests)
+
+    async def outputs(self) -> list[Output]:
+        """Waits for one, and takes all that are there."""
+        await self._woken.wait()
+        self._woken.clear()
+        arrived, self._arrived = self._arrived, []
+        return arrived
+
+    def abort(self, *request_ids: str) -> None:
+        for request_id in request_ids:
+            if request_id in self._open:
+                self._let_go(request_id)[1].send(protocol.Abort([request_id]))
+
+    def close(self) -> None:
+        self.abort(*self._open)
+
+    def deliver(self, output: Output) -> None:
+        if output.id in self._unanswered and self._withholds(output):
+            return
+        if output.finish or output.failure:
+            self._let_go(output.id)
+        self._arrived.append(output)
+        self._woken.set()
+
+    def _withholds(self, output: Output) -> bool:
+        if output.token is None and not (output.finish or output.failure):
+            self._unanswered[output.id] += output.prompt_scores
+            return True
+        output.prompt_scores = self._unanswered.pop(output.id) + output.prompt_scores
+        if output.failure != PIPELINE_DOWN:
+            return False
+        request, first = self._let_go(output.id)
+        if not (self._second and self._second.open):
+            self._second = self._pipelines.choose(request.adapter, avoid=first)
+        self._pipelines.retries += self._second is not None
+        self._send(self._second, [request])
+        return True
+
+    def _send(self, pipeline: Pipeline | None, requests: Sequence[Request]) -> None:
+        if pipeline:
+            pipeline.take(self, requests)
+            self._open |= {request.id: (request, pipeline) for request in requests}
+        else:
+            self._arrived += [Output(request.id, failure=PIPELINE_DOWN) for request in requests]
+            self._woken.set()
+
+    def _let_go(self, request_id: str) -> tuple[Request, Pipeline]:
+        request, pipeline = self._open.pop(request_id)
+        pipeline.let_go(request)
+        return request, pipeline

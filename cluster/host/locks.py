@@ -1,0 +1,86 @@
+"""What one start holds for itself alone: the state folder, a folder for sockets, and the port."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from lorafleet.cluster.dispatch.protocol import limit_silence
+from lorafleet.registry.errors import SetupError
+
+_RUN_PREFIX = "lorafleet-"
+UNREAD_SECONDS = 30.0  # a client that takes nothing for this long has hung up
+
+
+@contextlib.contextmanager
+def lock_state(folder: Path) -> Iterator[int]:
+    """Yields the descriptor that holds the lock."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise SetupError(f"Cannot use --state-dir {folder}: {error.strerror}.") from error
+    try:
+        deadline = time.monotonic() + 3  # the Redis of a start that was just killed may linger
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise SetupError(
+                        f"Another lorafleet uses {folder}. Stop it, or choose another --state-dir."
+                    ) from None
+                time.sleep(0.1)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def private_run_dir(state: Path) -> Iterator[Path]:
+    """It lies outside the state folder, since a socket's path has room for only 107 bytes."""
+    link = state / "run"
+    if link.is_symlink():  # left by a start that was killed
+        if link.resolve().name.startswith(_RUN_PREFIX):
+            shutil.rmtree(link.resolve(), ignore_errors=True)
+        link.unlink()
+    short = len(tempfile.gettempdir()) <= 16
+    folder = Path(tempfile.mkdtemp(prefix=_RUN_PREFIX, dir=None if short else "/tmp"))
+    link.symlink_to(folder)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)  # a dying process may still add a log
+        link.unlink()
+
+
+def bind(host: str, port: int, shared: bool) -> socket.socket:
+    """Routers share the port, so the launcher first binds it unshared, to see that it is free."""
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    bound = socket.socket(family, kind, socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only then
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        limit_silence(bound, UNREAD_SECONDS)  # each connection inherits it
+        bound.bind(address)
+    except OSError:
+        bound.close()
+        raise
+    return bound
+
+
+def claim_port(host: str, port: int) -> socket.socket:
+    try:
+        with bind(host, port, shared=False) as probe:
+            port = probe.getsockname()[1]
+        holder = bind(host, port, shared=True)
+    except OSError as error:
+        raise SetupError(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)  # fails another start's probe
+    return holder

@@ -1,0 +1,1 @@
+"""What routes share: authentication, reading bodies, logging and cancellation."""

@@ -1,0 +1,38 @@
+"""A response whose work lasts only as long as its client stays."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+
+class CancelOnDisconnect(Response):
+    """`work` puts what it holds on the stack, which closes once, on every way out."""
+
+    def __init__(self, work: Callable[[ExitStack], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            with ExitStack() as stack:
+                response = await self._work(stack)
+                if isinstance(response, StreamingResponse):
+                    await response.stream_response(send)
+                else:
+                    await response(scope, receive, send)
+
+        async def hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        answering, listening = tasks = asyncio.create_task(answer()), asyncio.create_task(hang_up())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            listening.cancel()
+            unfinished = answering.cancel()
+        if not unfinished:
+            answering.result()

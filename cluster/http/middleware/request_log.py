@@ -1,0 +1,47 @@
+"""Gives each request an id, and logs one line when it ends."""
+
+import logging
+import re
+import time
+import uuid
+from collections.abc import Awaitable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lorafleet.cluster.common.logs import note, request_facts
+
+log = logging.getLogger(__name__)
+
+_HEADER = b"x-request-id"
+_USABLE_ID = re.compile(rb"[A-Za-z0-9._:/+=-]{1,128}")
+_POLLED = ("/health", "/ready", "/metrics")  # logged only when they fail unexpectedly
+
+
+class RequestLog:
+    """Wraps the whole application, so that the reply to an unexpected error has the id too."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
+        request_id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex.encode()
+        status, began = 499, time.monotonic()  # 499: the caller left before there was a reply
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (_HEADER, request_id)]
+            return send(message)
+
+        token = request_facts.set({"request_id": request_id.decode()})
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            if status not in (200, 503) or scope["path"] not in _POLLED:
+                seconds = round(time.monotonic() - began, 4)
+                note(method=scope["method"], path=scope["path"][:256], status=status)
+                note(seconds=seconds)
+                log.info("Answered.")
+            request_facts.reset(token)

@@ -1,0 +1,1 @@
+"""The routes that a router serves, one module for each group."""

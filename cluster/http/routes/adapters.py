@@ -1,0 +1,211 @@
+"""/v1/adapters: register, list, show, change and delete."""
+
+import contextlib
+import json
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from msgspec import UNSET
+from pydantic import BaseModel, ConfigDict, Field
+from redis import RedisError
+from starlette.responses import Response
+
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.body_reader import read_json, read_query, receive_parts
+from lorafleet.cluster.params.fields import Body
+from lorafleet.cluster.serving.context import FleetContext
+from lorafleet.registry.errors import Refusal, StoreAway, StoreDamage, brief
+from lorafleet.registry.management.intake import refused_plan
+from lorafleet.registry.planning.report import report
+from lorafleet.registry.storage.record import NAME_RULE, Record, is_name
+from lorafleet.registry.storage.record_patch import NOT_FOUND, RecordPatch, no_adapter
+from lorafleet.registry.storage.store import adapter_key, is_full
+from lorafleet.registry.storage.tenant_record import name_of
+from lorafleet.registry.uploads.scratch import Scratch
+from lorafleet.registry.uploads.sources import Source, UploadedFiles, keep_out_of, resolve
+
+routes = APIRouter()
+
+_Number = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,14}$")]
+_Share = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
+
+
+class Registration(Body):
+    dry_run: bool = False
+    strict: bool = False
+    activate: bool | None = None
+
+
+class SourceBody(Body):
+    source: str
+
+
+class Patch(BaseModel):
+    """`traffic` gives versions their weights. Null for `keep_versions` keeps all."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    traffic: dict[_Number, _Share] | None = None
+    pinned: bool | None = Field(None, strict=True)
+    keep_versions: int | None = Field(None, ge=1, le=1_000_000, strict=True)
+
+
+class Paging(Body):
+    limit: int = Field(100, ge=1, le=1000)
+    after: str = ""
+
+
+def check_name(fleet: FleetContext, name: str) -> None:
+    if not is_name(name):
+        raise ApiError(
+            400, "invalid_name", f"{brief(name)} is no adapter name. {NAME_RULE}", "name"
+        )
+    if name == fleet.settings.base_name:
+        raise ApiError(400, "invalid_name", f"{name} is the base model's name.", "name")
+
+
+def source_for(fleet: FleetContext, tenant: str, text: str) -> Source:
+    settings = fleet.settings
+    if not settings.has_key:
+        return resolve(text)
+    roots = [root.replace("{tenant}", name_of(tenant)) for root in settings.adapter_root]
+    private = [fleet.registry.store.location, str(fleet.registry.scratch_root)]
+    return keep_out_of(private, resolve(text, roots))
+
+
+@routes.put("/v1/adapters/{name:path}")
+async def register(request: Request, name: str) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request, "manage")
+    check_name(fleet, name)
+    query, registry = read_query(request, Registration), fleet.registry
+    await fleet.mirror.catch_up()  # with Redis away, say so before gigabytes are sent
+    async with registry.workspace(tenant) as space:
+        try:
+            source = await _receive(request, fleet, tenant, space)
+            plan = await registry.inspect(source, space, not query.dry_run, tenant)
+        except Refusal as refusal:
+            plan = refused_plan(refusal)
+        outcome = await registry.register(
+            tenant,
+            name,
+            plan,
+            space,
+            query.strict,
+            query.activate,
+            query.dry_run,
+            actor_of(request),
+        )
+    body = report(outcome.plan, fleet.deployment, name, outcome.version, outcome.active)
+    if verdict := outcome.refusal:
+        raise ApiError(verdict.status, verdict.code, verdict.message, report=body)
+    return _json(body, 201 if outcome.created else 200)
+
+
+async def _receive(
+    request: Request, fleet: FleetContext, tenant: str, space: Scratch
+) -> Source | UploadedFiles:
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        try:
+            return await receive_parts(request, space)
+        except OSError as error:
+            if is_full(error):
+                raise Refusal("no_space", "The server's disk is full. Try again later.") from error
+            raise
+    return source_for(fleet, tenant, (await read_json(request, SourceBody)).source)
+
+
+@routes.get("/v1/adapters")
+async def list_adapters(request: Request) -> dict[str, Any]:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    paging = read_query(request, Paging)
+    async with fleet.mirror.patience():
+        page = await fleet.registry.catalogue.page(tenant, paging.after, paging.limit + 1)
+    data = [
+        _entry(name, record)
+        for name, record in list(page.items())[: paging.limit]
+        if record.versions
+    ]
+    return {"data": data, "has_more": len(page) > paging.limit}
+
+
+def _entry(name: str, record: Record) -> dict[str, Any]:
+    number = record.current or max(record.versions)
+    return {
+        "name": name,
+        "version": number,
+        "digest": record.versions[number].digest,
+        "active": record.current is not None,
+        "versions": [
+            {"version": n, "digest": v.digest, "created": v.created, "bytes": v.upload_bytes}
+            for n, v in record.versions.items()
+        ],
+        "traffic": record.traffic,
+        "pinned": record.pinned,
+        "keep_versions": record.keep_versions,
+    }
+
+
+@routes.get("/v1/adapters/{reference:path}")
+async def show(request: Request, reference: str) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    return _json(await _shown(fleet, tenant, *await fleet.find(tenant, reference, NOT_FOUND)))
+
+
+async def _shown(
+    fleet: FleetContext, tenant: str, name: str, record: Record, number: int | None
+) -> dict[str, Any]:
+    number = number or record.current or max(record.versions)
+    key = adapter_key(tenant, record.versions[number].digest)
+    plan, _ = await fleet.registry.plan_of(tenant, record.versions[number])
+    objection = fleet.registry.objection(plan, record.versions[number])
+    body = _entry(name, record) | report(
+        plan, fleet.deployment, name, number, number in record.traffic and not objection
+    )
+    body["refused"] = objection and {"code": objection.code, "message": objection.message}
+    body["resident"] = [
+        {"pipeline": pipeline.id, "where": "slot" if key in pipeline.residency.slots else "host"}
+        for pipeline in fleet.pipelines.ready
+        if key in pipeline.residency.slots or key in pipeline.residency.host
+    ]
+    return body
+
+
+@routes.patch("/v1/adapters/{name:path}")
+async def change(request: Request, name: str) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request, "manage")
+    read_query(request, Body)
+    if "@" in name:
+        raise ApiError(400, "invalid_name", "A PATCH changes a name. Leave out @VERSION.", "name")
+    if not is_name(name):
+        raise no_adapter(name)
+    body, traffic = await read_json(request, Patch), None
+    if body.traffic is not None:
+        traffic = {int(number): weight for number, weight in body.traffic.items()}
+        if not any(traffic.values()):
+            message = "traffic must give some version a weight above 0."
+            raise ApiError(400, "invalid_request", message, "traffic")
+    keep = body.keep_versions if "keep_versions" in body.model_fields_set else UNSET
+    await fleet.mirror.catch_up()
+    amendment = RecordPatch(traffic, body.pinned, keep)
+    record = await fleet.registry.amend(tenant, name, amendment, actor_of(request))
+    with contextlib.suppress(RedisError):  # the change is made, and a chore does this too
+        await fleet.keep_pinned()
+    try:
+        return _json(await _shown(fleet, tenant, name, record, None))
+    except (StoreDamage, StoreAway, Refusal):  # the change is made; a GET says what ails the files
+        return _json(_entry(name, record))
+
+
+@routes.delete("/v1/adapters/{reference:path}")
+async def delete(request: Request, reference: str) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request, "manage")
+    read_query(request, Body)  # `?version=2` must not delete every version
+    await fleet.mirror.catch_up()
+    name, _, number = await fleet.find(tenant, reference, NOT_FOUND)
+    await fleet.registry.delete(tenant, name, number, actor_of(request))
+    return Response(status_code=204)
+
+
+def _json(body: dict[str, Any], status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")

@@ -1,0 +1,159 @@
+"""/v1/completions, /v1/chat/completions and /v1/models."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request
+from starlette.responses import Response, StreamingResponse
+
+from lorafleet.cluster.common.errors import ApiError, as_api_error
+from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.body_reader import read_json
+from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
+from lorafleet.cluster.http.routes import tokenize
+from lorafleet.cluster.http.routes.replies import ChatReply, CompletionReply, Reply
+from lorafleet.cluster.params.generation import MOST_CHOICES, ChatBody, CompletionBody, Options
+from lorafleet.cluster.serving.chat import expectation, render
+from lorafleet.cluster.serving.context import FleetContext, Target
+from lorafleet.cluster.serving.generation import Generation, Piece
+from lorafleet.cluster.text.images import Prompt
+from lorafleet.cluster.text.output_parser import ExpectedOutput
+
+routes = APIRouter()
+routes.include_router(tokenize.routes)
+_CHOICES_WITH_IMAGES = 4  # each carries its own copy of the pixels
+
+
+@routes.post("/v1/completions")
+async def complete(request: Request) -> Response:
+    fleet, tenant, arrived = fleet_of(request), tenant_of(request), time.monotonic()
+    body = await read_json(request, CompletionBody)
+    given: Any = body.prompt
+    if isinstance(given, str) or not given or isinstance(given[0], int):
+        given = [given]
+    if len(given) * body.n > MOST_CHOICES:
+        raise ApiError(
+            400, "too_many_choices", f"n times the prompts may be at most {MOST_CHOICES}.", "n"
+        )
+
+    async def work(stack: ExitStack) -> Response:
+        target = await fleet.target(tenant, body.chosen_model(fleet.settings.base_name), stack)
+        encode, special = target.dialect.encode, body.add_special_tokens
+        prompts = [Prompt(await encode(p, special) if isinstance(p, str) else p) for p in given]
+        return await _answer(fleet, target, prompts, body, ExpectedOutput(), arrived, stack)
+
+    return CancelOnDisconnect(work)
+
+
+@routes.post("/v1/chat/completions")
+async def chat(request: Request) -> Response:
+    fleet, tenant, arrived = fleet_of(request), tenant_of(request), time.monotonic()
+    body = await read_json(request, ChatBody)
+    if body.image_urls and body.n > _CHOICES_WITH_IMAGES:
+        raise ApiError(
+            400, "too_many_choices", f"With images, n may be at most {_CHOICES_WITH_IMAGES}.", "n"
+        )
+
+    async def work(stack: ExitStack) -> Response:
+        target = await fleet.target(tenant, body.chosen_model(fleet.settings.base_name), stack)
+        rendered = await render(fleet, target, body)
+        expected = expectation(body, rendered)
+        return await _answer(fleet, target, [rendered.prompt], body, expected, arrived, stack)
+
+    return CancelOnDisconnect(work)
+
+
+async def _answer(
+    fleet: FleetContext,
+    target: Target,
+    prompts: list[Prompt],
+    options: Options,
+    expected: ExpectedOutput,
+    arrived: float,
+    stack: ExitStack,
+) -> Response:
+    generation = await Generation.start(fleet, target, prompts, options, expected, arrived, stack)
+    kind = ChatReply if isinstance(options, ChatBody) else CompletionReply
+    reply = kind(options, target.dialect.tokenizer, expected, generation.prompts)
+    if options.stream:
+        pieces = generation.pieces()
+        first = await anext(pieces)  # so that a failed load still gets its own status
+        events = _events(generation, first, pieces, reply, options)
+        headers = target.headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    whole, usage = await generation.whole(), generation.usage()
+    if options.alternatives is None:
+        body = reply.body(whole, usage)
+    else:  # spelling each token of a long prompt would hold up other streams
+        body = await asyncio.to_thread(reply.body, whole, usage)
+    return Response(
+        msgspec.json.encode(body), headers=target.headers, media_type="application/json"
+    )
+
+
+async def _events(
+    generation: Generation, first: Piece, rest: AsyncIterator[Piece], reply: Reply, options: Options
+) -> AsyncIterator[bytes]:
+    def event(body: object) -> bytes:  # ASCII, since some clients also end a line at U+2028
+        return f"data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
+
+    wishes = options.stream_options
+    try:
+        if isinstance(options, ChatBody) and options.n > 1:
+            for index in range(options.n):  # the `openai` package needs them to begin in order
+                yield event(reply.body([Piece(index)], None))
+        piece: Piece | None = first
+        while piece:
+            yield event(
+                reply.body([piece], generation.usage() if wishes.continuous_usage_stats else None)
+            )
+            piece = await anext(rest, None)
+        if wishes.include_usage:
+            yield event(reply.body([], generation.usage()))
+    except Exception as error:  # noqa: BLE001 (the status is sent, so it becomes an event)
+        yield event(as_api_error(error).body)
+    yield b"data: [DONE]\n\n"
+
+
+@routes.get("/v1/models")
+async def list_models(request: Request) -> dict[str, Any]:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    cards = [_card(fleet, fleet.settings.base_name, 0)]
+    async for page in fleet.registry.catalogue.pages(tenant):
+        active = (
+            (name, record.versions[record.current])
+            for name, record in page.items()
+            if record.current
+        )
+        cards += [_card(fleet, name, version.created) for name, version in active]
+    return {"object": "list", "data": cards}
+
+
+@routes.get("/v1/models/{model:path}")
+async def show_model(request: Request, model: str) -> dict[str, Any]:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    if model == fleet.settings.base_name:
+        return _card(fleet, model, 0)
+    reference = model.removeprefix(f"{fleet.settings.base_name}:")
+    _, record, number = await fleet.find(tenant, reference, "model_not_found")
+    if not (number := number or record.current):
+        raise ApiError(404, "model_not_found", f"No version of {reference} is active.")
+    return _card(fleet, model, record.versions[number].created)
+
+
+def _card(fleet: FleetContext, name: str, created: int) -> dict[str, Any]:
+    base = fleet.settings.base_name
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "lorafleet",
+        "root": name,
+        "parent": None if name == base else base,
+        "max_model_len": fleet.pipelines.max_len,
+    }

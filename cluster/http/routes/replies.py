@@ -1,0 +1,150 @@
+"""Pieces of a generation, in the shapes of OpenAI's completions and chat completions."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from lorafleet.cluster.params.generation import ChatBody, Options
+from lorafleet.cluster.serving.generation import Piece
+from lorafleet.cluster.text.detokenizer import token_bytes, token_text
+from lorafleet.cluster.text.output_parser import ExpectedOutput, OutputParser, ToolCall
+from lorafleet.cluster.text.tool_formats import CallFormat
+
+_LOWEST = -9999.0  # JSON has no -inf
+
+
+class Reply(ABC):
+    id_prefix: str
+    kinds: tuple[str, str]  # whole, and streamed
+
+    def __init__(
+        self,
+        options: Options,
+        tokenizer: Tokenizer,
+        expected: ExpectedOutput,
+        prompts: list[list[int]],
+    ) -> None:
+        self._options, self._tokenizer = options, tokenizer
+        self._expected, self._prompts = expected, prompts
+        self._begun: set[int] = set()
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.kinds[options.stream],
+            "created": int(time.time()),
+            "model": options.model or options.lora_path,
+        }
+
+    def body(self, pieces: list[Piece], usage: dict[str, object] | None) -> dict[str, Any]:
+        choices: list[dict[str, Any]] = []
+        body = self._head | {"choices": choices, "usage": usage}
+        for piece in pieces:
+            choice = {
+                "index": piece.index,
+                "logprobs": None if self._options.alternatives is None else self._logprobs(piece),
+                "finish_reason": piece.finish,
+                "stop_reason": piece.stop_reason,
+                **self._content(piece),
+            }
+            if self._options.return_token_ids:
+                choice["token_ids"] = piece.tokens
+                if piece.index not in self._begun:
+                    self._add_prompt(body, choice, self._prompts[piece.index])
+            self._begun.add(piece.index)
+            choices.append(choice)
+        return body
+
+    def _add_prompt(self, body: dict[str, Any], choice: dict[str, Any], prompt: list[int]) -> None:
+        choice["prompt_token_ids"] = prompt
+
+    def _name(self, token: int) -> str:
+        if self._options.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return token_text(self._tokenizer, token)
+
+    @abstractmethod
+    def _content(self, piece: Piece) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _logprobs(self, piece: Piece) -> dict[str, Any]: ...
+
+
+class CompletionReply(Reply):
+    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def _content(self, piece: Piece) -> dict[str, Any]:
+        return {"text": piece.text}
+
+    def _logprobs(self, piece: Piece) -> dict[str, Any]:
+        tops: list[dict[str, float] | None] = []
+        for token, scored in zip(piece.tokens, piece.scores, strict=True):
+            top: dict[str, float] = {}
+            for candidate, logprob in [*scored.top, (token, scored.logprob)] if scored else ():
+                top.setdefault(self._name(candidate), max(logprob, _LOWEST))
+            tops.append(top or None)
+        return {
+            "tokens": [self._name(token) for token in piece.tokens],
+            "token_logprobs": [scored and max(scored.logprob, _LOWEST) for scored in piece.scores],
+            "top_logprobs": tops,
+            "text_offset": piece.offsets,
+        }
+
+
+class ChatReply(Reply):
+    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    _options: ChatBody
+
+    @cached_property
+    def _readers(self) -> defaultdict[int, OutputParser] | None:
+        expected = self._expected
+        if not self._options.separate_reasoning:
+            expected = replace(expected, thinking=None)
+        return defaultdict(lambda: OutputParser(expected)) if expected.markers else None
+
+    def _add_prompt(self, body: dict[str, Any], choice: dict[str, Any], prompt: list[int]) -> None:
+        body["prompt_token_ids"] = prompt
+
+    def _content(self, piece: Piece) -> dict[str, Any]:
+        message: dict[str, Any] = {} if piece.index in self._begun else {"role": "assistant"}
+        content: dict[str, Any] = {"delta" if self._options.stream else "message": message}
+        if self._readers is None:
+            message["content"] = piece.text
+            return content
+        reader, expected = self._readers[piece.index], self._expected
+        parts = reader.add(piece.text, piece.finish is not None)
+        may_call = expected.calls and piece.finish is None
+        if parts.content or not (parts.reasoning or reader.calls or may_call):
+            message["content"] = parts.content
+        elif not self._options.stream:
+            message["content"] = None
+        if parts.reasoning and self._options.include_reasoning:
+            message["reasoning_content"] = message["reasoning"] = parts.reasoning
+        if parts.calls and expected.calls:
+            message["tool_calls"] = [self._call(call, expected.calls) for call in parts.calls]
+        if reader.calls and piece.finish == "stop" and not expected.named:  # as OpenAI does
+            content["finish_reason"] = "tool_calls"
+        return content
+
+    def _call(self, call: ToolCall, form: CallFormat) -> dict[str, Any]:
+        place = {"index": call.index} if self._options.stream else {}
+        if call.name is None:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": form.new_id(), "type": "function", "function": function}
+
+    def _logprobs(self, piece: Piece) -> dict[str, Any]:
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            spelled = list(token_bytes(self._tokenizer, token))
+            return {"token": self._name(token), "logprob": max(logprob, _LOWEST), "bytes": spelled}
+
+        content = [
+            entry(token, scored.logprob) | {"top_logprobs": [entry(*top) for top in scored.top]}
+            for token, scored in zip(piece.tokens, piece.scores, strict=True)
+            if scored
+        ]
+        return {"content": content}

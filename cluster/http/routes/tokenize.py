@@ -1,0 +1,90 @@
+"""/tokenize and /detokenize, as vLLM has them. An adapter's own tokens and template apply."""
+
+import asyncio
+from contextlib import ExitStack
+
+import msgspec
+from fastapi import APIRouter, Request
+from pydantic import Field, model_validator
+from starlette.responses import Response
+
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.body_reader import read_json
+from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
+from lorafleet.cluster.params.conversation import Conversation, Message
+from lorafleet.cluster.params.fields import Body, Token
+from lorafleet.cluster.serving.chat import render
+from lorafleet.cluster.serving.context import Target
+
+routes = APIRouter()
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] = Field([], min_length=1)
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _one_input(self) -> "TokenizeBody":
+        if (self.prompt is None) != bool(self.messages):
+            raise ValueError("give either prompt or messages")
+        if self.prompt is not None:
+            for name in sorted(self.model_fields_set & Conversation.model_fields.keys()):
+                if name != "add_special_tokens":
+                    raise ValueError(f"{name} goes with messages, not with prompt")
+            if "add_special_tokens" not in self.model_fields_set:
+                self.add_special_tokens = True
+        return self
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[Token]
+    skip_special_tokens: bool = False
+
+
+@routes.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    body = await read_json(request, TokenizeBody)
+
+    async def work(stack: ExitStack) -> Response:
+        model = fleet.settings.base_name if body.model is None else body.model
+        target = await fleet.target(tenant, model, stack)
+        if body.prompt is None:
+            tokens = (await render(fleet, target, body)).prompt.tokens
+        else:
+            tokens = await target.dialect.encode(body.prompt, body.add_special_tokens)
+        names, name_of = None, target.dialect.tokenizer.id_to_token
+        if body.return_token_strs:
+            names = await asyncio.to_thread(lambda: [name_of(token) for token in tokens])
+        longest = fleet.pipelines.max_len
+        return _reply(
+            target, count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=names
+        )
+
+    return CancelOnDisconnect(work)
+
+
+@routes.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    body = await read_json(request, DetokenizeBody)
+
+    async def work(stack: ExitStack) -> Response:
+        model = fleet.settings.base_name if body.model is None else body.model
+        target = await fleet.target(tenant, model, stack)
+        if (highest := max(body.tokens, default=0)) >= (vocab := target.dialect.vocab):
+            message = f"tokens holds {highest}, and this model has {vocab} tokens."
+            raise ApiError(400, "invalid_request", message, "tokens")
+        decode = target.dialect.tokenizer.decode_batch  # unlike decode, it lets other threads run
+        (text,) = await asyncio.to_thread(decode, [body.tokens], body.skip_special_tokens)
+        return _reply(target, prompt=text)
+
+    return CancelOnDisconnect(work)
+
+
+def _reply(target: Target, **body: object) -> Response:
+    return Response(msgspec.json.encode(body), 200, target.headers, "application/json")

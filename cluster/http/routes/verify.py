@@ -1,0 +1,64 @@
+"""POST /v1/adapters/{name}:verify: one prompt on a live pipeline, with the adapter and without."""
+
+import time
+import uuid
+from contextlib import ExitStack
+
+import numpy as np
+from fastapi import APIRouter, Request
+from numpy.typing import NDArray
+from starlette.responses import JSONResponse, Response
+
+from lorafleet.cluster.accounting.tally import OK, UsageTally
+from lorafleet.cluster.common.errors import failure_error
+from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.body_reader import read_json
+from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
+from lorafleet.cluster.params.fields import Body
+from lorafleet.cluster.serving.generation import check_prompt
+from lorafleet.registry.storage.record_patch import NOT_FOUND
+from lorafleet.replicas import messages
+
+routes = APIRouter()
+
+
+class VerifyBody(Body):
+    prompt: str = "The quick brown fox jumps over the lazy dog."
+
+
+@routes.post("/v1/adapters/{reference:path}:verify")
+async def verify(request: Request, reference: str) -> Response:
+    fleet, tenant = fleet_of(request), tenant_of(request)
+    body = await read_json(request, VerifyBody)
+
+    async def work(stack: ExitStack) -> Response:
+        target = await fleet.adapter_target(tenant, reference, stack, NOT_FOUND)
+        pipeline, base = fleet.pipeline_for(target), fleet.dialects.base
+        prompt = await base.encode(body.prompt, add_special_tokens=True)  # tokens that both have
+        check_prompt(prompt, 0, min(base.vocab, target.dialect.vocab), pipeline.max_len)
+        tally = UsageTally(tenant, target.name, target.version, time.monotonic(), 2 * len(prompt))
+        await fleet.admit(target, tally, stack)
+        probe = messages.Sampling(max_tokens=0, probe=True)
+        pair = [
+            messages.Request(uuid.uuid4().hex, tenant, prompt, probe, adapter, weight=target.weight)
+            for adapter in (target.adapter, None)
+        ]
+        ticket = fleet.pipelines.submit(pipeline, pair)
+        stack.callback(ticket.close)
+        logits: list[NDArray[np.float32]] = []
+        while len(logits) < len(pair):
+            for output in await ticket.outputs():
+                if output.failure:
+                    tally.outcome = output.failure.code
+                    raise failure_error(output.failure)
+                if output.logits:
+                    logits.append(np.frombuffer(output.logits, np.float32))
+        tally.outcome = OK
+        shared = min(base.vocab, target.dialect.vocab)
+        difference = float(np.abs(logits[0][:shared].astype(np.float64) - logits[1][:shared]).max())
+        applied = difference > 0 or target.dialect.vocab > base.vocab
+        return JSONResponse(
+            {"applied": applied, "max_logit_difference": difference}, headers=target.headers
+        )
+
+    return CancelOnDisconnect(work)

@@ -1,0 +1,141 @@
+"""The routes by which vLLM's and SGLang's clients load and unload an adapter."""
+
+import json
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter, Request
+from starlette.responses import PlainTextResponse, Response
+
+from lorafleet.cluster.common.errors import EXPECTED, ApiError, as_api_error
+from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.body_reader import read_json
+from lorafleet.cluster.http.routes.adapters import check_name, source_for
+from lorafleet.cluster.params.fields import Body
+from lorafleet.registry.errors import Denied, Refusal
+from lorafleet.registry.management.intake import refused_plan
+from lorafleet.registry.planning.report import report
+from lorafleet.registry.storage.record import is_name
+from lorafleet.registry.storage.record_patch import RecordPatch, no_adapter
+
+routes = APIRouter()
+
+
+class VllmLoad(Body):
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = False
+
+
+class SglangLoad(Body):
+    lora_name: str
+    lora_path: str
+    pinned: bool | None = None
+
+
+class Unload(Body):
+    lora_name: str
+
+
+class VllmUnload(Unload):
+    lora_int_id: int | None = None  # vLLM takes it too, and goes by the name
+
+
+@routes.post("/v1/load_lora_adapter")
+async def load_as_vllm(request: Request) -> Response:
+    tenant = tenant_of(request, "manage")
+    body = await read_json(request, VllmLoad)
+    name = body.lora_name
+    try:
+        headers = await _load(request, tenant, name, body.lora_path, body.load_inplace, None)
+    except Denied as denied:
+        if denied.code != "name_in_use":
+            raise
+        message = f"{denied} To replace that, set load_inplace."
+        raise ApiError(400, denied.code, message, "lora_name") from None
+    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
+
+
+@routes.post("/v1/unload_lora_adapter")
+async def unload_as_vllm(request: Request) -> Response:
+    tenant = tenant_of(request, "manage")
+    body = await read_json(request, VllmUnload)
+    await _unload(request, tenant, body.lora_name)
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+@routes.post("/load_lora_adapter")
+async def load_as_sglang(request: Request) -> Response:
+    tenant = tenant_of(request, "manage")
+
+    async def work() -> dict[str, str]:
+        body = await read_json(request, SglangLoad)
+        return await _load(request, tenant, body.lora_name, body.lora_path, False, body.pinned)
+
+    return await _as_sglang(request, tenant, work)
+
+
+@routes.post("/unload_lora_adapter")
+async def unload_as_sglang(request: Request) -> Response:
+    tenant = tenant_of(request, "manage")
+
+    async def work() -> None:
+        await _unload(request, tenant, (await read_json(request, Unload)).lora_name)
+
+    return await _as_sglang(request, tenant, work)
+
+
+async def _load(
+    request: Request, tenant: str, name: str, source: str, replace: bool, pinned: bool | None
+) -> dict[str, str]:
+    """Returns headers that say what is now served, since these answers have no room for it."""
+    fleet = fleet_of(request)
+    registry = fleet.registry
+    check_name(fleet, name)
+    await fleet.mirror.catch_up()
+    async with registry.workspace(tenant) as space:
+        try:
+            plan = await registry.inspect(source_for(fleet, tenant, source), space, True, tenant)
+        except Refusal as refusal:
+            plan = refused_plan(refusal)
+        outcome = await registry.register(
+            *(tenant, name, plan, space),
+            activate=True,
+            actor=actor_of(request),
+            replace=replace,
+            pinned=pinned,
+        )
+    if verdict := outcome.refusal:
+        body = report(outcome.plan, fleet.deployment, name)
+        raise ApiError(400, verdict.code, verdict.message, "lora_path", body)
+    coverage = {"X-Lorafleet-Coverage": "partial"} if plan.lost else {}
+    return {"X-Lorafleet-Adapter": f"{name}@{outcome.version}"} | coverage
+
+
+async def _unload(request: Request, tenant: str, name: str) -> None:
+    if not is_name(name):
+        raise no_adapter(name)
+    fleet = fleet_of(request)
+    await fleet.mirror.catch_up()
+    await fleet.registry.amend(tenant, name, RecordPatch(traffic={}), actor_of(request))
+
+
+async def _as_sglang(
+    request: Request, tenant: str, work: Callable[[], Awaitable[dict[str, str] | None]]
+) -> Response:
+    status, message, headers = 200, "", None
+    try:
+        headers = await work()
+    except EXPECTED as error:
+        found = as_api_error(error)
+        if found.status >= 500:
+            raise
+        status = 403 if found.status == 403 else 400  # a forbidden source or a quota, as elsewhere
+        message = f"{found.code}: {found}"
+    loaded = {
+        name: f"{name}@{record.current}"
+        async for page in fleet_of(request).registry.catalogue.pages(tenant)
+        for name, record in page.items()
+        if record.current
+    }
+    body = {"success": status == 200, "error_message": message, "loaded_adapters": loaded}
+    return Response(json.dumps(body), status, headers, "application/json")

@@ -1,0 +1,1 @@
+"""The OpenAPI document, and the shapes of the responses that it describes."""

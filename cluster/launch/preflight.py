@@ -1,0 +1,108 @@
+"""All that is checked and stored before any replica starts, whoever then starts them."""
+
+import asyncio
+import logging
+import os
+import uuid
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+from redis import RedisError
+
+from lorafleet.cluster.config.blueprint import Blueprint, absolute, describe
+from lorafleet.cluster.config.settings import Settings
+from lorafleet.cluster.deploy import startup_progress
+from lorafleet.cluster.text.images import Images
+from lorafleet.cluster.text.tokenization import read_generation
+from lorafleet.registry.documents import decode
+from lorafleet.registry.errors import Refusal, SetupError
+from lorafleet.registry.management.service import Registry
+from lorafleet.registry.models.chat_template import check_syntax
+from lorafleet.registry.models.tokenizer import base_tokenizer
+from lorafleet.registry.storage.store import Store
+from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
+from lorafleet.registry.uploads.sources import resolve
+from lorafleet.replicas.execution.memory import longest_request
+
+log = logging.getLogger(__name__)
+
+
+def prepare(settings: Settings, redis_url: str, on_gpu: bool) -> Blueprint:
+    """Raises SetupError for a wrong setting or a refused adapter. Each stage has a whole device."""
+    settings.adapter_root = [absolute(root) for root in settings.adapter_root]
+    blueprint = Blueprint(
+        uuid.uuid4().hex[:12],
+        settings,
+        describe(settings, on_gpu),
+        redis_url,
+        Store(absolute(settings.store or str(settings.state_dir / "store"))),
+        _read_template(settings.chat_template),
+        on_gpu,
+        device_share=1.0,
+    )
+    longest_request(blueprint.deployment, blueprint.engine_options())
+    base_tokenizer(blueprint.deployment)
+    read_generation(blueprint.deployment)
+    if blueprint.deployment.spec.vision:
+        Images(blueprint.deployment, settings)
+    log.info("Reading the weights of %s.", settings.model)
+    with startup_progress.hashing_bar(blueprint):
+        fingerprint = blueprint.deployment.fingerprint
+    log.info("Adapters are packed under the fingerprint %s.", fingerprint)
+    asyncio.run(_prepare_registry(blueprint))
+    return blueprint
+
+
+def _read_template(given: str | None) -> str | None:
+    if given is None:
+        return None
+    try:
+        template = (
+            given
+            if "{" in given and not os.path.exists(given)
+            else decode(Path(given).read_bytes())
+        )
+        check_syntax(template)
+    except (OSError, UnicodeError, TemplateSyntaxError) as error:
+        raise SetupError(f"--chat-template: {error}") from error
+    return template
+
+
+async def _prepare_registry(blueprint: Blueprint) -> None:
+    settings = blueprint.settings
+    try:
+        registry = blueprint.registry()
+    except ValueError as error:
+        raise SetupError(f"--redis-url: {error}") from error
+    try:
+        await registry.pair(settings.allow_base_change)
+        if settings.redis_url:
+            for risk in await registry.catalogue.risks():
+                log.warning("Redis may lose registered adapters: %s.", risk)
+        for name, source in settings.lora_modules.items():
+            await _preload(registry, name, source)
+    except RedisError as error:
+        raise SetupError(f"Redis does not answer: {error}") from error
+    except OSError as error:
+        raise SetupError(f"Cannot use the store at {blueprint.store.location}: {error}") from error
+    finally:
+        await registry.close()
+
+
+async def _preload(registry: Registry, name: str, source: str) -> None:
+    """Content that the name has had before is left alone, or a restart would undo a rollback."""
+    try:
+        async with registry.workspace() as space:
+            plan = await registry.inspect(resolve(source), space, pack=True)
+            if refusal := plan.verdict(registry.deployment.strict):
+                raise refusal
+            record = await registry.catalogue.record(DEFAULT_TENANT, name)
+            assert plan.digest is not None
+            if record.find(plan.digest) or plan.digest in record.past_digests:
+                log.info(
+                    "--lora-modules: %s has had this content before, and is left as it is.", name
+                )
+            elif refusal := (await registry.register(DEFAULT_TENANT, name, plan, space)).refusal:
+                raise refusal
+    except Refusal as refusal:
+        raise SetupError(f"--lora-modules: {name} is refused ({refusal.code}). {refusal}") from None

@@ -1,0 +1,69 @@
+"""The meters' totals, as metric families: what tenants asked for, and how long they waited."""
+
+from collections.abc import Container, Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+
+from lorafleet.cluster.accounting.call_counters import CLUSTER, OTHER, Row
+from lorafleet.cluster.monitoring.pipeline_metrics import add_durations
+
+IDLE_SECONDS = 24 * 3600
+_LABELS = ["tenant", "adapter", "version"]
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens of finished calls.",
+    "cached_tokens": "Those of them that the prefix cache held.",
+    "completion_tokens": "Tokens generated for finished calls.",
+    "partial_requests": "Calls to an adapter that is applied only in part.",
+}
+_DURATIONS = {
+    "time_to_first_token": "From a call's arrival to its first token.",
+    "time_per_output_token": "A call's mean time between tokens.",
+    "request_duration": "From a call's arrival to its last token.",
+}
+
+Totals = Mapping[Row, Mapping[str, float]]
+
+
+def outlived(
+    totals: Totals, versions: Container[tuple[str, str, int]], tenants: Container[str]
+) -> set[Row]:
+    """Rows of deleted versions and tenants, and those that have long been idle beside the rest."""
+    latest = max((counts["used"] for counts in totals.values()), default=0)
+
+    def exists(tenant: str, adapter: str, version: str) -> bool:
+        if adapter in ("", OTHER):
+            return tenant in tenants
+        return (tenant, adapter, int(version)) in versions
+
+    return {
+        row
+        for row, counts in totals.items()
+        if row != CLUSTER and (not exists(*row) or counts["used"] < latest - IDLE_SECONDS)
+    }
+
+
+def families(totals: Totals) -> Iterator[Metric]:
+    requests = CounterMetricFamily(
+        "lorafleet_requests", "Generating calls that have ended.", labels=[*_LABELS, "outcome"]
+    )
+    counters = {
+        name: CounterMetricFamily(f"lorafleet_{name}", meaning, labels=_LABELS)
+        for name, meaning in _COUNTERS.items()
+    }
+    for row in totals.keys() - {CLUSTER}:
+        for name, count in totals[row].items():
+            if name.startswith("requests "):
+                requests.add_metric([*row, name.removeprefix("requests ")], count)
+            elif name in counters:
+                counters[name].add_metric(row, count)
+    yield from (requests, *counters.values())
+
+    shared = totals.get(CLUSTER, {})
+    for name, meaning in _DURATIONS.items():
+        histogram = HistogramMetricFamily(f"lorafleet_{name}_seconds", meaning, labels=[])
+        add_durations(histogram, [], shared, name)
+        yield histogram
+    yield CounterMetricFamily(
+        "lorafleet_retries", "Requests moved to another pipeline.", shared.get("retries", 0)
+    )

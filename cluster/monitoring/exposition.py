@@ -1,0 +1,134 @@
+"""/metrics, for the whole cluster: from the catalogue, the meters and every pipeline's stream."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+from redis import RedisError
+
+from lorafleet.cluster.dispatch.pipeline_client import Pipeline
+from lorafleet.cluster.monitoring import call_metrics, pipeline_metrics
+from lorafleet.cluster.serving.context import FleetContext
+from lorafleet.registry.planning.plan import Summary
+
+MAX_LISTED = 20_000  # adapter versions with series from their plans, besides those in slots
+_VERSION = ["tenant", "adapter", "version"]
+
+Version = tuple[str, str, int, str, Summary | None]  # tenant, name, number, key, and its plan
+
+
+@dataclass
+class _Families(Collector):
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+async def exposition(fleet: FleetContext) -> bytes:
+    """Counters are left out while Redis is away: one router's own could be behind another's."""
+    pipelines, settings = fleet.pipelines.ready, fleet.settings
+    families = [
+        GaugeMetricFamily("lorafleet_pipelines_ready", "Pipelines that answer.", len(pipelines)),
+        GaugeMetricFamily(
+            "lorafleet_pipelines_minimum", "Pipelines that should answer.", settings.pipelines
+        ),
+        *pipeline_metrics.gauges(pipelines),
+    ]
+    versions: list[Version] = []
+    try:
+        counters, versions = await _from_redis(fleet, pipelines)
+        families += counters
+        reached = True
+    except RedisError:
+        reached = False
+    families.append(GaugeMetricFamily("lorafleet_redis_up", "Whether Redis answers.", reached))
+
+    def render() -> bytes:
+        resident = {key for pipeline in pipelines for key in pipeline.residency.slots}
+        in_slots = [version for version in versions if version[3] in resident][:MAX_LISTED]
+        listed = listed_versions(versions, in_slots)
+        unlisted = GaugeMetricFamily(
+            "lorafleet_adapter_versions_unlisted",
+            "Stored versions past the limit on series.",
+            len(versions) - len(listed),
+        )
+        everything = _Families([*families, unlisted, _loaded(in_slots, pipelines)])
+        planned = "".join(plan_lines(listed, fleet.deployment.stage_layers))
+        return generate_latest(everything) + planned.encode()
+
+    return await asyncio.to_thread(render)
+
+
+async def _from_redis(
+    fleet: FleetContext, pipelines: list[Pipeline]
+) -> tuple[list[Metric], list[Version]]:
+    catalogue, meters = fleet.registry.catalogue, fleet.meters
+    async with fleet.mirror.patience():
+        totals = await meters.totals()  # first, or a new adapter would be taken for a deleted one
+        counters = await pipeline_metrics.counters(catalogue.redis, meters.prefix, pipelines)
+        refused = await catalogue.rejections()
+    versions: list[Version] = []
+    pages = catalogue.census(fleet.deployment.fingerprint)
+    while True:
+        async with fleet.mirror.patience():
+            if (page := await anext(pages, None)) is None:
+                break
+        versions += page
+    named = {row[0] for row in totals if row[0]}
+    tenants = {name for name in named if await fleet.mirror.tenant(name)}
+    over = call_metrics.outlived(totals, {version[:3] for version in versions}, tenants)
+    async with fleet.mirror.patience():
+        await meters.drop(over)
+    counters += call_metrics.families({r: of for r, of in totals.items() if r not in over})
+    rejections = CounterMetricFamily(
+        "lorafleet_adapter_rejections", "Registrations refused.", labels=["tenant", "code"]
+    )
+    for tenant_and_code, count in refused.items():
+        rejections.add_metric(tenant_and_code, count)
+    return [*counters, rejections], versions
+
+
+def listed_versions(
+    versions: list[Version], in_slots: list[Version], limit: int = MAX_LISTED
+) -> list[Version]:
+    """Those in slots are always listed, so that what was loaded can be compared with its plan."""
+    if len(versions) <= limit:
+        return versions
+    return list({version[:3]: version for version in versions[:limit] + in_slots}.values())
+
+
+def plan_lines(versions: list[Version], stage_layers: list[range]) -> Iterator[str]:
+    """Written directly, as there can be 100,000. Tenants' and adapters' names need no escaping."""
+    planned = [
+        (f'adapter="{name}",tenant="{tenant}",version="{number}"', summary)
+        for tenant, name, number, _, summary in versions
+        if summary  # or else it waits to be planned under today's flags
+    ]
+    wrapped, skipped = "lorafleet_adapter_wrapped_modules", "lorafleet_adapter_skipped_modules"
+    yield f"# HELP {wrapped} Modules that the plan applies.\n# TYPE {wrapped} gauge\n"
+    counts: dict[int, list[int]] = {}  # the catalogue gives equal summaries as one object
+    for labels, summary in planned:
+        if id(summary) not in counts:
+            counts[id(summary)] = [summary.count(layers) for layers in stage_layers]
+        for stage, count in enumerate(counts[id(summary)]):
+            yield f'{wrapped}{{{labels},stage="{stage}"}} {count}\n'
+    yield f"# HELP {skipped} Modules that the plan leaves out.\n# TYPE {skipped} gauge\n"
+    for labels, summary in planned:
+        yield f"{skipped}{{{labels}}} {summary.skipped}\n"
+
+
+def _loaded(versions: list[Version], pipelines: list[Pipeline]) -> Metric:
+    loaded = GaugeMetricFamily(
+        "lorafleet_adapter_loaded_modules",
+        "Modules that a stage wrote into a slot.",
+        labels=[*_VERSION, "pipeline", "stage"],
+    )
+    for tenant, name, number, key, _ in versions:
+        for pipeline in pipelines:
+            for stage, count in enumerate(pipeline.residency.slots.get(key, ())):
+                loaded.add_metric([tenant, name, str(number), pipeline.id, str(stage)], count)
+    return loaded

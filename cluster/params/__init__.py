@@ -1,0 +1,1 @@
+"""The bodies of generating calls, as pydantic models that validate them."""

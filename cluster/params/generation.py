@@ -1,0 +1,183 @@
+"""The bodies of generating calls. A parameter is honoured or refused, never ignored."""
+
+import secrets
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, model_validator
+
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.params.conversation import ChosenTool, Conversation, Function
+from lorafleet.cluster.params.fields import Body, Token
+from lorafleet.cluster.params.response_format import Formats
+from lorafleet.cluster.text.tokenization import Dialect
+from lorafleet.replicas.messages import Sampling
+
+MOST_CHOICES = 1024
+
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Options(Formats):
+    model: str = ""
+    lora_path: str | None = Field(None, min_length=1)  # SGLang's place for an adapter's name
+    max_tokens: Token | None = None
+    min_tokens: Token = 0
+    n: int = Field(1, ge=1, le=128)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=1 << 31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
+        {}, max_length=1024
+    )
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=32)] = Field([])
+    stop_token_ids: list[Token] = Field([], max_length=256)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = Field(
+        False, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    # Clients send these at their defaults, and no other value is served.
+    best_of: Literal[1] = 1
+    use_beam_search: Literal[False] = False
+    length_penalty: float = Field(1, ge=1, le=1)
+    priority: Literal[0] = 0
+    service_tier: Literal["auto", "default"] = "auto"
+    # These say who is calling, and cannot change the answer.
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, Any] | None = None
+
+    def chosen_model(self, base: str) -> str:
+        """Beside `lora_path`, SGLang's clients give the base's name, or "default"."""
+        if self.lora_path is None:
+            if "model" not in self.model_fields_set:
+                raise ApiError(400, "invalid_request", "model: Field required.", "model")
+            return self.model
+        named = f"{base}:{self.lora_path}"
+        if self.model not in ("", "default", base, named, self.lora_path):
+            message = f"With lora_path, model must be the base, {base}."
+            raise ApiError(400, "invalid_request", message, "model")
+        return named
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    @property
+    def wanted_tokens(self) -> int | None:
+        """None for as many as there is room for."""
+        return self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        return None
+
+    @property
+    def echoes(self) -> bool:
+        return False
+
+    def sampling(self, dialect: Dialect, room: int, copy: int, grammar: str | None) -> Sampling:
+        """The request's values, then the adapter's generation_config.json, then the base's."""
+        for name, tokens in (
+            ("logit_bias", self.logit_bias),
+            ("stop_token_ids", self.stop_token_ids),
+        ):
+            if tokens and max(tokens) >= dialect.vocab:
+                message = f"{name} holds token {max(tokens)}, and this model has {dialect.vocab}."
+                raise ApiError(400, "invalid_request", message, name)
+        most = room if self.wanted_tokens is None else self.wanted_tokens
+        if self.min_tokens > most:
+            raise ApiError(400, "invalid_request", f"min_tokens is over {most}.", "min_tokens")
+        names = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
+        chosen: dict[str, Any] = (
+            {"temperature": 1.0}
+            | dialect.defaults
+            | self.model_dump(include=names, exclude_none=True)
+        )
+        chosen["top_k"] = max(chosen.get("top_k", 0), 0)
+        stop_ids = {*self.stop_token_ids, *(() if self.ignore_eos else dialect.stop_ids)}
+        return Sampling(
+            max_tokens=most,
+            min_tokens=self.min_tokens,
+            seed=(secrets.randbits(63) if self.seed is None else self.seed + copy) % (1 << 63),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            stop_ids=tuple(token for token in stop_ids if token < dialect.vocab),
+            logprobs=self.alternatives,
+            prompt_logprobs=self.alternatives if self.echoes else None,
+            grammar=grammar,
+            **chosen,
+        )
+
+
+class CompletionBody(Options):
+    prompt: str | list[Token] | list[str] | list[list[Token]]
+    max_tokens: Token | None = 16
+    echo: bool = False
+    logprobs: _Alternatives | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
+
+class ChatBody(Options, Conversation):
+    max_completion_tokens: Token | None = None
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    stream_reasoning: Literal[True] = True
+    echo: Literal[False] = False
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] = Field([])
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ChatBody":
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens and max_completion_tokens differ")
+        if self.tool_choice not in ("auto", "none") and not self.offered:
+            raise ValueError("tool_choice asks for a tool that is not in tools")
+        return self
+
+    @property
+    def offered(self) -> list[Function]:
+        name = self.tool_choice.function.name if isinstance(self.tool_choice, ChosenTool) else None
+        return [tool.function for tool in self.tools if name in (None, tool.function.name)]
+
+    @property
+    def wanted_tokens(self) -> int | None:
+        return self.max_completion_tokens if self.max_tokens is None else self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None

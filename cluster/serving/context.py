@@ -1,0 +1,142 @@
+"""What a router's routes work with, and the step from a model's name to what serves it."""
+
+import asyncio
+import dataclasses
+import random
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from lorafleet.cluster.accounting.call_counters import CallCounters
+from lorafleet.cluster.accounting.quotas import Quotas
+from lorafleet.cluster.accounting.tally import UsageTally
+from lorafleet.cluster.accounting.usage import UsageLedger
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.config.blueprint import Blueprint
+from lorafleet.cluster.dispatch.pipeline_client import Pipeline, PipelineClient
+from lorafleet.cluster.text.images import Images
+from lorafleet.cluster.text.tokenization import Dialect, Dialects
+from lorafleet.registry.management.tenant_admin import TenantAdmin
+from lorafleet.registry.planning.report import report
+from lorafleet.registry.storage.mirror import Mirror
+from lorafleet.registry.storage.record import Record, is_name
+from lorafleet.registry.storage.record_patch import no_adapter, no_version
+from lorafleet.registry.storage.store import adapter_key
+from lorafleet.registry.storage.tenant_record import name_of
+from lorafleet.replicas.messages import AdapterRef
+
+
+@dataclass(frozen=True)
+class Target:
+    """The base, or one version of an adapter."""
+
+    tenant: str
+    adapter: AdapterRef | None
+    dialect: Dialect
+    headers: dict[str, str]
+    name: str | None = None
+    version: int | None = None
+    weight: float = 1.0  # the tenant's
+
+
+class FleetContext:
+    def __init__(self, blueprint: Blueprint, stages: Any) -> None:
+        self.settings, self.deployment = blueprint.settings, blueprint.deployment
+        self.cluster = blueprint.cluster
+        self.registry = blueprint.registry()
+        redis = self.registry.catalogue.redis
+        self.accounts, self.mirror = TenantAdmin(self.registry.catalogue), Mirror(redis)
+        self.quotas, self.ledger = Quotas(redis, self.mirror), UsageLedger(redis)
+        self.meters = CallCounters(redis, blueprint.cluster, retries=lambda: self.pipelines.retries)
+        self.pipelines = PipelineClient(stages)
+        self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)
+        self.images = (
+            Images(self.deployment, self.settings) if self.deployment.spec.vision else None
+        )
+        self.in_use: Counter[str] = Counter()  # adapter keys, leased from the collector
+
+    async def close(self) -> None:
+        await self.pipelines.close()
+        await self.registry.close()
+        self.dialects.close()
+
+    async def find(self, tenant: str, reference: str, code: str) -> tuple[str, Record, int | None]:
+        """Reads NAME or NAME@VERSION. `code` is that of the 404."""
+        name, at, digits = reference.partition("@")
+        record = await self.mirror.record(tenant, name) if is_name(name) else Record()
+        number = next((n for n in record.versions if str(n) == digits), None)
+        if not record.versions:
+            raise no_adapter(name, code)
+        if at and number is None:
+            raise no_version(name, digits, record, code, 404)
+        return name, record, number
+
+    async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
+        if model == self.settings.base_name:
+            weight = self.mirror.known(tenant).weight
+            return Target(tenant, None, self.dialects.base, {}, weight=weight)
+        reference = model.removeprefix(f"{self.settings.base_name}:")
+        return await self.adapter_target(tenant, reference, stack, "model_not_found")
+
+    async def adapter_target(
+        self, tenant: str, reference: str, stack: ExitStack, code: str
+    ) -> Target:
+        """The version's files are kept until `stack` closes, even if it is deleted meanwhile."""
+        name, record, number = await self.find(tenant, reference, code)
+        if number is None:
+            if not record.traffic:
+                hint = f"Ask for {name}@{max(record.versions)}, or register it with activate=true."
+                raise ApiError(404, code, f"No version of {name} is active. {hint}")
+            (number,) = random.choices([*record.traffic], [*record.traffic.values()])
+        version = record.versions[number]
+        key = adapter_key(tenant, version.digest)
+        self.in_use[key] += 1
+        stack.callback(self._release, key)
+
+        plan, text = await self.registry.plan(key, version.stored)
+        if objection := self.registry.objection(plan, version):
+            body = report(plan, self.deployment, name, number)
+            raise ApiError(409, objection.code, objection.message, report=body)
+        summary = plan.summary()
+        counts = tuple(summary.count(layers) for layers in self.deployment.stage_layers)
+        headers = {"X-Lorafleet-Adapter": f"{name}@{number}"}
+        if plan.lost:
+            headers["X-Lorafleet-Coverage"] = "partial"
+        build = self.dialects.of_adapter
+        dialect = (
+            await asyncio.to_thread(build, text, plan.vocab)
+            if text.added
+            else build(text, plan.vocab)
+        )
+        pinned = record.pinned and number == record.current
+        adapter = AdapterRef(key, counts, plan.wide, pinned=pinned)
+        weight = self.mirror.known(tenant).weight
+        return Target(tenant, adapter, dialect, headers, name, number, weight)
+
+    async def admit(self, target: Target, tally: UsageTally, stack: ExitStack) -> None:
+        """Holds a call to its tenant's quota, and counts what `tally` says when `stack` closes."""
+        stack.callback(self._count, target, tally)
+        try:
+            await self.quotas.admit(self.mirror.known(target.tenant), tally, stack)
+        except ApiError as error:
+            tally.outcome = error.code
+            raise
+
+    async def keep_pinned(self) -> None:
+        await self.pipelines.keep_pinned(await self.registry.catalogue.pinned())
+
+    def pipeline_for(self, target: Target) -> Pipeline:
+        if (pipeline := self.pipelines.choose(target.adapter)) is None:
+            raise ApiError(503, "no_pipeline", "No pipeline is running. Try again shortly.")
+        return pipeline
+
+    def _count(self, target: Target, tally: UsageTally) -> None:
+        self.ledger.add(target.tenant, tally)
+        named = dataclasses.replace(tally, tenant=name_of(target.tenant))
+        self.meters.record(named, partial="X-Lorafleet-Coverage" in target.headers)
+
+    def _release(self, key: str) -> None:
+        self.in_use[key] -= 1
+        if not self.in_use[key]:
+            del self.in_use[key]

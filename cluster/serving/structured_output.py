@@ -1,0 +1,62 @@
+"""From a request's format and tools to the grammar that the last stage follows."""
+
+import msgspec
+
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.params.generation import ChatBody, Options
+from lorafleet.cluster.serving.context import FleetContext, Target
+from lorafleet.cluster.text.grammars import GRAMMAR_BYTES, Outliner
+from lorafleet.cluster.text.output_parser import ExpectedOutput
+from lorafleet.replicas.sampling.grammar_matcher import GrammarSpec
+
+ALL_GRAMMARS_BYTES = 16 << 20  # of one call, where each choice carries its own copy
+
+
+async def grammar_for(
+    fleet: FleetContext, target: Target, options: Options, expected: ExpectedOutput, choices: int
+) -> str | None:
+    """The value of `Sampling.grammar`."""
+    shapes = options.shapes()
+    if not shapes and not expected.calls:
+        return None
+    if len(shapes) > 1:
+        message = f"{' and '.join(sorted(shapes))} each ask for a format. Give one."
+        raise ApiError(400, "invalid_request", message, min(shapes))
+    dialect, param = target.dialect, next(iter(shapes), "tools")
+    outliner = Outliner(dialect.single_tokens(expected.markers))
+    answers = []
+    if expected.calls and isinstance(options, ChatBody):
+        auto = options.tool_choice == "auto"
+        if auto and not shapes and not any(function.strict for function in options.offered):
+            return None
+        if not auto:  # the answer is a call, and has no content to shape
+            shapes, param = {}, "tools"
+        tools = {function.name: function.shape() for function in options.offered}
+        answers.append(
+            outliner.calls(expected.calls, tools, expected.parallel, auto and not shapes)
+        )
+    answers += map(outliner.shaped, shapes.values())
+    if options.ignore_eos or options.min_tokens:
+        name = "ignore_eos" if options.ignore_eos else "min_tokens"
+        message = f"{name} cannot go with {param}, whose grammar decides where the answer ends."
+        raise ApiError(400, "invalid_request", message, name)
+    if not dialect.stop_ids and not options.stop_token_ids:
+        message = f"This model has no stop token to end {param} with. Give stop_token_ids."
+        raise ApiError(400, "invalid_request", message, param)
+
+    outline = outliner.outline(expected.thinking, answers)
+    size = sum(len(shape.source.encode()) + len(str(shape.options)) for shape in outline.shapes)
+    if size > GRAMMAR_BYTES:
+        message = f"A grammar may have {GRAMMAR_BYTES} bytes; that of {param} has {size}."
+        raise ApiError(400, "invalid_grammar", message, param)
+    grammar = await fleet.dialects.compile(target.tenant, outline, param)
+    stops = dialect.stop_ids
+    added = {t.id: "" if t.special or t.id in stops else t.content for t in dialect.added}
+    encoded = msgspec.json.encode(GrammarSpec(target.tenant, grammar, added))
+    if len(encoded) * choices > ALL_GRAMMARS_BYTES:
+        message = (
+            f"The grammar's {len(encoded)} bytes times {choices} choices is over "
+            f"{ALL_GRAMMARS_BYTES}. Ask for fewer choices at once."
+        )
+        raise ApiError(400, "too_many_choices", message, "n")
+    return encoded.decode()

@@ -1,0 +1,167 @@
+"""From a request's image URLs to what the engine takes: pixels, and their place in the prompt."""
+
+import asyncio
+import base64
+import hashlib
+import io
+import time
+import urllib.request
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+from PIL import Image as pillow
+from PIL import ImageOps
+
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.config.settings import Settings
+from lorafleet.registry.errors import SetupError, brief
+from lorafleet.registry.limits import MIB
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.replicas.messages import Coordinates, Image, text_coordinates
+
+IMAGE_BYTES = 10 * MIB
+_FETCH_SECONDS = 10
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    images: list[Image] = field(default_factory=list)
+    coordinates: list[Coordinates] = field(default_factory=list)
+
+
+def _bad(message: str) -> ApiError:
+    return ApiError(400, "invalid_image", message, "messages")
+
+
+class Images:
+    def __init__(self, deployment: Deployment, settings: Settings) -> None:
+        from transformers import AutoProcessor, Qwen2VLImageProcessorPil
+
+        assert deployment.spec.vision is not None
+        self._vision, self._settings = deployment.spec.vision, settings
+        # Qwen's whole processor also wants torchvision, for video.
+        kind = Qwen2VLImageProcessorPil if self._vision.merge else AutoProcessor
+        try:
+            self._processor: Any = kind.from_pretrained(deployment.tokenizer_folder)
+        except Exception as error:  # it raises many unrelated types
+            raise SetupError(f"Cannot load the model's image processor: {error}") from error
+        self._turn = asyncio.Lock()  # a processor is not made for threads, and images are large
+
+    async def place(self, tokens: list[int], urls: list[str], max_len: int) -> Prompt:
+        """`tokens` has one image token for each URL, which becomes that image's run of tokens."""
+        if len(urls) > self._settings.max_images:
+            raise _bad(
+                f"A request may have {self._settings.max_images} images; this has {len(urls)}."
+            )
+        if (places := tokens.count(self._vision.image_token)) != len(urls):
+            raise _bad(
+                f"The chat template made room for {places} images, and {len(urls)} were sent."
+            )
+        files = [await asyncio.to_thread(self._fetch, url) for url in urls]
+        async with self._turn:
+            return await asyncio.to_thread(self._expand, tokens, files, max_len)
+
+    def _fetch(self, url: str) -> bytes:
+        try:
+            if url.startswith("data:"):
+                header, _, payload = url.partition(",")
+                if not header.endswith(";base64"):
+                    raise ValueError("it is not base64")
+                data = base64.b64decode("".join(payload.split()), validate=True)
+            else:
+                data = self._download(url)
+        except (ValueError, OSError, HTTPException) as error:
+            raise _bad(f"Cannot read the image {brief(url, 80)}: {error}.") from error
+        if len(data) > IMAGE_BYTES:
+            raise _bad(f"An image may have at most {IMAGE_BYTES} bytes.")
+        return data
+
+    def _download(self, url: str) -> bytes:
+        parts = urlsplit(url)
+        listed = {host.lower() for host in self._settings.allowed_media_domains}
+        if (
+            parts.scheme not in ("http", "https")
+            or "@" in parts.netloc
+            or not {parts.hostname, parts.netloc.lower()} & listed
+        ):
+            raise ValueError("its host is not in --allowed-media-domains. Send a data: URL")
+        opener = (
+            urllib.request.OpenerDirector()
+        )  # with no handler for redirects, which could lead anywhere
+        for handler in (urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
+            opener.add_handler(handler)
+        deadline, data = time.monotonic() + _FETCH_SECONDS, bytearray()
+        with opener.open(url, timeout=_FETCH_SECONDS) as response:
+            if response.status != 200:
+                raise ValueError(f"its host answered {response.status}")
+            while len(data) <= IMAGE_BYTES and (block := response.read1(MIB)):
+                data += block
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it took more than {_FETCH_SECONDS} s")
+        return bytes(data)
+
+    def _expand(self, tokens: list[int], files: list[bytes], max_len: int) -> Prompt:
+        prompt, remaining, marker = Prompt([]), iter(files), self._vision.image_token
+        for token in tokens:
+            start = max(prompt.coordinates[-1][:3]) + 1 if prompt.coordinates else 0
+            if token != marker:
+                run, coordinates = [token], text_coordinates(start, 1)
+            else:
+                run, image = self._process(next(remaining))
+                image.positions = [len(prompt.tokens) + i for i, t in enumerate(run) if t == marker]
+                prompt.images.append(image)
+                coordinates = [(start + i,) * 3 + (int(t == marker),) for i, t in enumerate(run)]
+                if merge := self._vision.merge:
+                    cells = (divmod(i, image.grid[1] // merge) for i in range(len(run)))
+                    coordinates = [
+                        (start, start + down, start + across, 1) for down, across in cells
+                    ]
+            prompt.tokens += run
+            prompt.coordinates += coordinates
+            if len(prompt.tokens) > max_len:  # so that no further image is processed in vain
+                message = f"With its images the prompt is longer than the model's {max_len} tokens."
+                raise ApiError(400, "context_length_exceeded", message, "messages")
+        return prompt
+
+    def _process(self, data: bytes) -> tuple[list[int], Image]:
+        picture, digest = self._decode(data), hashlib.sha256(data).digest()
+        try:
+            if merge := self._vision.merge:
+                out = self._processor(images=[picture], return_tensors="pt")
+                pixels, (_, down, across) = out["pixel_values"], out["image_grid_thw"][0].tolist()
+                run, mask, grid = (
+                    [self._vision.image_token] * (down * across // merge**2),
+                    b"",
+                    [down, across],
+                )
+            else:
+                text = self._processor.image_token
+                out = self._processor(
+                    text=text, images=[picture], add_special_tokens=False, return_tensors="pt"
+                )
+                pixels, run, grid = out["pixel_values"][0], out["input_ids"][0].tolist(), []
+                mask = out["pixel_attention_mask"].bool().numpy().tobytes()
+        except ValueError as error:  # such as an extreme ratio of its sides
+            raise _bad(f"The model cannot take this image: {error}") from error
+        return run, Image(
+            digest, [], pixels.float().numpy().tobytes(), tuple(pixels.shape), mask, tuple(grid)
+        )
+
+    def _decode(self, data: bytes) -> pillow.Image:
+        most = self._settings.max_image_pixels
+        try:
+            picture = pillow.open(io.BytesIO(data), formats=_FORMATS)  # reads only the header
+            if picture.width * picture.height <= most:
+                picture.load()
+                return ImageOps.exif_transpose(picture)
+        except pillow.DecompressionBombError:
+            raise _bad(f"An image may have at most {most} pixels.") from None
+        except Exception as error:  # each decoder has errors of its own
+            raise _bad(f"An image is damaged, or is none of {', '.join(_FORMATS)}.") from error
+        raise _bad(
+            f"An image may have at most {most} pixels; this is {picture.width} by {picture.height}."
+        )

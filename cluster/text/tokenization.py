@@ -1,0 +1,176 @@
+"""A dialect is how one model turns text into tokens: the base's way, or an adapter's own."""
+
+import asyncio
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import msgspec
+from cachetools import LRUCache
+from tokenizers import Tokenizer
+
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.text.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Outline, assemble
+from lorafleet.registry import limits
+from lorafleet.registry.adapter.tokenizer_files import GenerationConfig, TextSettings
+from lorafleet.registry.errors import Refusal, SetupError
+from lorafleet.registry.models.chat_template import render
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.tokenizer import AddedToken, base_tokenizer, with_tokens
+from lorafleet.registry.uploads.sandbox import Sandbox, SandboxPool
+
+_QUICK = 2000  # characters that are encoded faster than a thread wakes
+_CACHED_GRAMMAR_BYTES = 16 * limits.MIB
+
+
+@dataclass(frozen=True)
+class Dialect:
+    tokenizer: Tokenizer
+    vocab: int
+    template: str | None
+    trusted: bool  # whether the template is the operator's
+    special: dict[str, str]
+    stop_ids: frozenset[int]
+    defaults: dict[str, Any]
+    tool_template: str | None = None
+    added: tuple[AddedToken, ...] = ()  # by an adapter
+
+    def single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
+        """The ids of those texts that are one token."""
+        ids = {text: self.tokenizer.token_to_id(text) for text in texts}
+        return {text: i for text, i in ids.items() if i is not None and i < self.vocab}
+
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        encode = partial(
+            self.tokenizer.encode_batch_fast, [text], add_special_tokens=add_special_tokens
+        )
+        ids: list[int] = (encode() if len(text) < _QUICK else await asyncio.to_thread(encode))[
+            0
+        ].ids
+        return ids
+
+
+class Dialects:
+    def __init__(self, deployment: Deployment, template: str | None) -> None:
+        loaded, generation = base_tokenizer(deployment), read_generation(deployment)
+        self.base = Dialect(
+            loaded.tokenizer,
+            deployment.spec.vocab,
+            template or loaded.templates.get("default"),
+            True,
+            loaded.special,
+            _stop_ids(loaded.tokenizer, loaded.special, generation),
+            _defaults(generation),
+            None if template else loaded.templates.get("tool_use"),
+        )
+        self._grammars: LRUCache[tuple[str, bytes], str] = LRUCache(_CACHED_GRAMMAR_BYTES, len)
+        self._with_tokens = lru_cache(16)(partial(with_tokens, loaded.tokenizer))
+        self._sandboxes = SandboxPool(4)
+        # One each, so that a tenant whose template or grammar runs out its time holds up no other.
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def close(self) -> None:
+        self._sandboxes.close()
+
+    def of_adapter(self, text: TextSettings, vocab: int) -> Dialect:
+        base = self.base
+        tokenizer = self._with_tokens(text.added) if text.added else base.tokenizer
+        stop_ids = base.stop_ids | _stop_ids(tokenizer, text.special, text.generation)
+        return Dialect(
+            tokenizer,
+            vocab,
+            text.template or base.template,
+            text.template is None and text.tool_template is None,
+            base.special | text.special,
+            frozenset(token for token in stop_ids if token < vocab),
+            base.defaults | _defaults(text.generation),
+            text.tool_template or (None if text.template else base.tool_template),
+            text.added,
+        )
+
+    async def render(
+        self, tenant: str, dialect: Dialect, template: str, variables: dict[str, Any]
+    ) -> str:
+        variables = dialect.special | variables
+        try:
+            if dialect.trusted:
+                return await asyncio.to_thread(render, template, variables)
+            return await self._confined(tenant, _render_confined, template, variables)
+        except Refusal as refusal:
+            raise ApiError(400, "chat_template_failed", refusal.message, "messages") from None
+
+    async def compile(self, tenant: str, outline: Outline, param: str) -> str:
+        """No stage sees a grammar that has not compiled here, within the limits."""
+        key = tenant, hashlib.sha256(msgspec.json.encode(outline)).digest()
+        if (grammar := self._grammars.get(key)) is None:
+            try:
+                grammar = await self._confined(tenant, _assemble_confined, outline)
+            except Refusal as refusal:
+                crashed = refusal.code == "invalid_adapter"
+                cause = "It is too large or too deep to compile." if crashed else refusal.message
+                message = f"The grammar of {param} cannot be used. {cause}"
+                raise ApiError(400, "invalid_grammar", message, param) from None
+            if len(grammar) <= _CACHED_GRAMMAR_BYTES:
+                self._grammars[key] = grammar
+        return grammar
+
+    async def _confined(self, tenant: str, job: Callable[..., str], *arguments: object) -> str:
+        """The tenant's turn lasts until the job ends, even if its client has hung up."""
+
+        def end_turn(task: asyncio.Task[str]) -> None:
+            self._turns[tenant].release()
+            if not task.cancelled():
+                task.exception()  # a client that has left needs no report of it
+
+        await self._turns[tenant].acquire()
+        running = asyncio.create_task(self._sandboxes.run(job, *arguments))
+        running.add_done_callback(end_turn)
+        return await asyncio.shield(running)
+
+
+def read_generation(deployment: Deployment) -> GenerationConfig:
+    folder = deployment.files.folder()
+    path = folder / "generation_config.json"
+    try:
+        if path.exists():
+            return msgspec.convert(json.loads(path.read_bytes()), GenerationConfig)
+        path = folder / "config.json"
+        return msgspec.convert(
+            {"eos_token_id": json.loads(path.read_bytes()).get("eos_token_id")}, GenerationConfig
+        )
+    except (ValueError, msgspec.ValidationError) as error:
+        raise SetupError(f"Cannot read {path}: {error}") from error
+
+
+def _render_confined(sandbox: Sandbox, template: str, variables: dict[str, Any]) -> str:
+    return sandbox.call(
+        str,
+        render,
+        template,
+        variables,
+        what="The adapter's chat template",
+        seconds=limits.TEMPLATE_SECONDS,
+        memory=limits.TEMPLATE_MEMORY,
+    )
+
+
+def _assemble_confined(sandbox: Sandbox, outline: Outline) -> str:
+    return sandbox.call(
+        str, assemble, outline, what="Compiling it", seconds=GRAMMAR_SECONDS, memory=GRAMMAR_MEMORY
+    )
+
+
+def _stop_ids(
+    tokenizer: Tokenizer, special: dict[str, str], generation: GenerationConfig
+) -> frozenset[int]:
+    eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
+    return frozenset(generation.stop_ids + (() if eos is None else (eos,)))
+
+
+def _defaults(generation: GenerationConfig) -> dict[str, Any]:
+    given = msgspec.structs.asdict(generation).items()
+    return {name: value for name, value in given if value is not None and name != "eos_token_id"}

@@ -1,0 +1,1 @@
+"""Reading a PEFT folder: its config, its tensors and its tokenizer files."""

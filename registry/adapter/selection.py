@@ -1,0 +1,150 @@
+"""Which modules an adapter's config asks for, and at what rank and scale, by PEFT's rules."""
+
+import math
+import time
+from typing import TypeVar
+
+import regex
+
+from lorafleet.registry import limits
+from lorafleet.registry.adapter.config import AdapterConfig
+from lorafleet.registry.errors import Refusal, brief
+from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.spec import ModelSpec
+
+_T = TypeVar("_T")
+_ENDS = ("embed_tokens", "lm_head")
+
+
+class Selection:
+    """Answers by a module's name as it was saved. Tenants' patterns share one time budget."""
+
+    def __init__(self, config: AdapterConfig, spec: ModelSpec) -> None:
+        self.config, self._spec = config, spec
+        self._compiled: dict[str, regex.Pattern[str]] = {}
+        self._seconds_left = limits.PATTERN_SECONDS
+        targets = config.target_modules
+        if isinstance(targets, str):
+            adapts_an_end = any(self._match(targets, name) for name in _ENDS)
+        else:
+            adapts_an_end = _names_an_end(targets)
+        # ensure_weight_tying extends one of the two to both ends, whichever end the config lists.
+        ties = spec.tied and config.ensure_weight_tying
+        self.ties_saved = ties and _names_an_end(config.modules_to_save)
+        self.ties_lora = ties and adapts_an_end and not self.ties_saved
+
+    def adapts(self, name: str, site: Site) -> bool:
+        """Whether PEFT would put a LoRA on this module."""
+        targets, excluded = self.config.target_modules, self.config.exclude_modules
+        if site.experts or self.adapts_parameter(f"{name}.weight"):
+            return site.kind != "norm" and self.adapts_parameter(
+                name if site.experts else f"{name}.weight"
+            )
+        if site.kind == "norm" or (excluded and self._names(excluded, name)):
+            return False
+        if site.is_end and (self.ties_lora or self.ties_saved):
+            return self.ties_lora
+        if any(self._match(rf"(^|.*\.){s}($|\..*)", name) for s in self.config.modules_to_save):
+            return False
+        if isinstance(targets, str):
+            if targets.lower() == "all-linear":
+                return site.kind == "linear" and not site.patch
+            return self._names(targets, name)
+        return name in targets or (self._names(targets, name) and self._in_layers(name))
+
+    def adapts_parameter(self, name: str) -> bool:
+        return self._names(self.config.target_parameters, name)
+
+    def saves(self, name: str, site: Site) -> bool:
+        """Whether modules_to_save names this module, or one that holds it.
+
+        Earlier PEFT versions matched any ending, so that `norm` saved every layer's norms too.
+        """
+        if site.is_end and self.ties_saved:
+            return True
+        parts = name.split(".")
+        holders = [".".join(parts[: i + 1]) for i in range(len(parts))]
+        return any(holder.endswith(tuple(self.config.modules_to_save)) for holder in holders)
+
+    def expects(self, site: Site) -> bool:
+        """Whether today's PEFT would save tensors for this module."""
+        saved = self._names(self.config.modules_to_save, site.path)
+        return saved or self.adapts(site.path, site) or bool(self.tokens(site.path, site))
+
+    def tokens(self, name: str, site: Site) -> list[int]:
+        """The ids of the rows that were trained in this module. A tied head follows."""
+        indices = self.config.trainable_token_indices
+        if isinstance(indices, list):
+            indices = {_ENDS[0]: indices}
+        own = next((ids for key, ids in indices.items() if name.endswith(key)), [])
+        if site.kind == "head" and self._spec.tied and not own:
+            return next(
+                (ids for key, ids in indices.items() if self._spec.embedding.endswith(key)), []
+            )
+        return own
+
+    def rank(self, name: str) -> int:
+        return self._look_up(self.config.rank_pattern, name, self.config.r)
+
+    def scale(self, name: str) -> float:
+        alpha = self._look_up(self.config.alpha_pattern, name, self.config.lora_alpha)
+        return alpha / (math.sqrt(self.rank(name)) if self.config.use_rslora else self.rank(name))
+
+    def _look_up(self, pattern: dict[str, _T], name: str, default: _T) -> _T:
+        if self.adapts_parameter(f"{name}.weight"):
+            name = f"{name}.weight"
+        for key, value in pattern.items():
+            if self._match(rf"(.*\.)?({key})$", name, whole=False):
+                return value
+        return default
+
+    def _names(self, names: str | list[str], name: str) -> bool:
+        if isinstance(names, str):
+            return self._match(names, name) is not None
+        return any(name == entry or name.endswith(f".{entry}") for entry in names)
+
+    def _in_layers(self, name: str) -> bool:
+        layers, holders = self.config.layers_to_transform, self.config.layers_pattern
+        if layers == []:
+            return True
+        if isinstance(holders, str):
+            holders = [holders] if holders else []
+        starts = [rf"(?:^|.*?\.){holder}" for holder in holders] or [r".*?\.[^.]*"]
+        for start in starts:
+            if found := self._match(rf"{start}\.(?P<layer>\d+)\.", name, whole=False):
+                return int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
+        return False
+
+    def _match(self, pattern: str, name: str, whole: bool = True) -> regex.Match[str] | None:
+        began = time.process_time()
+        try:
+            if self._seconds_left <= 0:
+                raise TimeoutError
+            if pattern not in self._compiled:
+                self._compiled[pattern] = _compile(pattern)
+            compiled = self._compiled[pattern]
+            match = compiled.fullmatch if whole else compiled.match
+            return match(name, timeout=self._seconds_left)
+        except TimeoutError:
+            raise Refusal(
+                "too_large",
+                f"The config's patterns take more than {limits.PATTERN_SECONDS:g} s to match; the "
+                f"last was {brief(pattern)}. List the modules by name.",
+            ) from None
+        finally:
+            self._seconds_left -= time.process_time() - began
+
+
+def _names_an_end(names: list[str]) -> bool:
+    return any(name.rpartition(".")[2] in _ENDS for name in names)
+
+
+def _compile(pattern: str) -> regex.Pattern[str]:
+    if len(pattern) > limits.PATTERN_LENGTH:
+        raise Refusal("too_large", f"A pattern has more than {limits.PATTERN_LENGTH} characters.")
+    try:
+        return regex.compile(pattern)
+    except Exception as error:  # its parser also raises ValueError, KeyError and RecursionError
+        raise Refusal(
+            "invalid_adapter", f"The config's pattern {brief(pattern)} is no regex: {error}."
+        ) from error

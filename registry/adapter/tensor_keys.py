@@ -1,0 +1,72 @@
+"""A tensor's key, split into the module it belongs to and its role there."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lorafleet.registry.models.checkpoint_names import todays_path
+from lorafleet.registry.models.spec import ModelSpec
+
+Role = Literal[
+    "a", "b", "embedding_a", "embedding_b", "b_bias", "magnitude",
+    "bias", "weight", "copy", "tokens", "training",
+]  # fmt: skip
+
+_PREFIX = ["base_model", "model"]
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# An ending, its role, and how PEFT writes it today if that differs. Longer endings come first.
+_ENDINGS: tuple[tuple[str, Role, str | None], ...] = (
+    ("base_layer.token_adapter.base_layer.weight", "copy", None),
+    ("base_layer.token_adapter.trainable_tokens_delta", "tokens", None),
+    ("token_adapter.base_layer.weight", "copy", None),
+    ("token_adapter.trainable_tokens_delta", "tokens", None),
+    ("lora_A.weight", "a", None),
+    ("lora_B.weight", "b", None),
+    ("lora_B.bias", "b_bias", None),
+    ("lora_magnitude_vector.weight", "magnitude", "lora_magnitude_vector"),
+    ("base_layer.weight", "copy", None),
+    ("base_layer.bias", "bias", None),
+    ("original_module.weight", "copy", None),
+    ("modules_to_save.weight", "weight", "weight"),
+    ("lora_embedding_A", "embedding_a", None),
+    ("lora_embedding_B", "embedding_b", None),
+    ("lora_magnitude_vector", "magnitude", None),
+    ("weight", "weight", None),
+    ("bias", "bias", None),
+)
+_NAMED_AFTER = ("lora_", "modules_to_save", "trainable_tokens_delta")
+_TRAINING_ONLY = ("lora_velora_", "lora_monteclora_")
+
+
+@dataclass(frozen=True)
+class TensorKey:
+    saved_as: str  # the module's name in training, which the config's patterns refer to
+    path: str  # its name in this model
+    role: Role
+    canonical: str
+
+
+def parse_key(key: str, spec: ModelSpec) -> TensorKey | None:
+    """None if the key does not end like any tensor of a LoRA. Renames go by whole components."""
+    parts = key.split(".")
+    while parts[0] in _WRAPPERS and len(parts) > 1:
+        del parts[0]
+    if parts[:2] == _PREFIX:
+        del parts[:2]
+    parts = [
+        part
+        for before, part in zip(["", *parts], parts, strict=False)
+        if not (part == "default" and before.startswith(_NAMED_AFTER))
+    ]
+    for i, part in enumerate(parts):
+        if part.startswith(_TRAINING_ONLY):
+            return _key(parts[:i], "training", ".".join(parts[i:]), spec)
+    for ending, role, today in _ENDINGS:
+        count = ending.count(".") + 1
+        if parts[-count:] == ending.split("."):
+            return _key(parts[:-count], role, today or ending, spec)
+    return None
+
+
+def _key(saved_as: list[str], role: Role, ending: str, spec: ModelSpec) -> TensorKey:
+    path = todays_path(".".join(part for part in saved_as if part not in _WRAPPERS), spec)
+    return TensorKey(".".join(saved_as), path, role, ".".join([*_PREFIX, path, ending]))

@@ -1,0 +1,214 @@
+"""What an adapter changes about text: its chat template, added tokens and stop tokens."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from jinja2 import TemplateSyntaxError
+
+from lorafleet.registry import limits
+from lorafleet.registry.documents import read_object, read_text
+from lorafleet.registry.errors import Refusal, brief
+from lorafleet.registry.models.chat_template import check_syntax
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.tokenizer import (
+    SPECIAL_NAMES,
+    AddedToken,
+    BaseTokenizer,
+    base_tokenizer,
+    with_tokens,
+)
+
+TEXT = "text.json"
+TEXT_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tool_use.jinja",  # beside the others, or where transformers saves it
+)
+_BOOKKEEPING = re.compile(r"_.*|output_.*|.*_token_id|transformers_version|use_cache|do_sample")
+_Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+
+
+class GenerationConfig(msgspec.Struct, frozen=True):
+    """What generation_config.json says, of those things that a request may leave open."""
+
+    eos_token_id: _Id | tuple[_Id, ...] | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, msgspec.Meta(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] | None = None
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        ids = self.eos_token_id
+        return (ids,) if isinstance(ids, int) else ids or ()
+
+
+class TextSettings(msgspec.Struct):
+    """Only what differs from the base; most adapters carry a copy of its tokenizer, or nothing."""
+
+    template: str | None = None
+    special: dict[str, str] = {}
+    added: tuple[AddedToken, ...] = ()
+    generation: GenerationConfig = GenerationConfig()
+    unapplied: tuple[str, ...] = ()  # settings that its owner is told of
+    tool_template: str | None = None  # for requests with tools
+
+
+def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
+    present = [name for name in TEXT_FILES if (upload / name).exists()]
+    if not present:
+        return TextSettings()
+    files = {
+        name: read_object(upload / name, limits.TOKENIZER_BYTES)
+        for name in present
+        if name.endswith(".json")
+    }
+    base = base_tokenizer(deployment)
+    try:
+        template, tool_template = _templates(upload, files, base)
+        text = TextSettings(
+            template,
+            _special(files, base),
+            _added(files, base),
+            msgspec.convert(files.get("generation_config.json", {}), GenerationConfig),
+            _unapplied(files, deployment.tokenizer_folder),
+            tool_template,
+        )
+        text = msgspec.json.decode(
+            msgspec.json.encode(text), type=TextSettings
+        )  # checks every type
+    except (msgspec.MsgspecError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Refusal(
+            "invalid_adapter",
+            f"One of {', '.join(present)} is not as transformers writes it ({brief(str(error))}). "
+            "Save the tokenizer again, or leave its files out.",
+        ) from error
+    _check_usable(text, base)
+    return text
+
+
+def check_tokens_fit(text: TextSettings, vocab: int) -> None:
+    named = [(brief(token.content), token.id) for token in text.added]
+    for name, token in named + [("eos_token_id", i) for i in text.generation.stop_ids]:
+        if token >= vocab:
+            raise Refusal(
+                "shape_mismatch",
+                f"The token {name} has id {token}, but the weights have rows for {vocab} tokens. "
+                "Save with save_embedding_layers=True; or, if that token was never trained, "
+                "leave the tokenizer's files out.",
+            )
+
+
+def _templates(
+    upload: Path, files: dict[str, Any], base: BaseTokenizer
+) -> tuple[str | None, str | None]:
+    holder = files.get("chat_template.json") or files.get("tokenizer_config.json", {})
+    given = holder.get("chat_template")
+    if (path := upload / "chat_template.jinja").exists():
+        given = read_text(path, limits.TEMPLATE_BYTES)
+    named = {e["name"]: e["template"] for e in given} if isinstance(given, list) else {}
+    default, for_tools = named["default"] if named else given, named.get("tool_use")
+    if (path := upload / "tool_use.jinja").exists():
+        for_tools = read_text(path, limits.TEMPLATE_BYTES)
+    if max(len(default or ""), len(for_tools or "")) > limits.TEMPLATE_BYTES:
+        raise Refusal("too_large", f"The chat template is over {limits.TEMPLATE_BYTES} bytes.")
+    if default and default != base.templates.get("default"):
+        return default, for_tools
+    return None, None if for_tools == base.templates.get("tool_use") else for_tools
+
+
+def _special(files: dict[str, Any], base: BaseTokenizer) -> dict[str, str]:
+    given = files.get("special_tokens_map.json", {}) | files.get("tokenizer_config.json", {})
+    named = {name: given[name] for name in SPECIAL_NAMES if given.get(name)}
+    named = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
+    return {name: token for name, token in named.items() if token != base.special.get(name)}
+
+
+def _added(files: dict[str, Any], base: BaseTokenizer) -> tuple[AddedToken, ...]:
+    listed = [{"id": i, "content": text} for text, i in files.get("added_tokens.json", {}).items()]
+    decoder = files.get("tokenizer_config.json", {}).get("added_tokens_decoder", {})
+    listed += [{**token, "id": int(i)} for i, token in decoder.items()]
+    listed += files.get("tokenizer.json", {}).get("added_tokens", [])
+    tokens = {token.id: token for token in msgspec.convert(listed, list[AddedToken])}
+    if not all(0 <= i < 1 << 31 for i in tokens):
+        raise ValueError("a token's id is out of range")
+    known = base.tokenizer.get_added_tokens_decoder()
+    if "tokenizer.json" in files:
+        vocab = files["tokenizer.json"]["model"]["vocab"]
+        pairs = (
+            vocab.items() if isinstance(vocab, dict) else ((v[0], i) for i, v in enumerate(vocab))
+        )
+        for text, i in pairs:
+            if i not in tokens and base.tokenizer.token_to_id(text) != i:
+                raise Refusal(
+                    "unsupported",
+                    f"tokenizer.json is another tokenizer than the base's: {brief(text)} has id "
+                    f"{brief(i)} there. Only added tokens may differ. Check the base model.",
+                )
+    return tuple(
+        token
+        for i, token in sorted(tokens.items())
+        if i not in known or known[i].content != token.content
+    )
+
+
+def _unapplied(files: dict[str, Any], base_folder: Path) -> tuple[str, ...]:
+    """Images are always prepared by the base's processor, and only some defaults are taken."""
+    found = [
+        f"{brief(key, 40)} in generation_config.json"
+        for key, value in files.get("generation_config.json", {}).items()
+        if value
+        and key not in GenerationConfig.__struct_fields__
+        and not _BOOKKEEPING.fullmatch(key)
+    ]
+    own: dict[str, Any] = {}
+    base: dict[str, Any] = {}
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        own |= files.get(name, {})
+        if (base_folder / name).exists():
+            base |= json.loads((base_folder / name).read_bytes())
+    own, base = ((each | each.pop("image_processor", {})) for each in (own, base))
+    differing = (key for key, value in base.items() if own.get(key, value) != value)
+    return (
+        *found,
+        *(
+            f"the image processor's {key}"
+            for key in differing
+            if not key.endswith(("_type", "_class"))
+        ),
+    )
+
+
+def _check_usable(text: TextSettings, base: BaseTokenizer) -> None:
+    try:
+        for template in (text.template, text.tool_template):
+            check_syntax(template or "")
+    except (TemplateSyntaxError, RecursionError) as error:
+        raise Refusal(
+            "invalid_adapter",
+            f"The chat template does not compile: {brief(str(error))}. Correct it.",
+        ) from error
+    try:
+        tokenizer = with_tokens(base.tokenizer, text.added) if text.added else base.tokenizer
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise Refusal(
+            "unsupported",
+            f"The added tokens do not fit the base's tokenizer: {brief(str(error))}. Add tokens "
+            "with add_tokens, and change no others.",
+        ) from error
+    if (eos := text.special.get("eos_token")) and tokenizer.token_to_id(eos) is None:
+        raise Refusal(
+            "invalid_adapter",
+            f"The eos_token {brief(eos)} is in no vocabulary. Send tokenizer.json too.",
+        )

@@ -1,0 +1,1 @@
+"""Operations on what is kept: registering adapters, managing tenants, backups."""

@@ -1,0 +1,100 @@
+"""The plans of stored adapters: read from the store, or made again from the upload."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+
+import msgspec
+from cachetools import LRUCache
+
+from lorafleet.registry.adapter.tokenizer_files import TEXT, TextSettings
+from lorafleet.registry.errors import StoreDamage
+from lorafleet.registry.management.intake import plan_upload
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.planning.plan import PLAN, Plan
+from lorafleet.registry.storage.catalogue import Catalogue
+from lorafleet.registry.storage.plan_checksum import is_intact, seal
+from lorafleet.registry.storage.store import Store, adapter_key, packed_folder, upload_folder
+from lorafleet.registry.uploads.sandbox import SandboxPool
+from lorafleet.registry.uploads.scratch import Scratch
+
+log = logging.getLogger(__name__)
+PLANS_CACHED = 1024
+_DAMAGED = "The adapter's stored files are missing or damaged. Upload it again."
+
+
+class PlanCache:
+    def __init__(
+        self,
+        deployment: Deployment,
+        catalogue: Catalogue,
+        store: Store,
+        sandboxes: SandboxPool,
+        workspace: Callable[[], AbstractAsyncContextManager[Scratch]],
+    ) -> None:
+        self._deployment, self._catalogue, self._store = deployment, catalogue, store
+        self._sandboxes, self._workspace = sandboxes, workspace
+        self._cache: LRUCache[tuple[str, int], tuple[Plan, TextSettings]] = LRUCache(PLANS_CACHED)
+
+    async def get(self, key: str, stored: int) -> tuple[Plan, TextSettings]:
+        """`stored` is the version's: files that were removed and written anew are read anew."""
+        found = self._cache.get((key, stored)) or await asyncio.to_thread(self._read, key)
+        if found is None:
+            async with self._catalogue.locked(key):
+                found = await asyncio.to_thread(self._read, key) or await self._replan(key)
+        self._cache[key, stored] = found
+        return found
+
+    async def summarise(self, key: str) -> None:
+        """Makes sure that a version in use has a plan, and the catalogue its summary."""
+        async with self._catalogue.locked(key):
+            if await self._catalogue.is_used(key):
+                found = await asyncio.to_thread(self._read, key)
+                plan, _ = found or await self._replan(key)
+                await self._catalogue.set_summary(key, self._deployment.fingerprint, plan.summary())
+
+    async def put(self, key: str, plan: Plan, space: Scratch) -> None:
+        """The caller holds the key's lock."""
+        fingerprint, folder = self._deployment.fingerprint, space.folder("packed")
+
+        def write() -> None:
+            seal(folder)
+            self._store.put(folder, packed_folder(key, fingerprint))
+
+        await asyncio.to_thread(write)
+        await self._catalogue.set_summary(key, fingerprint, plan.summary())
+
+    def _read(self, key: str) -> tuple[Plan, TextSettings] | None:
+        folder = packed_folder(key, self._deployment.fingerprint)
+        try:
+            stored = self._store.read(f"{folder}/{PLAN}")
+            plan = msgspec.json.decode(stored, type=Plan)
+            if plan.refused and is_intact(stored, b""):
+                return plan, TextSettings()
+            text = self._store.read(f"{folder}/{TEXT}")
+            if not is_intact(stored, text):
+                raise ValueError("its checksum is wrong")
+            return plan, msgspec.json.decode(text, type=TextSettings)
+        except FileNotFoundError:
+            return None
+        except (msgspec.DecodeError, ValueError) as error:
+            log.warning("The stored plan of %s is damaged, and is made again: %s", key, error)
+            return None
+
+    async def _replan(self, key: str) -> tuple[Plan, TextSettings]:
+        async with self._workspace() as space:
+            try:
+                sizes = await asyncio.to_thread(self._store.sizes, upload_folder(key))
+                await asyncio.to_thread(space.reserve, sum(sizes.values()))
+                await asyncio.to_thread(self._store.get, upload_folder(key), space.folder("upload"))
+            except FileNotFoundError:
+                raise StoreDamage(_DAMAGED) from None
+            plan = await self._sandboxes.run(plan_upload, space, self._deployment, True)
+            if adapter_key(key.partition("/")[0], plan.digest or "") != key:
+                raise StoreDamage(_DAMAGED)
+            await self.put(key, plan, space)
+        log.info("Planned %s again: %d modules apply.", key, sum(plan.summary().layers.values()))
+        if (found := await asyncio.to_thread(self._read, key)) is None:
+            raise StoreDamage(_DAMAGED)
+        return found

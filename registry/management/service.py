@@ -1,0 +1,268 @@
+"""Registering, changing and deleting adapters: the catalogue and the store, kept in step."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from lorafleet.registry.adapter.tokenizer_files import TextSettings
+from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreDamage
+from lorafleet.registry.management.intake import refused_plan, take_in
+from lorafleet.registry.management.plan_cache import PlanCache
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.planning.plan import Plan, kinds
+from lorafleet.registry.storage.catalogue import Catalogue
+from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
+from lorafleet.registry.storage.record import Record, Version
+from lorafleet.registry.storage.record_patch import NOT_FOUND, RecordPatch, no_adapter, no_version
+from lorafleet.registry.storage.storage_quota import QUOTA_EXCEEDED, no_slot_to_pin
+from lorafleet.registry.storage.store import Store, adapter_key, is_full, upload_folder
+from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
+from lorafleet.registry.uploads.sandbox import SandboxPool
+from lorafleet.registry.uploads.scratch import Scratch, scratch
+from lorafleet.registry.uploads.sources import Source, UploadedFiles
+
+log = logging.getLogger(__name__)
+
+_UPLOADS_AT_ONCE = 2  # of one tenant: the next arrives while one is checked
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    refusal: Refusal | None = None
+    version: int | None = None
+    created: bool = False
+    active: bool = False
+
+
+class Registry:
+    def __init__(
+        self,
+        deployment: Deployment,
+        catalogue: Catalogue,
+        store: Store,
+        scratch_root: Path,
+        slots: int = 1,
+    ) -> None:
+        self.deployment, self.catalogue, self.store = deployment, catalogue, store
+        self.scratch_root, self.slots = scratch_root, slots
+        self.sandboxes = SandboxPool(2)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._uploads: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self.plans = PlanCache(deployment, catalogue, store, self.sandboxes, self.workspace)
+
+    async def close(self) -> None:
+        self.sandboxes.close()
+        await self.catalogue.close()
+
+    @contextlib.asynccontextmanager
+    async def workspace(self, tenant: str = DEFAULT_TENANT) -> AsyncIterator[Scratch]:
+        """A tenant other than the operator's own gets a few, and so cannot reserve all the disk."""
+        turn = self._uploads.setdefault(tenant, asyncio.Semaphore(_UPLOADS_AT_ONCE))
+        async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
+            stack = contextlib.ExitStack()
+            try:
+                yield await asyncio.to_thread(stack.enter_context, scratch(self.scratch_root))
+            finally:
+                await asyncio.to_thread(stack.close)  # removing gigabytes takes a while
+
+    async def pair(self, allow_base_change: bool) -> None:
+        """Makes sure that the catalogue, the store and the base model belong together."""
+        async with self.catalogue.locked("meta"):
+            meta, stored = await self.catalogue.meta(), self.store.identity()
+            fresh = not meta and self.store.is_empty()  # also after a first start that was cut off
+            if meta.get("id") != stored and not fresh:
+                raise SetupError(
+                    f"The catalogue in Redis (id {meta.get('id', 'none')}) and the store at "
+                    f"{self.store.location} (id {stored or 'none'}) do not belong together. Point "
+                    "--redis-url and --store at the pair that was used before."
+                )
+            base = self.deployment.base_identity
+            if meta.get("base", base) != base and not allow_base_change:
+                raise SetupError(
+                    "The catalogue's adapters were registered on other base weights. Serve that "
+                    "model, use another --state-dir, or pass --allow-base-change."
+                )
+            identity = stored or uuid.uuid4().hex
+            if stored is None:
+                async with self.workspace() as space:
+                    self.store.set_identity(identity, space.folder("mark"))
+            await self.catalogue.set_meta(identity, base)
+            await self.catalogue.claim_fingerprint(self.deployment.fingerprint)
+
+    async def inspect(
+        self,
+        source: Source | UploadedFiles,
+        space: Scratch,
+        pack: bool,
+        tenant: str = DEFAULT_TENANT,
+    ) -> Plan:
+        """A tenant other than the operator's own gets one sandbox, and so cannot take all."""
+        turn = self._turns.setdefault(tenant, asyncio.Lock())
+        async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
+            return await self.sandboxes.run(take_in, source, space, self.deployment, pack)
+
+    async def register(
+        self,
+        tenant: str,
+        name: str,
+        plan: Plan,
+        space: Scratch,
+        strict: bool = False,
+        activate: bool | None = None,
+        dry_run: bool = False,
+        actor: str = OPERATOR,
+        replace: bool = True,
+        pinned: bool | None = None,
+    ) -> Outcome:
+        """Stores what `inspect` left in the workspace, unless the verdict is a refusal."""
+        refusal = plan.verdict(strict or self.deployment.strict)
+        change = functools.partial(self._add, tenant, name, plan, activate, replace, pinned)
+        update = functools.partial(
+            self.catalogue.update,
+            tenant,
+            name,
+            change,
+            AuditedAction(actor, "register"),
+            self.slots - 1,
+        )
+        try:
+            if refusal is None:
+                outcome = await update(rehearse=True)
+                if dry_run:
+                    return Outcome(plan, version=None if outcome.created else outcome.version)
+                async with self._storing(adapter_key(tenant, plan.digest or ""), plan, space):
+                    outcome = await update()
+                skipped = kinds([module.path for module in plan.modules if not module.applied])
+                log.info(
+                    "Registered %s@%d of %s. Applied: %s. Skipped: %s.",
+                    *(name, outcome.version, tenant),
+                    *(kinds([module.path for module in plan.applied]), skipped or "nothing"),
+                )
+                return outcome
+        except Denied as denied:
+            if denied.code == QUOTA_EXCEEDED and not dry_run:
+                await self.catalogue.count_rejection(tenant, denied.code)
+            raise
+        except OSError as error:
+            if not is_full(error):
+                raise
+            refusal = Refusal("no_space", "The adapter store is full. Delete some adapters.")
+            plan = refused_plan(refusal)
+        if not dry_run:
+            await self.catalogue.count_rejection(tenant, refusal.code)
+            log.info("Refused %s of %s: %s: %r", name, tenant, refusal.code, refusal.message)
+        return Outcome(plan, refusal)
+
+    async def amend(self, tenant: str, name: str, amendment: RecordPatch, actor: str) -> Record:
+        async def change(record: Record) -> Record:
+            had_traffic, was_pinned = set(record.traffic), record.pinned
+            amendment.apply(name, record)
+            for version in (record.versions[n] for n in record.traffic.keys() - had_traffic):
+                if objection := self.objection((await self.plan_of(tenant, version))[0], version):
+                    raise Denied(objection.code, 409, objection.message)
+            if record.pinned and not was_pinned and record.current:
+                plan, _ = await self.plan_of(tenant, record.versions[record.current])
+                await self._leave_a_wide_slot(plan)
+            return record
+
+        deed = AuditedAction(actor, "change")
+        return await self.catalogue.update(tenant, name, change, deed, self.slots - 1)
+
+    async def delete(self, tenant: str, name: str, number: int | None, actor: str) -> None:
+        """One version, or all. It touches no file, so it works on a full or damaged store."""
+
+        async def change(record: Record) -> None:
+            if not record.versions:
+                raise no_adapter(name)
+            if number is not None and number not in record.versions:
+                raise no_version(name, number, record, NOT_FOUND, 404)
+            if number in record.traffic:
+                advice = f"Activate another version, or delete {name}."
+                raise Denied("version_in_use", 409, f"{name}@{number} has traffic. {advice}")
+            for doomed in [n for n in record.versions if number in (None, n)]:
+                record.remove(doomed)
+
+        await self.catalogue.update(tenant, name, change, AuditedAction(actor, "delete"))
+
+    def objection(self, plan: Plan, version: Version) -> Refusal | None:
+        """Why a stored version cannot be served by today's deployment, if it cannot."""
+        if refusal := plan.verdict(self.deployment.strict):
+            return refusal
+        if version.allows(plan.lost) or not (shortfall := plan.shortfall()):
+            return None
+        advice = "It covered more when it was registered. To accept this, register it again with"
+        return Refusal(shortfall.code, f"{shortfall} {advice} activate=true.")
+
+    async def plan(self, key: str, stored: int = 0) -> tuple[Plan, TextSettings]:
+        """The plan under today's flags, made again from the upload if there is none yet."""
+        return await self.plans.get(key, stored)
+
+    async def plan_of(self, tenant: str, version: Version) -> tuple[Plan, TextSettings]:
+        return await self.plan(adapter_key(tenant, version.digest), version.stored)
+
+    @contextlib.asynccontextmanager
+    async def _storing(self, key: str, plan: Plan, space: Scratch) -> AsyncIterator[None]:
+        """Inside it the files are durable, and safe from the collector."""
+        async with self.catalogue.locked(key) as confirm_lock:
+            await self.catalogue.mark(key)
+            await asyncio.to_thread(self.store.put, space.folder("upload"), upload_folder(key))
+            await self.plans.put(key, plan, space)
+            await confirm_lock()
+            yield
+        await self.catalogue.unmark(key)
+
+    async def _add(
+        self,
+        tenant: str,
+        name: str,
+        plan: Plan,
+        activate: bool | None,
+        replace: bool,
+        pinned: bool | None,
+        record: Record,
+    ) -> Outcome:
+        assert plan.digest is not None
+        digest, lost = plan.digest, plan.lost
+        number = known = record.find(digest)
+        if not replace and record.traffic.keys() - {known}:
+            raise Denied("name_in_use", 400, f"{name} is served already, with other content.")
+        if number is None:
+            number = record.add(Version(digest, int(time.time()), plan.upload_bytes, [lost]))
+        elif activate and not record.versions[number].allows(lost):
+            record.versions[number].agreed.append(lost)
+        record.versions[number].stored = time.time_ns() // 1000
+        if activate or (
+            activate is None
+            and (plan.is_full or not await self._serves_in_full(tenant, record, digest))
+        ):
+            record.traffic = {number: 100}
+        if pinned and not record.pinned:
+            await self._leave_a_wide_slot(plan)
+        RecordPatch(pinned=pinned).apply(name, record)
+        active = number in record.traffic and record.versions[number].allows(lost)
+        return Outcome(plan, None, number, known is None, active)
+
+    async def _serves_in_full(self, tenant: str, record: Record, other_than: str) -> bool:
+        for version in (record.versions[number] for number in record.traffic):
+            if version.digest != other_than:
+                with contextlib.suppress(StoreDamage):  # then it serves nothing
+                    if (await self.plan_of(tenant, version))[0].is_full:
+                        return True
+        return False
+
+    async def _leave_a_wide_slot(self, plan: Plan) -> None:
+        if plan.wide:
+            taken = 1
+            for key in await self.catalogue.pinned():
+                with contextlib.suppress(StoreDamage):  # then it holds no slot
+                    taken += (await self.plan(key))[0].wide
+            if taken >= self.deployment.saved_module_slots:
+                raise no_slot_to_pin("--saved-module-slots")

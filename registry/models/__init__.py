@@ -1,0 +1,1 @@
+"""The base model: its family, its shape, its sites, its weights and its tokenizer."""

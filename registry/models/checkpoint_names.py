@@ -1,0 +1,48 @@
+"""Modules' names in files of other transformers generations, as this model's paths."""
+
+import re
+
+from lorafleet.registry.models.spec import ModelSpec
+
+Piece = tuple[int, int]  # an expert, and which half of gate_up_proj (0 for down_proj)
+
+_LANGUAGE = re.compile(
+    r"(language_model\.model|model\.language_model|model\.text_model|model)"
+    r"(?=\.(layers|embed_tokens|norm)(\.|$))"
+)
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]{1,6})\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
+_PARAMETERS = {
+    "gate_proj": ("gate_up_proj", 0),
+    "w1": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+    "w3": ("gate_up_proj", 1),
+    "down_proj": ("down_proj", 0),
+    "w2": ("down_proj", 0),
+}
+_GRANITE = {
+    "router.layer": "router",
+    "input_linear": "experts.gate_up_proj",
+    "output_linear": "experts.down_proj",
+}
+
+
+def todays_path(name: str, spec: ModelSpec) -> str:
+    """Only whole components are renamed."""
+    if name == "language_model.lm_head":
+        return "lm_head"
+    if name.startswith("visual."):
+        return f"model.{name}"
+    if found := _LANGUAGE.match(name):
+        name = spec.prefix + name[found.end() :]
+    layer, older, rest = name.partition(".block_sparse_moe.")
+    if older and spec.traits.experts:
+        return f"{layer}.{spec.traits.experts.block}.{_GRANITE.get(rest, rest)}"
+    return name
+
+
+def split_expert(path: str) -> tuple[str, Piece | None]:
+    """Of one expert's own projection: the parameter that holds all of them, and its place there."""
+    if found := _ONE_EXPERT.fullmatch(path):
+        parameter, half = _PARAMETERS[found[3]]
+        return f"{found[1]}.{parameter}", (int(found[2]), half)
+    return path, None

@@ -1,0 +1,95 @@
+"""A deployment as adapters meet it: the model, and the flags that decide a verdict."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.models.sites import Site, list_sites, stage_layers
+from lorafleet.registry.models.spec import DTYPES, ModelSpec
+from lorafleet.registry.models.targets import ALL, select_sites
+from lorafleet.registry.models.weights import (
+    TOKENIZER_FILES,
+    BaseWeights,
+    ModelFiles,
+    RandomWeights,
+)
+
+# Raise this with any change to the packed form or to what a plan decides: plans and packed files
+# are then made again from the uploads.
+PACK_FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Deployment:
+    files: ModelFiles
+    spec: ModelSpec
+    dtype_name: str
+    targets: tuple[str, ...] = (ALL,)
+    max_rank: int = 64
+    stages: int = 1
+    strict: bool = False
+    random_weights: bool = False
+    extra_vocab: int = 256
+    saved_module_slots: int = 1
+    tokenizer_files: ModelFiles | None = None  # the model's own, unless given
+    names: tuple[str, ...] = ()  # what the base is called, to compare with an adapter's config
+
+    def __post_init__(self) -> None:
+        if self.stages > self.spec.layers:
+            raise SetupError(
+                f"--pipeline-parallel-size {self.stages} is more than the model's "
+                f"{self.spec.layers} layers."
+            )
+        if (vision := self.spec.vision) and vision.deep_layers > self.stage_layers[0].stop:
+            raise SetupError(
+                f"Images are fed into the first {vision.deep_layers} layers, which must all be in "
+                "stage 0. Lower --pipeline-parallel-size."
+            )
+        _ = self.served  # an entry that matches nothing stops the start here
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype_name]
+
+    @cached_property
+    def sites(self) -> dict[str, Site]:
+        """Every site of the model, by path."""
+        return {site.path: site for site in list_sites(self.spec)}
+
+    @cached_property
+    def served(self) -> dict[str, Site]:
+        """The sites inside --lora-target-modules, by path."""
+        return {site.path: site for site in select_sites([*self.sites.values()], self.targets)}
+
+    @cached_property
+    def stage_layers(self) -> list[range]:
+        return stage_layers(self.spec.layers, self.stages)
+
+    @cached_property
+    def base(self) -> BaseWeights:
+        return (RandomWeights if self.random_weights else BaseWeights)(self.spec, self.files)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return (self.tokenizer_files or self.files).folder()
+
+    @cached_property
+    def base_identity(self) -> str:
+        """Reads all the weights. The value travels with this object when it is pickled."""
+        return self.base.identity()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names all that a plan and a packed file depend on, other than the adapter."""
+        sites = [(site.path, site.inputs, site.outputs) for site in self.served.values()]
+        limits = (self.max_rank, self.extra_vocab, self.saved_module_slots > 0)
+        facts = (PACK_FORMAT, self.base_identity, self.spec.tied, self.dtype_name, limits, sites)
+        digest = hashlib.sha256(repr(facts).encode())
+        for name in TOKENIZER_FILES:
+            if (path := self.tokenizer_folder / name).is_file():
+                digest.update(path.read_bytes())
+        return digest.hexdigest()[:24]

@@ -1,0 +1,91 @@
+"""The base model's tokenizer, and its variant with an adapter's added tokens."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.models.deployment import Deployment
+
+SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "mask_token")
+
+
+class AddedToken(msgspec.Struct, frozen=True):
+    """As in tokenizer.json."""
+
+    id: int
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+@dataclass(frozen=True)
+class BaseTokenizer:
+    tokenizer: Tokenizer
+    special: dict[str, str]
+    templates: dict[str, str]
+
+
+def base_tokenizer(deployment: Deployment) -> BaseTokenizer:
+    folder = deployment.tokenizer_folder
+    if any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        return _load(folder)
+    if deployment.random_weights:
+        return _numbers(deployment.spec.vocab)
+    raise SetupError(f"{folder} holds no tokenizer. Name one with --tokenizer.")
+
+
+@lru_cache(2)
+def _load(folder: Path) -> BaseTokenizer:
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Tokenizer = loaded.backend_tokenizer
+    except Exception as error:  # each tokenizer format has errors of its own
+        raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    special = {k: v for k, v in loaded.special_tokens_map.items() if isinstance(v, str)}
+    templates = loaded.chat_template or {}
+    if (path := folder / "chat_template.json").exists():  # a processor's, which knows of images
+        templates = json.loads(path.read_bytes())["chat_template"]
+    return BaseTokenizer(
+        tokenizer, special, {"default": templates} if isinstance(templates, str) else templates
+    )
+
+
+@lru_cache(1)
+def _numbers(vocab: int) -> BaseTokenizer:
+    """For random weights that come with a config alone: each token is spelled as its id."""
+    tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(vocab)}, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return BaseTokenizer(tokenizer, {}, {})
+
+
+def with_tokens(base: Tokenizer, tokens: Sequence[AddedToken]) -> Tokenizer:
+    """A copy in which each token has exactly its id, be that a new id or a reserved one."""
+    document = json.loads(base.to_str())
+    added = {token["id"]: token for token in document["added_tokens"]}
+    added |= {token.id: msgspec.structs.asdict(token) for token in tokens}
+    document["added_tokens"] = [added[i] for i in sorted(added)]
+    # The library numbers added tokens afresh, unless the model's own vocabulary has them.
+    vocab = document["model"]["vocab"]
+    if isinstance(vocab, dict):
+        vocab = {text: i for text, i in vocab.items() if i not in added}
+        document["model"]["vocab"] = vocab | {token["content"]: i for i, token in added.items()}
+    tokenizer = Tokenizer.from_str(json.dumps(document))
+    for token in tokens:
+        if tokenizer.token_to_id(token.content) != token.id:
+            raise ValueError(f"{token.content!r} cannot take id {token.id}")
+    return tokenizer

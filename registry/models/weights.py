@@ -1,0 +1,221 @@
+"""The base model's files and weights."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from lorafleet.registry.errors import SetupError, some
+from lorafleet.registry.models.checkpoint_names import Piece, split_expert, todays_path
+from lorafleet.registry.models.sites import HEAD, list_sites
+from lorafleet.registry.models.spec import ModelSpec
+
+CONFIG_FILES = ("config.json", "generation_config.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    TOOL_TEMPLATE,
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+ROUTER_BIAS = "e_score_correction_bias"
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A folder, or a hub repository at one commit, so that every machine reads the same files."""
+
+    name: str
+    commit: str | None = None
+
+    @classmethod
+    def find(cls, model: str, revision: str = "main") -> "ModelFiles":
+        if os.path.isdir(folder := os.path.expanduser(model)):
+            return cls(os.path.abspath(folder))
+        return cls(model, _download(model, revision, CONFIG_FILES + TOKENIZER_FILES).name)
+
+    def folder(self, patterns: tuple[str, ...] = CONFIG_FILES + TOKENIZER_FILES) -> Path:
+        """A local folder that holds these files. The hub is asked only for what is missing."""
+        if self.commit is None:
+            return Path(self.name)
+        from huggingface_hub import try_to_load_from_cache
+
+        weights = patterns == WEIGHT_FILES
+        for name in ("config.json", "tokenizer_config.json"):
+            cached = try_to_load_from_cache(self.name, name, revision=self.commit)
+            if isinstance(cached, str):
+                folder = Path(cached).parent
+                if not weights or all(shard.exists() for shard in _shards(folder)):
+                    return folder
+        return _download(self.name, self.commit, CONFIG_FILES + TOKENIZER_FILES + patterns)
+
+
+def _download(repository: str, revision: str, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub client passes on the errors of its HTTP library
+        raise SetupError(
+            f"{repository!r} is not a folder, and the hub did not deliver it: {error}"
+        ) from error
+
+
+def _shards(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return [folder / "model.safetensors"]
+    names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return [folder / name for name in sorted(names)]
+
+
+class BaseWeights:
+    """Reads the base model's tensors by name. Nothing is fetched or opened until one is read."""
+
+    def __init__(self, spec: ModelSpec, files: ModelFiles) -> None:
+        self.spec = spec
+        self.files = files
+        self.on_read: Callable[[str], None] | None = None  # for progress bars
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for site in list_sites(spec):
+            self.shapes[site.weight_name] = site.weight_shape
+            if site.bias:
+                self.shapes[f"{site.path}.bias"] = (site.outputs,)
+        self.shapes.update(spec.vision.shapes if spec.vision else ())
+        if (experts := spec.traits.experts) and experts.sigmoid:
+            for i in experts.layers:
+                self.shapes[f"{spec.prefix}.layers.{i}.mlp.gate.{ROUTER_BIAS}"] = (experts.count,)
+        if spec.tied:
+            del self.shapes[f"{HEAD}.weight"]
+
+    def read(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
+        if self.spec.tied and name == f"{HEAD}.weight":
+            name = f"{self.spec.embedding}.weight"
+        if self.on_read:
+            self.on_read(name)
+        return self._read(name, device)
+
+    def identity(self) -> str:
+        """A hash of every tensor, whatever the sharding."""
+
+        def of_tensor(name: str) -> bytes:
+            return xxhash.xxh3_128_digest(self.read(name).view(torch.uint8).numpy().data)
+
+        self.read(
+            f"{self.spec.embedding}.weight"
+        )  # fetches and checks the files once, before the threads
+        with ThreadPoolExecutor(8) as threads:
+            return xxhash.xxh3_128_hexdigest(b"".join(threads.map(of_tensor, sorted(self.shapes))))
+
+    def _read(self, name: str, device: torch.device) -> torch.Tensor:
+        pieces = self._stored[name]
+        if None in pieces:
+            return pieces[None].read().to(device)
+        in_order = sorted(piece for piece in pieces if piece)
+        return torch.cat([pieces[piece].read().to(device) for piece in in_order]).view(
+            self.shapes[name]
+        )
+
+    @cached_property
+    def _stored(self) -> dict[str, dict[Piece | None, "_Stored"]]:
+        """Where each weight lies: whole, or expert by expert."""
+        stored: dict[str, dict[Piece | None, _Stored]] = {}
+        try:
+            for shard in _shards(self.files.folder(WEIGHT_FILES)):
+                with safe_open(shard, "pt", backend="pread") as file:
+                    for key in file.keys():  # noqa: SIM118 (not a mapping)
+                        if located := self._locate(key):
+                            shape = tuple(file.get_slice(key).get_shape())
+                            stored.setdefault(located[0], {})[located[1]] = _Stored(
+                                shard, key, shape
+                            )
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise SetupError(
+                f"Cannot read the safetensors weights of {self.files.name}: {error}"
+            ) from error
+        ends = f"{HEAD}.weight", f"{self.spec.embedding}.weight"
+        if self.spec.tied and stored.keys() >= set(ends):
+            if not torch.equal(*(stored[name][None].read() for name in ends)):
+                raise SetupError(
+                    "config.json ties the head to the embedding, but the checkpoint holds two "
+                    "different weights. Set tie_word_embeddings to false."
+                )
+            del stored[ends[0]]
+        shapes = {name: _whole_shape(pieces) for name, pieces in stored.items()}
+        if odd := sorted({name for name, _ in shapes.items() ^ self.shapes.items()}):
+            raise SetupError(
+                f"The weights of {self.files.name} do not fit its config.json. Missing, "
+                f"unexpected or of another shape: {some(odd)}."
+            )
+        return stored
+
+    def _locate(self, key: str) -> tuple[str, Piece | None] | None:
+        module, _, leaf = key.rpartition(".")
+        path, piece = split_expert(todays_path(module, self.spec))
+        # Frequencies follow from the config. The layer after DeepSeek-V3's last one only drafts.
+        drafts = self.spec.family == "deepseek_v3" and path.startswith(
+            f"model.layers.{self.spec.layers}."
+        )
+        if key.endswith("rotary_emb.inv_freq") or drafts:
+            return None
+        return path if leaf == "weight" and path in self.shapes else f"{path}.{leaf}", piece
+
+
+@dataclass(frozen=True)
+class _Stored:
+    shard: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self) -> torch.Tensor:
+        with safe_open(self.shard, "pt", backend="pread") as file:
+            tensor: torch.Tensor = file.get_tensor(self.key)
+            return tensor
+
+
+def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:
+    """Empty if the pieces do not make a whole."""
+    (shape, *others), places = {piece.shape for piece in pieces.values()}, [p for p in pieces if p]
+    if not places:
+        return shape
+    experts, halves = (max(axis) + 1 for axis in zip(*places, strict=True))
+    complete = not others and len(pieces) == experts * halves
+    return (experts, halves * shape[0], *shape[1:]) if complete else ()
+
+
+class RandomWeights(BaseWeights):
+    """--load-format dummy: seeded by each tensor's name, and the same on every device."""
+
+    # Drawing billions of numbers takes minutes. A prime period keeps a tensor's rows distinct.
+    _PERIOD = 1_000_003
+
+    def identity(self) -> str:
+        return "random-" + xxhash.xxh3_128_hexdigest(repr(sorted(self.shapes.items())).encode())
+
+    def _read(self, name: str, device: torch.device) -> torch.Tensor:
+        shape = self.shapes[name]
+        count = math.prod(shape)
+        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
+        values = torch.randn(min(count, self._PERIOD), generator=generator) * 0.02
+        if len(shape) == 1 and name.endswith(".weight"):  # a norm
+            values += 1
+        values = values.bfloat16().to(device)
+        return values.repeat(math.ceil(count / len(values)))[:count].view(shape)

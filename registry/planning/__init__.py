@@ -1,0 +1,1 @@
+"""Deciding what each of an adapter's tensors does, and packing those that apply."""

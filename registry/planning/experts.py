@@ -1,0 +1,79 @@
+"""Adapters on experts, in either saved layout, as one pair of stacked factors for each parameter.
+
+a  [experts, rank, inputs], or twice the rank where gate and up each have an A of their own
+b  [experts, rank, outputs]
+"""
+
+import re
+
+import torch
+
+from lorafleet.registry.errors import Refusal
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.planning.placement import Placed, Stored
+
+_LAST_TRANSPOSED = (0, 19, 0)
+
+
+def orient_fused(module: Placed, rank: int, peft_version: str) -> None:
+    """Early PEFT took a fused parameter's inputs for its outputs. This turns its factors round."""
+    site, a, b = module.site, module.tensors["a"], module.tensors["b"]
+    transposed = (a.shape, b.shape) == (
+        (site.experts * rank, site.outputs),
+        (site.inputs, site.experts * rank),
+    )
+    if transposed and site.inputs == site.outputs:
+        transposed = _saves_transposed(peft_version, site.path)
+    if transposed:
+        count = site.experts
+
+        def read_a() -> torch.Tensor:
+            return b.read().reshape(-1, rank, count).permute(2, 1, 0).flatten(0, 1)
+
+        def read_b() -> torch.Tensor:
+            return a.read().reshape(count, rank, -1).permute(2, 1, 0).flatten(1)
+
+        module.tensors["a"] = Stored(b.key, b.shape[::-1], read_a)
+        module.tensors["b"] = Stored(a.key, a.shape[::-1], read_b)
+
+
+def _saves_transposed(peft_version: str, path: str) -> bool:
+    if found := re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(\.dev\d*)?", peft_version):
+        version = tuple(map(int, found.groups()[:3]))
+        # A development build of the next release may be from before the change, or after.
+        if not (found[4] and version == (0, 19, 1)):
+            return version <= _LAST_TRANSPOSED
+    raise Refusal(
+        "unsupported",
+        f"{path} is square, and PEFT up to 0.19.0 saved its factors transposed, so the shapes do "
+        "not tell which they are. Set peft_version in the config to the release that trained it.",
+    )
+
+
+def gather_pieces(modules: dict[str, Placed], deployment: Deployment) -> None:
+    """Replaces single experts' modules by one for their parameter."""
+    for path, piece in list(modules.items()):
+        if piece.within:
+            parameter, place = piece.within
+            whole = modules.setdefault(parameter, Placed(deployment.sites[parameter], parameter))
+            if whole.tensors or place in whole.pieces:
+                raise Refusal(
+                    "invalid_adapter",
+                    f"{parameter} is in the file twice, in two layouts. Save one adapter alone.",
+                )
+            whole.pieces[place] = modules.pop(path)
+
+
+def stack(module: Placed) -> tuple[torch.Tensor, torch.Tensor]:
+    """In float32, with the scale in b. What an adapter lacks is zero."""
+    site, rank = module.site, module.rank
+    if not module.pieces:
+        a, b = (module.tensors[role].read().float() for role in ("a", "b"))
+        b = b.reshape(site.outputs, rank, site.experts).permute(2, 1, 0)
+        return a.reshape(site.experts, rank, site.inputs), b * module.scale
+    a = torch.zeros(site.experts, site.halves, rank, site.inputs)
+    b = torch.zeros(site.experts, rank, site.halves, site.outputs // site.halves)
+    for (expert, half), piece in module.pieces.items():
+        a[expert, half, : piece.rank] = piece.tensors["a"].read()
+        b[expert, : piece.rank, half] = piece.tensors["b"].read().float().T * piece.scale
+    return a.flatten(1, 2), b.flatten(2)

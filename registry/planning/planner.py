@@ -1,0 +1,178 @@
+"""Makes the plan of an adapter's files. `check`, registration and replanning all come here."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from lorafleet.registry import limits
+from lorafleet.registry.adapter.config import CONFIG, canonical, parse_config, refuse_other_formats
+from lorafleet.registry.adapter.selection import Selection
+from lorafleet.registry.adapter.tensors import WEIGHTS, open_tensors
+from lorafleet.registry.adapter.tokenizer_files import (
+    TEXT,
+    TextSettings,
+    check_tokens_fit,
+    read_text_files,
+)
+from lorafleet.registry.documents import read_object
+from lorafleet.registry.errors import Refusal, brief, foremost, some
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.sites import Site
+from lorafleet.registry.planning import packed
+from lorafleet.registry.planning.embedding_and_head import is_wide, resolve_ends
+from lorafleet.registry.planning.experts import gather_pieces
+from lorafleet.registry.planning.placement import Placed, Placement
+from lorafleet.registry.planning.plan import PLAN, Module, Notice, Plan, Refused, kinds
+from lorafleet.registry.planning.reduction import form_names, reduce_module
+from lorafleet.registry.planning.shapes import check_ranks, check_shapes
+
+Sink = Callable[[Site, dict[packed.Part, torch.Tensor]], None]
+
+
+def make_plan(
+    upload: Path,
+    deployment: Deployment,
+    output: Path | None = None,
+    reserve: Callable[[int], None] = lambda size: None,
+) -> Plan:
+    """Plans the files in `upload`. With `output`, writes the packed form and the plan there."""
+    plan = Plan(upload_bytes=sum(file.stat().st_size for file in upload.iterdir()))
+    try:
+        if output is None:
+            _fill(plan, upload, deployment, lambda site, parts: None)
+        else:
+            _pack(plan, upload, deployment, output, reserve)
+    except Refusal as refusal:
+        if refusal.code == "no_space":  # it says nothing of the adapter, so no plan may keep it
+            raise
+        plan.refused = Refused(refusal.code, refusal.message)
+    if output is not None:
+        if plan.refused:
+            (output / packed.WEIGHTS).unlink()
+        (output / PLAN).write_bytes(msgspec.json.encode(plan))
+    return plan
+
+
+def _pack(
+    plan: Plan, upload: Path, deployment: Deployment, output: Path, reserve: Callable[[int], None]
+) -> None:
+    with packed.PackedWriter(output, reserve) as writer:
+        text = _fill(plan, upload, deployment, writer.add)
+    assert plan.digest is not None
+    manifest = packed.Manifest(plan.digest, deployment.fingerprint, plan.vocab, writer.sites)
+    (output / packed.MANIFEST).write_bytes(msgspec.json.encode(manifest))
+    (output / TEXT).write_bytes(msgspec.json.encode(text))
+
+
+def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextSettings:
+    document = read_object(upload / CONFIG, limits.CONFIG_BYTES)
+    refuse_other_formats(document)
+    plan.digest = upload_digest(upload, document)
+
+    # Each file is judged before any verdict, since a later file's fault may take precedence.
+    refusals: list[Refusal] = []
+
+    def attempt(step: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return step(*arguments)
+        except Refusal as refusal:
+            refusals.append(refusal)
+
+    config = attempt(parse_config, document)
+    tensors = attempt(open_tensors, upload)
+    text: TextSettings = attempt(read_text_files, upload, deployment)
+    if config is not None and tensors is not None:
+        selection = attempt(Selection, config, deployment.spec)
+        placement = selection and attempt(Placement, tensors, selection, deployment)
+    if refusals:
+        raise foremost(refusals)
+
+    modules, plan.renamed = placement.modules, placement.renamed
+    plan.vocab = check_shapes(modules, selection, deployment)
+    gather_pieces(modules, deployment)
+    resolve_ends(modules, selection, deployment, plan.vocab)
+    plan.wide = any(is_wide(m) for path, m in modules.items() if path in deployment.served)
+    if plan.wide and not deployment.saved_module_slots:
+        raise Refusal(
+            "unsupported",
+            "The adapter replaces the embedding or the head, and this deployment has no room for "
+            "that. Ask for --saved-module-slots 1, or train a LoRA on those modules.",
+        )
+    check_tokens_fit(text, plan.vocab)
+    check_ranks(modules, deployment)
+
+    for path, site in deployment.sites.items():
+        if module := modules.get(path):
+            reduced = reduce_module(module, deployment, plan.vocab)
+            applied = path in deployment.served
+            size = sum(packed.part_bytes(p, t.shape, t.dtype) for p, t in reduced.parts.items())
+            forms = form_names(module)
+            plan.modules.append(
+                Module(
+                    path, site.layer, module.rank, forms, reduced.effect, applied, size * applied
+                )
+            )
+            if applied:
+                sink(site, reduced.parts)
+    plan.warnings = _warnings(modules, placement, selection, deployment)
+    if text.unapplied:
+        message = f"These settings are not applied: {some(text.unapplied)}."
+        plan.warnings.append(Notice("settings_not_applied", message))
+    _refuse_if_nowhere(plan, deployment)
+    return text
+
+
+def upload_digest(upload: Path, config: dict[str, Any]) -> str:
+    hashes = {CONFIG: hashlib.sha256(canonical(config)).hexdigest()}
+    for path in upload.iterdir():
+        if path.name != CONFIG:
+            with path.open("rb") as file:
+                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    if WEIGHTS[0] in hashes:
+        hashes.pop(WEIGHTS[1], None)  # it is not read
+    listing = "".join(f"{digest}  {name}\n" for name, digest in sorted(hashes.items()))
+    return f"sha256:{hashlib.sha256(listing.encode()).hexdigest()}"
+
+
+def _refuse_if_nowhere(plan: Plan, deployment: Deployment) -> None:
+    applied = plan.applied
+    if applied and (any(module.effect for module in applied) or not plan.has_effect):
+        return
+    own = f"It changes {kinds(plan.lost or [module.path for module in plan.modules])}"
+    raise Refusal(
+        "applies_nowhere",
+        f"The adapter would apply nowhere. {own if plan.modules else 'It holds no tensors'}; this "
+        f"deployment serves {kinds([*deployment.served])}. Train on those modules, or ask for "
+        "other --lora-target-modules.",
+    )
+
+
+def _warnings(
+    modules: dict[str, Placed], placement: Placement, selection: Selection, deployment: Deployment
+) -> list[Notice]:
+    warnings = []
+    absent = (site for path, site in deployment.sites.items() if path not in modules)
+    missing = [site.path for site in absent if selection.expects(site)]
+    if missing:
+        message = f"The config names {kinds(missing)}, for which the file has no tensors."
+        warnings.append(Notice("missing_tensors", f"{message} They act as in the base model."))
+    if placement.training_only:
+        message = f"{len(placement.training_only)} tensors serve only training, and are not used."
+        warnings.append(Notice("training_tensors", message))
+    trained_on = selection.config.base_model_name_or_path
+    if trained_on and _last_part(trained_on) not in map(_last_part, deployment.names):
+        message = (
+            f"The config names the base {brief(trained_on)}, which is not this model's name. The "
+            "shapes fit; make sure that it is the same model."
+        )
+        warnings.append(Notice("base_model_name", message))
+    return warnings
+
+
+def _last_part(name: str) -> str:
+    return re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()

@@ -1,0 +1,86 @@
+"""Whether placed tensors fit the model, their own config and the deployment's limits."""
+
+from collections.abc import Iterator
+
+from lorafleet.registry.adapter.selection import Selection
+from lorafleet.registry.adapter.tensor_keys import Role
+from lorafleet.registry.errors import Refusal, foremost
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.planning.experts import orient_fused
+from lorafleet.registry.planning.placement import Placed
+
+
+def check_shapes(modules: dict[str, Placed], selection: Selection, deployment: Deployment) -> int:
+    """Returns the size of the adapter's vocabulary, which its saved embedding or head decides."""
+    base = deployment.spec.vocab
+    whole = [
+        stored.shape[0]
+        for module in modules.values()
+        for role, stored in module.tensors.items()
+        if module.site.is_end and role in ("weight", "copy") and len(stored.shape) == 2
+    ]
+    vocab = next((rows for rows in whole if rows != base), base)
+    refusals = [r for module in modules.values() for r in _misfits(module, selection, vocab, base)]
+    if vocab > base + deployment.extra_vocab:
+        message = (
+            f"The adapter's vocabulary has {vocab} tokens and the base's {base}. At most "
+            f"{deployment.extra_vocab} may be added (--lora-extra-vocab-size)."
+        )
+        refusals.insert(0, Refusal("shape_mismatch", message))
+    if refusals:
+        raise foremost(refusals)
+    return vocab
+
+
+def check_ranks(modules: dict[str, Placed], deployment: Deployment) -> None:
+    highest = max(modules.values(), key=lambda module: module.rank, default=None)
+    if highest and highest.rank > deployment.max_rank:
+        raise Refusal(
+            "rank_too_high",
+            f"{highest.site.path} has rank {highest.rank}, and this deployment serves up to "
+            f"{deployment.max_rank}. Train at a lower rank, or ask for a higher --max-lora-rank.",
+        )
+
+
+def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Iterator[Refusal]:
+    site = module.site
+    inputs = vocab if site.kind == "embedding" else site.inputs
+    outputs = vocab if site.kind == "head" else site.outputs
+    hidden = outputs if site.kind == "embedding" else inputs
+    rank = selection.rank(module.saved_as) if "a" in module.tensors else 0
+    if site.experts and rank:
+        orient_fused(module, rank, selection.config.peft_version)
+        rank *= site.experts
+    kernel = (1,) * (len(site.patch) - 1)
+    weight = (vocab, hidden) if site.is_end else site.weight_shape
+    expected: dict[Role, tuple[int, ...]] = {
+        "a": (rank, *(site.patch or (inputs,))),
+        "b": (outputs, rank, *kernel),
+        "b_bias": (outputs,),
+        "magnitude": (1, outputs, *kernel) if site.patch else (outputs,),
+        "bias": (outputs,),
+        "weight": weight,
+        "copy": weight,
+        "tokens": (len(module.token_ids), hidden),
+    }
+    resized = "If tokens were added, save with save_embedding_layers=True."
+    for role, stored in module.tensors.items():
+        if stored.shape != expected[role]:
+            hint = f" {resized}" if site.is_end and vocab == base else ""
+            yield Refusal(
+                "shape_mismatch",
+                f"{stored.key} has shape {list(stored.shape)}, where this model and the config "
+                f"call for {list(expected[role])}. Check the base model and the rank.{hint}",
+            )
+    if module.token_ids and max(module.token_ids) >= vocab:
+        yield Refusal(
+            "shape_mismatch",
+            f"trainable_token_indices holds {max(module.token_ids)}, but the vocabulary has "
+            f"{vocab} tokens. {resized}",
+        )
+    if len(set(module.token_ids)) < len(module.token_ids):
+        yield Refusal(
+            "unsupported",
+            "trainable_token_indices lists a token twice, so it is undefined which row counts. "
+            "Train with each token listed once.",
+        )

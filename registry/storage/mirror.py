@@ -1,0 +1,171 @@
+"""A router's copy of every tenant and of the records that it has met, fed by the changes.
+
+Tenants are read from the copy. It is trusted for TRUST_SECONDS after it was last seen to be
+whole, and whoever revokes a key waits that long. Records are read from Redis, and from the copy
+only while Redis is away.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
+
+from cachetools import LRUCache
+from redis import RedisError
+
+from lorafleet.registry.storage.catalogue import ACCOUNT, RECORD
+from lorafleet.registry.storage.change_feed import CHANGES, CHANGES_KEPT
+from lorafleet.registry.storage.record import Record
+from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, ApiKey, Tenant, name_of
+
+TRUST_SECONDS = 1.0
+AWAY_SECONDS = 60.0
+RECORDS_KEPT = 50_000
+_BLOCK_MILLISECONDS = 200
+_RETRY_SECONDS = 0.05
+_PATIENCE, _PATIENCE_WHEN_AWAY = 2.0, 0.1
+_START = "0-0"
+_T = TypeVar("_T")
+
+
+class Mirror:
+    def __init__(self, redis: Any) -> None:
+        self._redis = redis
+        self._tenants: dict[str, Tenant] = {}
+        self._keys: dict[str, tuple[Tenant, ApiKey]] = {}
+        self._records: LRUCache[str, str] = LRUCache(RECORDS_KEPT)
+        self._cursor: str | None = None  # the last change that was applied
+        self._whole_at = -math.inf  # it holds every change made before this time
+        self._back_since: float | None = time.monotonic()  # None while Redis is away
+        self._reloading = asyncio.Lock()
+
+    @property
+    def usable(self) -> bool:
+        """Whether Redis is in reach, or was so lately that the copy still serves."""
+        return time.monotonic() - self._whole_at < AWAY_SECONDS + TRUST_SECONDS
+
+    @property
+    def seconds_in_reach(self) -> float:
+        return 0 if self._back_since is None else time.monotonic() - self._back_since
+
+    @contextlib.asynccontextmanager
+    async def patience(self) -> AsyncIterator[None]:
+        """Keeps a frozen Redis from holding up a request. It is still asked: it may be back."""
+        seconds = _PATIENCE_WHEN_AWAY if self._back_since is None else _PATIENCE
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise RedisError("Redis did not answer in time.") from None
+        self._back_since = self._back_since or time.monotonic()
+
+    async def follow(self) -> None:
+        """Waits a moment for changes, and applies them. Call it again and again."""
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                whole = await self._read_changes(_BLOCK_MILLISECONDS if self._back_since else None)
+            if not whole:
+                await self._reload()
+        except (RedisError, TimeoutError):
+            self._back_since = None
+            await asyncio.sleep(_RETRY_SECONDS)
+            raise
+        self._back_since = self._back_since or time.monotonic()
+
+    async def catch_up(self) -> None:
+        async with self.patience():
+            whole = await self._read_changes(None)
+        if not whole:
+            await self._reload()
+
+    async def key(self, hashed: str) -> tuple[Tenant, ApiKey] | None:
+        return await self._look_up(lambda: self._keys.get(hashed))
+
+    async def tenant(self, name: str) -> Tenant | None:
+        if name == DEFAULT_TENANT:
+            return await self.default_tenant()
+        return await self._look_up(lambda: self._tenants.get(name))
+
+    async def default_tenant(self) -> Tenant:
+        """The keys from flags cannot be revoked, so they hold however long Redis is away."""
+        with contextlib.suppress(RedisError):
+            await self._look_up(lambda: True)
+        return self.known(DEFAULT_TENANT)
+
+    def known(self, tenant_id: str) -> Tenant:
+        """The tenant of a request that was let in. It has no limits, if it was deleted since."""
+        return self._tenants.get(name := name_of(tenant_id)) or Tenant(name)
+
+    async def record(self, tenant_id: str, name: str) -> Record:
+        place = f"{RECORD}{tenant_id}:{name}"
+        try:
+            async with self.patience():
+                stored = await self._redis.get(place)
+        except RedisError:
+            if (stored := self._records.get(place)) is None or not self.usable:
+                raise
+        else:
+            if stored:  # one that is there already is kept current by the changes
+                self._records.setdefault(place, stored)
+        return Record.decode(stored)
+
+    async def _look_up(self, find: Callable[[], _T | None]) -> _T | None:
+        if not (find() and time.monotonic() - self._whole_at < TRUST_SECONDS):
+            try:
+                await self.catch_up()
+            except RedisError:
+                if not (find() and self.usable):
+                    raise
+        return find()
+
+    async def _read_changes(self, block: int | None) -> bool:
+        """False if some may be missing: they were trimmed, or Redis has other data now."""
+        if (cursor := self._cursor) is None:
+            return False
+        asked, batch = time.monotonic(), self._redis.pipeline(transaction=False)
+        batch.xrange(CHANGES, cursor, cursor).xread({CHANGES: cursor}, CHANGES_KEPT, block)
+        last_applied, streams = await batch.execute()
+        changes = streams[0][1] if streams else []
+        if len(changes) == CHANGES_KEPT or not (last_applied or cursor == _START):
+            self._cursor = None
+        if self._cursor is None:
+            return False
+        for at, change in changes:
+            if _order(at) > _order(self._cursor):  # or another reader was quicker
+                self._apply(change["place"], change["value"])
+                self._cursor = at
+        self._whole_at = max(self._whole_at, asked)
+        return True
+
+    async def _reload(self) -> None:
+        """What changes while it reads is applied afterwards, from the cursor on."""
+        async with self._reloading:
+            while not await self._read_changes(None):
+                newest = await self._redis.xrevrange(CHANGES, count=1)
+                names = {*await self._redis.zrange("lorafleet:accounts", 0, -1), *self._tenants}
+                places = itertools.chain((ACCOUNT + name for name in names), [*self._records])
+                while page := list(itertools.islice(places, 1000)):
+                    for place, value in zip(page, await self._redis.mget(page), strict=True):
+                        self._apply(place, value)
+                self._cursor = newest[0][0] if newest else _START
+
+    def _apply(self, place: str, value: str | None) -> None:
+        if place.startswith(RECORD):
+            if value:
+                self._records[place] = value
+            else:
+                self._records.pop(place, None)
+            return
+        name = place.removeprefix(ACCOUNT)
+        for key in self._tenants.pop(name, Tenant(name)).keys:
+            del self._keys[key.hash]
+        if value and not (tenant := Tenant.decode(value, name)).deleted:
+            self._tenants[name] = tenant
+            self._keys |= {key.hash: (tenant, key) for key in tenant.keys}
+
+
+def _order(stream_id: str) -> tuple[int, ...]:
+    return tuple(map(int, stream_id.split("-")))

@@ -1,0 +1,41 @@
+"""Changes to a name that bring no new content: its traffic, its pin, and what it keeps."""
+
+from dataclasses import dataclass
+
+from msgspec import UNSET, UnsetType
+
+from lorafleet.registry.errors import Denied, brief
+from lorafleet.registry.storage.record import Record
+
+NOT_FOUND = "adapter_not_found"
+
+
+def no_adapter(name: str, code: str = NOT_FOUND) -> Denied:
+    return Denied(code, 404, f"There is no adapter {brief(name)}. GET /v1/models lists all.")
+
+
+def no_version(name: str, version: object, record: Record, code: str, status: int) -> Denied:
+    message = f"{name} has no version {brief(version)}; it has {brief([*record.versions])}."
+    return Denied(code, status, message)
+
+
+@dataclass(frozen=True)
+class RecordPatch:
+    traffic: dict[int, int] | None = None  # weights by version; empty to take the name out of use
+    pinned: bool | None = None
+    keep_versions: int | UnsetType | None = UNSET  # None keeps all
+
+    def apply(self, name: str, record: Record) -> None:
+        if not record.versions or (self.traffic == {} and not record.traffic):
+            raise no_adapter(name)
+        if self.traffic is not None:
+            for number in self.traffic.keys() - record.versions.keys():
+                raise no_version(name, number, record, "unknown_version", 400)
+            record.traffic = {n: weight for n, weight in sorted(self.traffic.items()) if weight}
+        if self.pinned and not record.traffic:
+            message = f"No version of {name} has traffic, so there is none to pin."
+            raise Denied("no_active_version", 409, message)
+        if self.pinned is not None:
+            record.pinned = self.pinned
+        if self.keep_versions is not UNSET:
+            record.keep_versions = self.keep_versions

@@ -1,0 +1,170 @@
+"""The adapter store: immutable files by tenant and digest, in a folder or behind an fsspec URL.
+
+store.json                                      the format, and the catalogue's id
+adapters/TENANT/DIGEST/upload/…                 the files as they came
+adapters/TENANT/DIGEST/packed-FINGERPRINT/…     the plan and the packed form
+"""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from lorafleet.registry.errors import SetupError, StoreAway
+from lorafleet.registry.planning.plan import PLAN
+
+FORMAT = 1
+_MARK = "store.json"
+
+
+def adapter_key(tenant: str, digest: str) -> str:
+    """An adapter's identity in the store, in caches and in slots."""
+    return f"{tenant}/{digest.removeprefix('sha256:')}"
+
+
+def upload_folder(key: str) -> str:
+    return f"adapters/{key}/upload"
+
+
+def packed_folder(key: str, fingerprint: str) -> str:
+    return f"adapters/{key}/packed-{fingerprint}"
+
+
+class Store:
+    def __init__(self, location: str) -> None:
+        self.location = location.removeprefix("file://").rstrip("/")
+        self.local = "://" not in self.location
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.location,)
+
+    @cached_property
+    def _files(self) -> Any:
+        import fsspec
+
+        protocol = "file" if self.local else self.location.partition("://")[0]
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if protocol == "s3":  # s3fs retries too, and the two multiply to minutes before a 503
+            given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"retries": {"total_max_attempts": 2}} | given
+        try:
+            return fsspec.filesystem(protocol, **options)
+        except (ImportError, ValueError) as error:
+            hint = " Install lorafleet[s3]." if protocol == "s3" else ""
+            raise SetupError(f"--store {self.location}: {error}.{hint}") from error
+
+    def identity(self) -> str | None:
+        try:
+            mark = json.loads(self.read(_MARK))
+            version, identity = mark["format"], str(mark["id"])
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SetupError(f"Cannot read {self.location}/{_MARK}: {error}") from error
+        if version != FORMAT:
+            raise SetupError(f"The store has format {version}; this release reads {FORMAT}.")
+        return identity
+
+    def is_empty(self) -> bool:
+        top = f"{self.location}/adapters"
+        with _reaching():
+            return not (self._files.exists(top) and self._files.find(top))
+
+    def set_identity(self, identity: str, folder: Path) -> None:
+        """`folder` is an empty one to work in."""
+        (folder / _MARK).write_text(json.dumps({"format": FORMAT, "id": identity}))
+        self.put(folder, ".")
+
+    def open(self, path: str) -> IO[bytes]:
+        with _reaching():
+            file: IO[bytes] = self._files.open(f"{self.location}/{path}", "rb")
+        return file
+
+    def read(self, path: str) -> bytes:
+        with _reaching():
+            if self.local:
+                return Path(self.location, path).read_bytes()
+            content: bytes = self._files.cat_file(f"{self.location}/{path}")
+        return content
+
+    def put(self, source: Path, folder: str) -> None:
+        """Moves a local folder's files in, durably. A plan goes last, and vouches for the rest."""
+        target = self.location if folder == "." else f"{self.location}/{folder}"
+        with _reaching(missing_ok=False):
+            for file in sorted(source.iterdir(), key=lambda file: file.name == PLAN):
+                if self.local:
+                    _move_durably(file, Path(target) / file.name)
+                else:
+                    self._files.put_file(str(file), f"{target}/{file.name}")
+                    file.unlink()
+
+    def get(self, folder: str, target: Path) -> None:
+        with _reaching():
+            for path in self.sizes(folder):
+                self._files.get_file(path, str(target / path.rpartition("/")[2]))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        with _reaching():
+            listed = self._files.ls(f"{self.location}/{folder}", detail=True)
+        return {f["name"]: f["size"] for f in listed if not f["name"].endswith(".partial")}
+
+    def remove(self, key: str, fingerprint: str | None = None) -> None:
+        """All of an adapter's files, or one packed form. Plans go first, as they vouch."""
+        folder = packed_folder(key, fingerprint) if fingerprint else f"adapters/{key}"
+        with contextlib.suppress(FileNotFoundError), _reaching():
+            paths = self._files.find(f"{self.location}/{folder}")
+            for path in sorted(paths, key=lambda path: not path.endswith(f"/{PLAN}")):
+                self._files.rm_file(path)
+            if self.local:
+                shutil.rmtree(f"{self.location}/{folder}")
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextlib.contextmanager
+def _reaching(missing_ok: bool = True) -> Iterator[None]:
+    """Each file system's client has errors of its own. Absence and a full disk keep theirs."""
+    try:
+        yield
+    except (SetupError, StoreAway):
+        raise
+    except Exception as error:
+        if is_full(error) or (missing_ok and isinstance(error, FileNotFoundError)):
+            raise
+        raise StoreAway(f"{type(error).__name__}: {error}") from error
+
+
+def _move_durably(source: Path, target: Path) -> None:
+    created = [folder for folder in target.parents if not folder.exists()]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _sync(source)
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        partial = target.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            shutil.copyfile(source, partial)
+            _sync(partial)
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+    for entry in (target, *created):
+        _sync(entry.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,196 @@
+"""From the files that a tenant sent or pointed at, the few that make the adapter.
+
+They are copied to fixed names, so no name that a tenant chose is ever used as a path.
+"""
+
+import contextlib
+import lzma
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from lorafleet.registry import limits
+from lorafleet.registry.adapter.config import CONFIG
+from lorafleet.registry.adapter.tensors import WEIGHTS
+from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES
+from lorafleet.registry.errors import Refusal, brief, some
+from lorafleet.registry.models.weights import TOOL_TEMPLATE
+from lorafleet.registry.uploads.scratch import Scratch
+
+_DAMAGE = (
+    tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError,
+    EOFError, ValueError, RuntimeError, OverflowError, OSError,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    size: int
+    copy_to: Callable[[Path], object] | None  # None for a link, a device and the like
+
+
+def gather(entries: Iterable[Entry], scratch: Scratch) -> None:
+    """Fills the scratch folder `upload`. A single file that is no config must be an archive."""
+    listed = _bounded(entries)
+    only = listed[0] if len(listed) == 1 else None
+    if only is None or _path(only).name in (CONFIG, *WEIGHTS):
+        return _copy(_choose(listed), scratch)
+    archive = scratch.folder("archive") / "file"
+    _copy_one(only, archive, scratch)
+    try:
+        with _open_archive(archive, only.name) as members:
+            _copy(_choose(_bounded(members)), scratch)
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno not in (None, 22):  # 22: a wild offset
+            raise
+        raise Refusal(
+            "invalid_adapter",
+            f"The archive {brief(only.name)} is cut short, damaged or encrypted "
+            f"({brief(str(error))}). Pack it again.",
+        ) from error
+    archive.unlink()
+
+
+def copy_stream(open_source: Callable[[], Any], size: int, target: Path) -> None:
+    """Copies no more than was listed, since that is what room was reserved for."""
+    source: IO[bytes]
+    with open_source() as source, target.open("wb") as file:
+        while size > 0 and (block := source.read(min(size, limits.MIB))):
+            size -= file.write(block)
+        if size or source.read(1):
+            raise Refusal("invalid_adapter", f"{target.name} is not as long as it was listed.")
+
+
+def _path(entry: Entry) -> PurePosixPath:
+    return PurePosixPath(entry.name.replace("\\", "/"))
+
+
+def _bounded(entries: Iterable[Entry]) -> list[Entry]:
+    listed, total = [], 0
+    for entry in entries:
+        listed.append(entry)
+        total += abs(entry.size)
+        if len(listed) > limits.FILES:
+            raise Refusal("too_large", f"More than {limits.FILES} files. Send only the adapter's.")
+        if total > limits.UNPACKED_BYTES and isinstance(entry, _Member):
+            raise Refusal(
+                "too_large", f"The archive unpacks to over {limits.UNPACKED_BYTES} bytes."
+            )
+        if _path(entry).is_absolute() or ".." in _path(entry).parts:
+            raise Refusal(
+                "invalid_adapter",
+                f"The path {brief(entry.name)} leaves its folder. Pack the adapter's folder by a "
+                "relative name.",
+            )
+    return listed
+
+
+def _choose(entries: list[Entry]) -> dict[str, Entry]:
+    entries = [entry for entry in entries if "__MACOSX" not in _path(entry).parts]
+    configs = [path for path in map(_path, entries) if path.name == CONFIG]
+    if not configs:
+        raise _no_config({_path(entry).name for entry in entries})
+    depth = min(len(path.parts) for path in configs)
+    shallowest = [path for path in configs if len(path.parts) == depth]
+    if len(shallowest) > 1:
+        found = some(brief(str(path)) for path in shallowest)
+        raise Refusal("invalid_adapter", f"There are several adapters: {found}. Send one of them.")
+    chosen: dict[str, Entry] = {}
+    top = shallowest[0].parent
+    beside = [e for e in entries if _path(e).parent == top or _path(e) == top / TOOL_TEMPLATE]
+    for entry in beside:
+        name = _path(entry).name
+        if name in (CONFIG, *WEIGHTS, *TEXT_FILES) and chosen.setdefault(name, entry) is not entry:
+            raise Refusal("invalid_adapter", f"{name} is there twice. Send it once.")
+    if WEIGHTS[0] in chosen:
+        chosen.pop(WEIGHTS[1], None)
+    elif WEIGHTS[1] not in chosen:
+        _refuse_shards({_path(entry).name for entry in entries})
+    return chosen
+
+
+def _refuse_shards(names: set[str]) -> None:
+    if any(
+        name.endswith(("_model_states.pt", ".distcp")) or "zero_pp_rank" in name for name in names
+    ):
+        raise Refusal(
+            "invalid_adapter",
+            "These are the shards of a ZeRO or FSDP checkpoint. Gather them, then save the "
+            "adapter with save_pretrained.",
+        )
+
+
+def _no_config(names: set[str]) -> Refusal:
+    _refuse_shards(names)
+    if any(name.startswith(("model.safetensors", "model-0", "pytorch_model")) for name in names):
+        return Refusal(
+            "invalid_adapter",
+            f"This is a full or merged model: it has no {CONFIG}. Send what save_pretrained "
+            "writes before merge_and_unload.",
+        )
+    found = some(map(brief, sorted(names))) or "nothing"
+    return Refusal("invalid_adapter", f"There is no {CONFIG}, only {found}. Send a PEFT folder.")
+
+
+def _copy(chosen: dict[str, Entry], scratch: Scratch) -> None:
+    if sum(entry.size for entry in chosen.values()) > limits.UPLOAD_BYTES:
+        raise Refusal("too_large", f"The adapter is larger than {limits.UPLOAD_BYTES} bytes.")
+    for name, entry in chosen.items():
+        _copy_one(entry, scratch.folder("upload") / name, scratch)
+
+
+def _copy_one(entry: Entry, target: Path, scratch: Scratch) -> None:
+    if entry.copy_to is None:
+        raise Refusal(
+            "invalid_adapter", f"{brief(entry.name)} is a link or a device. Send the file itself."
+        )
+    if entry.size > limits.UPLOAD_BYTES:
+        raise Refusal("too_large", f"{brief(entry.name)} is over {limits.UPLOAD_BYTES} bytes.")
+    if not isinstance(entry, Received):
+        scratch.reserve(entry.size)
+    entry.copy_to(target)
+
+
+class Received(Entry):
+    """A part of an upload: on this disk already, so it is moved and needs no more room."""
+
+
+class _Member(Entry):
+    """A file in an archive. Even one that is not wanted costs time to pass over."""
+
+
+@contextlib.contextmanager
+def _open_archive(path: Path, name: str) -> Iterator[Iterator[Entry]]:
+    def member(name: str, size: int, regular: bool, opener: Callable[[], Any]) -> Entry:
+        return _Member(name, size, partial(copy_stream, opener, size) if regular else None)
+
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    if zipped:
+        with zipfile.ZipFile(path) as zip_file:
+            yield (
+                member(
+                    i.filename,
+                    i.file_size,
+                    not stat.S_ISLNK(i.external_attr >> 16),
+                    partial(zip_file.open, i),
+                )
+                for i in zip_file.infolist()
+                if not i.filename.endswith("/")
+            )
+    elif tarfile.is_tarfile(path):
+        with tarfile.open(path) as tar_file:
+            yield (
+                member(i.name, i.size, i.isreg(), partial(tar_file.extractfile, i))
+                for i in tar_file
+                if not i.isdir()
+            )
+    else:
+        raise _no_config({PurePosixPath(name).name})

@@ -1,0 +1,1 @@
+"""Running one step on one device: its batch, its memory and its CUDA graphs."""

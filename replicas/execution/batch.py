@@ -1,0 +1,77 @@
+"""Turns a step into the kernels' rows and work lists, in one buffer that takes one copy."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lorafleet.kernels.layout import FEW_ADAPTERS, Rows, Tiles
+from lorafleet.replicas.messages import Step
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The length of each list. A CUDA graph has one shape, and shorter steps are padded to it."""
+
+    tokens: int
+    lora: int
+    decode: int
+    prefill: int
+    lora_height: int
+
+    def borders(self) -> list[int]:
+        """Each list starts on 16 bytes, or Triton would compile its kernels again."""
+        sizes = [self.tokens] * 4 + [3 * self.lora, 2 * self.decode, 2 * self.prefill]
+        return [0, *itertools.accumulate(size + -size % 4 for size in sizes)]
+
+    def rows(self, buffer: Tensor, pages: Tensor) -> Rows:
+        starts = self.borders()
+        tokens, positions, lanes, slots = (buffer[at : at + self.tokens] for at in starts[:4])
+        lora, decode, prefill = (
+            buffer[at : at + items * width].view(items, width)
+            for at, items, width in zip(
+                starts[4:], (self.lora, self.decode, self.prefill), (3, 2, 2), strict=False
+            )
+        )
+        return Rows(tokens, positions, lanes, slots, lora, self.lora_height, decode, prefill, pages)
+
+
+class Batch:
+    def __init__(self, step: Step, tiles: Tiles) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        lanes: list[int] = []
+        slots: list[int] = []
+        lora: list[int] = []
+        decode: list[int] = []
+        prefill: list[int] = []
+        total, used = sum(len(c.tokens) for c in step.chunks), {c.slot for c in step.chunks}
+        height = tiles.lora(total, total == len(step.chunks) and len(used) <= FEW_ADAPTERS)
+        for slot, chunks in itertools.groupby(step.chunks, lambda chunk: chunk.slot):
+            run = len(tokens)
+            for chunk in chunks:
+                first, count = len(tokens), len(chunk.tokens)
+                tokens += chunk.tokens
+                positions += range(chunk.start, chunk.start + count)
+                lanes += [chunk.lane] * count
+                if count == 1:
+                    decode += (first, 1)
+                else:  # the longest rows of attention first, so that the short ones fill gaps
+                    for at in reversed(range(first, first + count, tiles.prefill)):
+                        prefill += (at, min(tiles.prefill, first + count - at))
+            slots += [slot] * (len(tokens) - run)
+            for at in range(run, len(tokens), height):
+                lora += (at, min(height, len(tokens) - at), slot)
+        self._lists = tokens, positions, lanes, slots, lora, decode, prefill
+        self.shape = BatchShape(total, len(lora) // 3, len(decode) // 2, len(prefill) // 2, height)
+
+    def pack(self, shape: BatchShape, spare_lane: int) -> NDArray[np.int32]:
+        """Padding rows are position 0 of the spare lane, in the base's slot."""
+        starts = shape.borders()
+        buffer = np.zeros(starts[-1], np.int32)
+        buffer[starts[2] : starts[3]] = spare_lane
+        for start, values in zip(starts, self._lists, strict=False):
+            buffer[start : start + len(values)] = values
+        return buffer

@@ -1,0 +1,195 @@
+"""Runs the decoder on a step: by replaying a CUDA graph of the next size up, or directly."""
+
+import bisect
+import functools
+import itertools
+import math
+import operator
+import time
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lorafleet.kernels.layout import FEW_ADAPTERS, PAGE, latent_group
+from lorafleet.replicas.execution.batch import Batch, BatchShape
+from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
+from lorafleet.replicas.messages import Step, text_coordinates
+from lorafleet.replicas.model.decoder import Decoder, ImageFeatures
+from lorafleet.replicas.options import EngineOptions
+from lorafleet.replicas.transfers import upload
+
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384)
+# From 256 tokens on, padding costs as much as real tokens do.
+_PREFILL_SIZES = (
+    16, 32, 64, 128, 192, 256, 288, 320, 384, 448, 512, 576, 640, 768, 896, 1024, 1280, 1536,
+)  # fmt: skip
+_EVERY_SITE = -1
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, pool: SlotPool, options: EngineOptions, positions: int
+    ) -> None:
+        self._decoder, self._pool, self._options = decoder, pool, options
+        spec, device = decoder.spec, decoder.device
+        group, width = spec.heads // spec.kv_heads, spec.head_dim
+        if spec.traits.latent:
+            group, width = latent_group(spec.heads), spec.traits.latent.kv_rank
+        self._tiles = decoder.ops.tiles(group, width, decoder.dtype)
+        lanes, tokens = options.max_num_seqs, options.step_tokens(device.type == "cuda")
+        sizes = {
+            True: _up_to(_PREFILL_SIZES, tokens),
+            False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
+        }
+        self._buckets = {
+            prefill: [shape for size in own for shape in self._shapes(size, prefill)]
+            for prefill, own in sizes.items()
+        }
+        self.latest = torch.zeros(lanes + 1, dtype=torch.int32, device=device)
+        self._pages = self.latest.new_zeros((lanes + 1, math.ceil(positions / PAGE)))
+        self._buffer = self.latest.new_zeros(BatchShape(*[tokens] * 5).borders()[-1])
+        self._hidden = torch.zeros((tokens, spec.hidden), dtype=decoder.dtype, device=device)
+        self._sight = None
+        if spec.vision:
+            features = self._hidden.new_zeros((tokens, 1 + spec.vision.deep_layers, spec.hidden))
+            self._sight = ImageFeatures(self.latest.new_zeros((tokens, 4)), features)
+        self._graphs: dict[tuple[BatchShape, Mode], torch.cuda.CUDAGraph] = {}
+        self._attention = pool.bits(lambda site: site.in_attention)
+        self.replays = 0
+
+    def warm_up(self) -> None:
+        """Compiles the kernels, on padding alone."""
+        for shape, mode in self._variants():
+            self._rehearse(shape, mode)
+        # Without graphs, routed and shared experts may each have a delta or not, in one kernel.
+        if self._options.max_loras and (routed := self._pool.bits(lambda site: site.experts)):
+            for touched in (routed, ~routed):
+                self._forward(shape, Mode.LORA, touched)
+
+    def capture(self, only: Iterable[Step] = ()) -> None:
+        """Warms up, and records a graph for each size and mode, or `only` for these steps."""
+        stream, memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        wanted = {(self._bucket(Batch(s, self._tiles).shape), self._mode(s)): None for s in only}
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for shape, mode in wanted or self._variants():
+                self._rehearse(shape, mode)
+                self._graphs[shape, mode] = graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(memory, capture_error_mode="thread_local")
+                self._forward(shape, mode)
+                graph.capture_end()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def time_smallest(self) -> float:
+        """Seconds that the smallest graph takes."""
+        shape = self._buckets[False][0]
+        self._send(Batch(Step([]), self._tiles), shape)
+        began = time.perf_counter()
+        self._graphs[shape, Mode.BASE].replay()
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
+        """The result is overwritten by the next step."""
+        batch = Batch(step, self._tiles)
+        shape, count, mode = batch.shape, batch.shape.tokens, self._mode(step)
+        if self._graphs:
+            shape = self._bucket(shape)
+        self._send(batch, shape)
+        self._map_pages(step)
+        if self._sight:
+            self._show(self._sight, step, features)
+        if received is not None:
+            self._hidden[:count].copy_(received, non_blocking=True)
+        if self._graphs:
+            self._graphs[shape, mode].replay()
+            self.replays += 1
+        else:
+            touched = (self._pool.contents[chunk.slot].touched for chunk in step.chunks)
+            self._forward(shape, mode, functools.reduce(operator.or_, touched))
+        return self._hidden[:count]
+
+    def _variants(self) -> list[tuple[BatchShape, Mode]]:
+        """The largest first, since the smaller fit in its memory."""
+        shapes = (shape for own in self._buckets.values() for shape in reversed(own))
+        return list(itertools.product(shapes, self._pool.modes))
+
+    def _rehearse(self, shape: BatchShape, mode: Mode) -> None:
+        self._send(Batch(Step([]), self._tiles), shape)
+        self._forward(shape, mode)
+
+    def _mode(self, step: Step) -> Mode:
+        return max(self._pool.contents[chunk.slot].mode for chunk in step.chunks)
+
+    def _forward(self, shape: BatchShape, mode: Mode, touched: int = _EVERY_SITE) -> None:
+        if mode == Mode.ATTENTION:
+            touched &= self._attention
+        rows, hidden = shape.rows(self._buffer, self._pages), self._hidden[: shape.tokens]
+        sight = self._sight and ImageFeatures(
+            self._sight.coordinates[: shape.tokens], self._sight.features[: shape.tokens]
+        )
+        hidden.copy_(self._decoder.forward(rows, mode, touched, self.latest, hidden, sight))
+
+    def _show(self, sight: ImageFeatures, step: Step, features: Tensor | None) -> None:
+        coordinates = [
+            point
+            for chunk in step.chunks
+            for point in chunk.coordinates or text_coordinates(chunk.start, len(chunk.tokens))
+        ]
+        device = sight.coordinates.device
+        sight.coordinates[: len(coordinates)] = upload(coordinates, torch.int32, device)
+        if features is not None:
+            shown = [row for row, point in enumerate(coordinates) if point[3]]
+            sight.features[upload(shown, torch.long, device)] = features
+
+    def _bucket(self, needed: BatchShape) -> BatchShape:
+        shapes = self._buckets[needed.prefill > 0]
+        least = bisect.bisect_left(shapes, needed.tokens, key=lambda shape: shape.tokens)
+        return next(
+            shape
+            for shape in shapes[least:]
+            if shape.lora >= needed.lora and shape.lora_height == needed.lora_height
+        )
+
+    def _shapes(self, size: int, prefill: bool) -> list[BatchShape]:
+        """Room for as many work items as a step of this size can have.
+
+        Even an empty LoRA item takes its turn on the card, so decoding also has shapes for
+        steps on one and on two adapters.
+        """
+
+        def items(tile: int, runs: int) -> int:
+            return runs + (size - runs) // tile
+
+        sequences = min(size, self._options.max_num_seqs)
+        most = min(sequences, self._options.max_loras + 1)
+        tiles = items(self._tiles.prefill, min(sequences, size // 2)) if prefill else 0
+        shapes = []
+        for runs in sorted({most} if prefill else {1, min(most, FEW_ADAPTERS), most}):
+            height = self._tiles.lora(size, not prefill and runs <= FEW_ADAPTERS)
+            shapes.append(BatchShape(size, items(height, runs), sequences, tiles, height))
+        return shapes
+
+    def _send(self, batch: Batch, shape: BatchShape) -> None:
+        host = torch.from_numpy(batch.pack(shape, self._options.max_num_seqs))
+        if self._buffer.is_cuda:
+            host = host.pin_memory()
+        self._buffer[: len(host)].copy_(host, non_blocking=True)
+
+    def _map_pages(self, step: Step) -> None:
+        width = self._pages.shape[1]
+        entries = [
+            (chunk.lane * width + chunk.first_page + i, page)
+            for chunk in step.chunks
+            for i, page in enumerate(chunk.pages)
+        ]
+        if entries:
+            places, pages = upload(entries, torch.int32, self._pages.device).unbind(1)
+            self._pages.view(-1)[places] = pages
+
+
+def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:
+    larger = range(sizes[-1] + 512 - sizes[-1] % 512, most, 512)
+    return [*(size for size in sizes if size < most), *larger, most]

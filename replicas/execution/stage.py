@@ -1,0 +1,100 @@
+"""One stage's share of the model, on one device: layers, KV cache and slot pool."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from lorafleet.kernels.ops import Ops, ops_for
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.storage.store import Store
+from lorafleet.replicas.execution import memory
+from lorafleet.replicas.execution.runner import Runner
+from lorafleet.replicas.lora.host_cache import HostCache
+from lorafleet.replicas.lora.loader import Loader
+from lorafleet.replicas.lora.slot_pool import SlotPool
+from lorafleet.replicas.messages import Step, StepResult
+from lorafleet.replicas.model.decoder import Decoder
+from lorafleet.replicas.model.vision import VisionTower
+from lorafleet.replicas.options import EngineOptions
+from lorafleet.replicas.sampling.grammar_masks import GrammarMasks
+from lorafleet.replicas.sampling.sampler import Sampler
+from lorafleet.replicas.sampling.step_outputs import StepOutputs
+from lorafleet.replicas.transfers import Pending
+
+log = logging.getLogger(__name__)
+
+LATE_COMPILE = "A kernel was compiled while serving"
+
+
+class Stage:
+    def __init__(
+        self,
+        deployment: Deployment,
+        index: int,
+        options: EngineOptions,
+        store: Store,
+        device: torch.device,
+        ops: Ops | None = None,
+    ) -> None:
+        self.deployment, self.index, self.options, self.device = deployment, index, options, device
+        self.has_graphs = device.type == "cuda" and not options.enforce_eager
+        if device.type == "cuda":
+            _report_compiles(False)
+        self.most_pages = memory.count_pages(deployment, index, options, device)
+        self.positions = memory.longest_request(deployment, options)
+        self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
+        cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
+        self.loader = Loader(deployment, index, store, self.pool, cache)
+        self.decoder = Decoder(deployment, self.pool, ops or ops_for(device), self.positions)
+        self.runner = Runner(self.decoder, self.pool, options, self.positions)
+        self.tower = (
+            VisionTower(deployment, self.pool) if deployment.spec.vision and index == 0 else None
+        )
+        self._finisher = None
+        if (head := self.decoder.weights.head) is not None:
+            vocab = deployment.spec.vocab + deployment.extra_vocab
+            sampler = Sampler(options.max_num_seqs, vocab, device)
+            scale, latest = deployment.spec.traits.scales.logits, self.runner.latest
+            self._finisher = StepOutputs(
+                head, scale, self.pool, sampler, latest, GrammarMasks(deployment)
+            )
+
+    def prepare(self, pages: int) -> None:
+        """`pages` is what the smallest stage of the pipeline has room for."""
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.empty_cache()
+        self.decoder.allocate_cache(pages)
+        if on_gpu:
+            (self.runner.capture if self.has_graphs else self.runner.warm_up)()
+            _report_compiles(True)
+        layers = self.decoder.layers
+        log.info(
+            "Stage %d holds layers %d-%d and %d pages on %s, %s CUDA graphs.",
+            *(
+                self.index,
+                layers[0],
+                layers[-1],
+                pages,
+                self.device,
+                "with" if self.has_graphs else "without",
+            ),
+        )
+
+    def run(
+        self, step: Step, received: Tensor | None, features: Tensor | None = None
+    ) -> Tensor | Pending[StepResult]:
+        """`features` has a row for each token of the step that stands for an image."""
+        hidden = self.runner.run(step, received, features)
+        return self._finisher.finish(step, hidden) if self._finisher else hidden
+
+
+def _report_compiles(serving: bool) -> None:
+    """A kernel that is compiled in service stalls every request."""
+    from triton import knobs
+
+    def warn(**kernel: object) -> None:
+        log.warning("%s: %s", LATE_COMPILE, kernel["repr"])
+
+    knobs.runtime.jit_post_compile_hook = warn if serving else None

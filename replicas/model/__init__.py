@@ -1,0 +1,1 @@
+"""The decoder and the vision tower, with their adapters applied."""

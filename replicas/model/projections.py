@@ -1,0 +1,163 @@
+"""A stage's weights, by the list of sites, and how one step applies them with its adapters."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lorafleet.kernels.layout import FEW_TOKENS, Norm, Pool, Routes, Rows
+from lorafleet.kernels.ops import Ops
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.weights import ROUTER_BIAS
+from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
+
+Sum = tuple[Tensor, Tensor | None]  # the base's product, and a delta that the next kernel adds
+_LATENT_NORMS, _LATENT_EPS = ("q_a_layernorm", "kv_a_layernorm"), 1e-6  # whatever the config says
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The sites of one group, side by side in one matrix; or one parameter of all the experts."""
+
+    weight: Tensor
+    bias: Tensor | None
+    widths: tuple[int, ...]
+    site: int | None  # the first one's place in the pool; None if adapters cannot reach any
+
+    def product(self, x: Tensor, exact: bool = False) -> Tensor:
+        if not exact or x.dtype == torch.float32:
+            return functional.linear(x, self.weight, self.bias)
+        if x.is_cuda:
+            return torch.mm(x, self.weight.T, out_dtype=torch.float32)
+        return x.float() @ self.weight.float().T
+
+
+class Weights:
+    def __init__(self, deployment: Deployment, pool: SlotPool) -> None:
+        spec, base, device = deployment.spec, deployment.base, pool.view.table.device
+        self.embedding: Tensor | None = None
+        self.head: Tensor | None = None
+        self.projections: dict[str, Projection] = {}
+        self.norms: dict[str, tuple[Norm, Norm]] = {}  # without and with saved weights
+        self.router_biases: dict[str, Tensor] = {}
+
+        def read(names: list[str]) -> Tensor:
+            parts = [base.read(name, device) for name in names]
+            return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(deployment.dtype)
+
+        def group_of(site: Site) -> str:
+            return site.path if site.experts else site.group
+
+        for group, members in itertools.groupby((s for s in pool.sites if not s.tower), group_of):
+            first, *_ = sites = list(members)
+            served = any(site.path in deployment.served for site in sites)
+            place, names = (
+                pool.index[first.path] if served else None,
+                [s.weight_name for s in sites],
+            )
+            if first.kind == "embedding":
+                self.embedding = read(names)
+            elif first.kind == "head":
+                shared: Tensor | None = self.embedding if spec.tied else None
+                self.head = read(names) if shared is None else shared
+            elif first.kind == "norm":
+                weight, eps = (
+                    read(names),
+                    _LATENT_EPS if first.name in _LATENT_NORMS else spec.norm_eps,
+                )
+                self.norms[group] = Norm(weight, eps), Norm(weight, eps, place)
+            else:
+                bias = read([f"{site.path}.bias" for site in sites]) if first.bias else None
+                widths = tuple(site.outputs for site in sites)
+                self.projections[group] = Projection(read(names), bias, widths, place)
+            if (name := f"{group}.{ROUTER_BIAS}") in base.shapes:
+                self.router_biases[group] = base.read(name, device).float()
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """One step's way through the layers."""
+
+    weights: Weights
+    ops: Ops
+    pool: Pool
+    rows: Rows
+    mode: Mode
+    touched: int  # as in Contents
+    rotations: Tensor  # [tokens, 2 (cos, sin), frequencies]
+    side: torch.cuda.Stream | None
+
+    def norm(self, path: str) -> Norm:
+        return self.weights.norms[path][self.mode == Mode.EXTENDED]
+
+    def add_norm(
+        self, path: str, residual: Tensor, added: Sum | None = None, gain: float = 1.0
+    ) -> Tensor:
+        x, delta = added or (None, None)
+        return self.ops.add_norm(residual, x, delta, self.norm(path), self.rows, self.pool, gain)
+
+    def site(self, path: str) -> int | None:
+        """Its place in the pool, if an adapter of this step may act there."""
+        projection = self.weights.projections[path]
+        if self.mode == Mode.BASE or projection.site is None:
+            return None
+        own = self.touched >> projection.site & (1 << len(projection.widths)) - 1
+        return projection.site if own else None
+
+    def project(self, path: str, x: Tensor, exact: bool = False) -> Sum:
+        """With `exact` the product is not rounded to the serving dtype."""
+        projection, ops, rows, pool = self.weights.projections[path], self.ops, self.rows, self.pool
+        if (site := self.site(path)) is None:
+            return projection.product(x, exact), None
+        partials = ops.lora_partials(x, rows, pool, len(projection.widths))
+        delta = x.new_empty((len(x), len(projection.weight)))
+
+        def lora() -> None:
+            ops.shrink(x, partials, rows, pool, site)
+            ops.expand(partials, delta, rows, pool, site, projection.widths)
+
+        y = self._beside(lora, lambda: projection.product(x, exact))
+        if self.mode == Mode.EXTENDED:
+            ops.rescale(y, delta, rows, pool, site, projection.widths)
+            return y, None
+        return y, delta
+
+    def gate(self, path: str, x: Tensor) -> Tensor:
+        """silu(gate) · up. For many tokens, the widest of all deltas is added and never written."""
+        ops, rows, pool = self.ops, self.rows, self.pool
+        if (site := self.site(path)) is None or self.mode == Mode.EXTENDED or len(x) <= FEW_TOKENS:
+            return ops.silu_mul(*self.project(path, x))
+        partials = ops.lora_partials(x, rows, pool, 2)
+        y = self._beside(
+            lambda: ops.shrink(x, partials, rows, pool, site),
+            lambda: self.weights.projections[path].product(x),
+        )
+        return ops.expand_silu(partials, y, rows, pool, site)
+
+    def project_experts(self, path: str, x: Tensor, routes: Routes) -> Sum:
+        weight, ops = self.weights.projections[path].weight, self.ops
+        if (site := self.site(path)) is None:
+            return ops.expert_matmul(x, weight, routes), None
+        delta = x.new_empty((len(routes.order), weight.shape[1]))
+        return self._beside(
+            lambda: ops.expert_lora(x, delta, routes, self.rows, self.pool, site),
+            lambda: ops.expert_matmul(x, weight, routes),
+        ), delta
+
+    def _beside(self, lora: Callable[[], None], product: Callable[[], Tensor]) -> Tensor:
+        """`lora` allocates nothing: its buffers belong to the main stream."""
+        # A second stream pays only inside a graph; outside, its events cost more than it hides.
+        if self.side is None or not torch.cuda.is_current_stream_capturing():
+            lora()
+            return product()
+        main = torch.cuda.current_stream()
+        self.side.wait_stream(main)
+        with torch.cuda.stream(self.side):
+            lora()
+        y = product()
+        main.wait_stream(self.side)
+        return y

@@ -1,0 +1,92 @@
+"""The vision tower and connector, on stage 0: transformers' modules, with adapters hooked in."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.vision import skeleton
+from lorafleet.registry.planning.packed import Part
+from lorafleet.replicas.lora.slot_pool import SlotPool
+from lorafleet.replicas.messages import Image
+
+_TILES_AT_ONCE = 4
+
+
+class VisionTower:
+    def __init__(self, deployment: Deployment, pool: SlotPool) -> None:
+        from transformers import AutoConfig
+
+        assert deployment.spec.vision is not None
+        self._vision, self._pool = deployment.spec.vision, pool
+        self._device, self._dtype = pool.view.table.device, deployment.dtype
+        self._parts: dict[str, dict[Part, Tensor]] = {}  # of the slot whose image is being encoded
+        config = AutoConfig.from_pretrained(deployment.files.folder())
+        self._model = model = skeleton(config)
+        for path in self._vision.towers:  # built again, since their buffers need real values
+            empty = model.get_submodule(path)
+            with self._device:
+                model.set_submodule(path, type(empty)(getattr(empty, "config", config)).eval())
+        for name, _ in self._vision.shapes:
+            model.get_parameter(name).data = deployment.base.read(name, self._device).to(
+                self._dtype
+            )
+        for site in deployment.served.values():
+            if site.tower:
+                model.get_submodule(site.path).register_forward_hook(partial(self._adapt, site))
+
+    def encode(self, image: Image, slot: int) -> Tensor:
+        """[the image's tokens, 1 + deep layers, hidden]"""
+        self._parts = self._pool.contents[slot].eager
+        pixels = (
+            _unpack(image.pixels, torch.float32).view(image.shape).to(self._device, self._dtype)
+        )
+        inner = self._model.model
+        if self._vision.merge:
+            out = inner.visual(
+                pixels, grid_thw=torch.tensor([(1, *image.grid)], device=self._device)
+            )
+            return torch.stack([out.pooler_output, *getattr(out, "deepstack_features", ())], 1)
+        size = inner.config.vision_config.patch_size
+        masks = (
+            _unpack(image.mask, torch.bool).view(len(pixels), *pixels.shape[2:]).to(self._device)
+        )
+        masks = masks.unfold(1, size, size).unfold(2, size, size).flatten(3).any(3)
+        features = [
+            inner.connector(
+                inner.vision_model(pixel_values=tiles, patch_attention_mask=mask).last_hidden_state
+            )
+            for tiles, mask in zip(
+                pixels.split(_TILES_AT_ONCE), masks.split(_TILES_AT_ONCE), strict=True
+            )
+        ]
+        return torch.cat(features).flatten(0, 1)[:, None]
+
+    def _adapt(self, site: Site, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not (parts := self._parts.get(site.path)):
+            return output
+        if "weight" in parts:
+            own, module.weight.data = module.weight.data, parts["weight"]
+            try:
+                output = module.forward(*inputs)
+            finally:
+                module.weight.data = own
+        y = (output.movedim(1, -1) if site.patch else output).float()
+        if "a" in parts and site.patch:
+            convolve = functional.conv2d if len(site.patch) == 3 else functional.conv3d
+            low = convolve(
+                inputs[0], parts["a"].view(-1, *site.patch), None, module.stride, module.padding
+            )
+            y = y + low.movedim(1, -1) @ parts["b"]
+        elif "a" in parts:
+            y = y + functional.linear(inputs[0], parts["a"]) @ parts["b"]
+        y = (y * parts.get("gain", 1) + parts.get("shift", 0)).to(output.dtype)
+        return y.movedim(-1, 1) if site.patch else y
+
+
+def _unpack(data: bytes, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype)

@@ -1,0 +1,1 @@
+"""The loop that each stage runs, and the ring that joins the stages."""

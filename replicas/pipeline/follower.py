@@ -1,0 +1,45 @@
+"""A stage after the first. It decides nothing: it does what comes round, and passes it on."""
+
+import time
+
+from torch import Tensor
+
+from lorafleet.replicas.messages import Fetch, Forget, Load, Pages, Step, Stop
+from lorafleet.replicas.pipeline.worker import Worker
+
+
+class Follower(Worker):
+    def _work(self) -> None:
+        stage, ring, counted = self.stage, self.ring, False
+        assert ring is not None
+        last = stage.index == stage.deployment.stages - 1
+        while True:
+            self._beat = time.monotonic()
+            if (delivery := self._next(1.0)) is None:
+                continue
+            match message := delivery.message:
+                case Step():
+                    hidden = ring.hidden_of(
+                        delivery, stage.deployment.spec.hidden, stage.deployment.dtype
+                    )
+                    result = stage.run(message, hidden)
+                    if isinstance(result, Tensor):
+                        ring.send_step(message, result)
+                    else:
+                        ring.send_result(result)
+                case Load() | Fetch() | Forget():
+                    self._obey(message, ring.send)
+                    if not last:
+                        ring.send(message)
+                case Pages() if not counted:
+                    counted = True
+                    ring.send(Pages(min(message.count, stage.most_pages)))
+                case Pages():
+                    stage.prepare(message.count)
+                    ring.send(message)
+                    self._beat = time.monotonic()
+                    self._ready.set_result(None)
+                case Stop():
+                    return ring.send(message)
+                case _:
+                    ring.send(message)

@@ -1,0 +1,102 @@
+"""What the lead and the followers share: a thread that works through an inbox, and its health."""
+
+import logging
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import torch
+
+from lorafleet.replicas.execution.stage import Stage
+from lorafleet.replicas.messages import Fetch, Forget, Load, Loaded
+from lorafleet.replicas.pipeline.ring import Delivery, Ring
+
+log = logging.getLogger(__name__)
+
+# With CUDA graphs nothing large is left to compile. Without, or on a CPU, a step can take minutes.
+_STALL_WITH_GRAPHS, _STALL_WITHOUT = 40.0, 300.0
+
+Item = Delivery | Exception | Callable[[], None]
+
+
+class Worker(ABC):
+    def __init__(self, stage: Stage, ring: Ring | None) -> None:
+        self.stage, self.ring = stage, ring
+        self.error: BaseException | None = None
+        self._inbox: queue.SimpleQueue[Item] = queue.SimpleQueue()
+        self._ready: Future[None] = Future()
+        self._beat = time.monotonic()
+        self._thread = threading.Thread(target=self._main, name="stage", daemon=True)
+
+    def start(self) -> None:
+        """Returns when this stage can take steps; on stage 0, when the whole pipeline can."""
+        if self.ring:
+            self.ring.start(self._inbox.put)
+        self._thread.start()
+        self._ready.result()
+        if self.ring:
+            self.ring.expect_heartbeats()
+
+    @property
+    def stalled_seconds(self) -> float:
+        return time.monotonic() - self._beat if self._thread.is_alive() else 0.0
+
+    def join(self, seconds: float | None = None) -> None:
+        self._thread.join(seconds)
+
+    def check_health(self) -> None:
+        if self.error:
+            raise RuntimeError(f"Stage {self.stage.index} failed: {self.error}") from self.error
+        if self.stalled_seconds > (_STALL_WITH_GRAPHS if self.stage.has_graphs else _STALL_WITHOUT):
+            raise RuntimeError(f"A step has not finished for {self.stalled_seconds:.0f} s.")
+
+    def _main(self) -> None:
+        try:
+            if self.stage.device.type == "cuda":
+                torch.cuda.set_device(self.stage.decoder.device)
+            with torch.no_grad():
+                self._work()
+            if self.ring:
+                self.ring.join()
+        except Exception as error:
+            log.exception("Stage %d stops", self.stage.index)
+            self.error = error
+            if not self._ready.done():
+                self._ready.set_exception(error)
+        finally:
+            self.stage.loader.close()
+            self._ended()
+
+    def _next(self, seconds: float) -> Delivery | None:
+        """Runs or returns the next item, or waits this long for one."""
+        try:
+            item = self._inbox.get(timeout=seconds) if seconds else self._inbox.get_nowait()
+        except queue.Empty:
+            if seconds:
+                self.stage.loader.rest()
+            return None
+        self.stage.loader.wake()
+        if isinstance(item, Exception):
+            raise item
+        if isinstance(item, Delivery):
+            return item
+        item()
+        return None
+
+    def _obey(self, order: Load | Fetch | Forget, loaded: Callable[[Loaded], None]) -> None:
+        match order:
+            case Load():
+                self.stage.loader.start(order, loaded)
+            case Fetch():
+                self.stage.loader.fetch(order.key)
+            case Forget():
+                self.stage.loader.cache.drop(order.key)
+
+    @abstractmethod
+    def _work(self) -> None: ...
+
+    def _ended(self) -> None:
+        log.info("Stage %d has stopped.", self.stage.index)

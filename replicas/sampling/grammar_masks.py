@@ -1,0 +1,158 @@
+"""The last stage's grammars. Masks are made beside the steps, in threads that one tenant owns.
+
+A step does not wait for a slow one: that row gets no token, and the scheduler runs it again.
+"""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from weakref import WeakValueDictionary
+
+import msgspec
+from llguidance import LLMatcher, LLTokenizer
+
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.tokenizer import AddedToken, base_tokenizer
+from lorafleet.replicas.messages import Chunk, Failure, Sample
+from lorafleet.replicas.sampling.grammar_matcher import (
+    LIMITS,
+    GrammarError,
+    GrammarMatcher,
+    GrammarSpec,
+    Mask,
+)
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 0.002  # seconds that a step waits for masks; on a GPU its layers are still running
+GIVE_UP_SECONDS = 30.0  # for one mask, with its wait behind the tenant's others
+_THREADS = 2  # for each tenant
+_ROWS_A_JOB = 16
+# llguidance recurses over a grammar, and an overflow would end the stage. This is far more than
+# the router's sandbox had for the same grammar, and only the part in use takes memory.
+_STACK_BYTES = 256 << 20
+_starting = threading.Lock()  # the size of new stacks is the whole process's
+
+
+def _run(threads: ThreadPoolExecutor, job: Callable[[], None]) -> None:
+    with _starting:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threads.submit(job)
+        finally:
+            threading.stack_size(usual)
+
+
+@dataclass
+class Guided:
+    """A lane with a grammar."""
+
+    threads: ThreadPoolExecutor
+    first: Sample | None  # kept until it is sampled, since its history starts the penalties
+    mask: Future[Mask] = field(default_factory=Future)
+    asked: float = field(default_factory=time.monotonic)
+    late: bool = False
+    guide: GrammarMatcher | None = None
+
+    @property
+    def failure(self) -> Failure | None:
+        cause: object = None
+        if self.mask.done():
+            cause = self.mask.exception()
+        elif time.monotonic() - self.asked > GIVE_UP_SECONDS:
+            cause = f"it gave no answer for {GIVE_UP_SECONDS:.0f} s"
+        if cause is None:
+            return None
+        return Failure("grammar_failed", f"The grammar cannot be followed: {cause}.")
+
+
+class GrammarMasks:
+    def __init__(self, deployment: Deployment) -> None:
+        self._lanes: dict[int, Guided] = {}
+        self._threads: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()
+        self._compiled = lru_cache(32)(self._compile)
+        self._table: LLTokenizer | str
+        try:
+            self._table = _token_table(deployment)
+        except (SetupError, ValueError) as error:
+            self._table = f"this model's tokenizer is not supported ({error})"
+            log.warning("Requests with a grammar will be refused: %s.", self._table)
+
+    def gather(self, chunks: Sequence[Chunk]) -> list[Guided]:
+        """Of chunks that sample under a grammar. A mask that was late once is not waited for."""
+        for chunk in chunks:
+            if chunk.sample and chunk.sample.history:
+                self._lanes[chunk.lane] = self._start(chunk.sample, chunk.sample.history[1])
+        lanes = [self._lanes[chunk.lane] for chunk in chunks]
+        if awaited := [lane for lane in lanes if not (lane.late or lane.mask.done())]:
+            wait([lane.mask for lane in awaited], PATIENCE)
+            for lane in awaited:
+                lane.late = True
+        return lanes
+
+    def advance(self, chosen: Iterable[tuple[Guided, int]]) -> None:
+        """To be called as soon as the host knows the tokens, from any thread."""
+        jobs: defaultdict[ThreadPoolExecutor, list[tuple[Guided, int]]] = defaultdict(list)
+        for lane, token in chosen:
+            lane.mask, lane.asked, lane.late = Future(), time.monotonic(), False
+            jobs[lane.threads].append((lane, token))
+        for threads, rows in jobs.items():
+            for at in range(0, len(rows), _ROWS_A_JOB):
+                _run(threads, partial(self._follow, rows[at : at + _ROWS_A_JOB]))
+
+    def release(self, lane: int) -> None:
+        self._lanes.pop(lane, None)
+
+    def _start(self, sample: Sample, output: list[int]) -> Guided:
+        guidance = msgspec.json.decode(sample.sampling.grammar or "", type=GrammarSpec)
+        fresh = ThreadPoolExecutor(_THREADS, "grammar")  # its threads end with its last lane
+        lane = Guided(self._threads.setdefault(guidance.tenant, fresh), sample)
+
+        def begin() -> None:
+            try:
+                if isinstance(table := self._table, str):
+                    raise GrammarError(table)
+                matcher = self._compiled(table, guidance.tenant, guidance.grammar).deep_copy()
+                lane.guide = GrammarMatcher(
+                    matcher, table, guidance.added, sample.sampling.stop_ids
+                )
+                lane.mask.set_result(lane.guide.advance(output))
+            except BaseException as error:  # noqa: BLE001 (a Rust panic too fails the request)
+                lane.mask.set_exception(error)
+
+        _run(lane.threads, begin)
+        return lane
+
+    @staticmethod
+    def _compile(table: LLTokenizer, tenant: str, grammar: str) -> LLMatcher:
+        """Cached by tenant too, so that timing tells none of another's grammars."""
+        return LLMatcher(table, grammar, log_level=0, limits=LIMITS)
+
+    @staticmethod
+    def _follow(rows: list[tuple[Guided, int]]) -> None:
+        for lane, token in rows:
+            try:
+                assert lane.guide is not None
+                lane.mask.set_result(lane.guide.advance([token]))
+            except BaseException as error:  # noqa: BLE001 (a Rust panic too fails the request)
+                lane.mask.set_exception(error)
+
+
+def _token_table(deployment: Deployment) -> LLTokenizer:
+    """Its end token is one past all others, since each request has stop tokens of its own."""
+    tokenizer = base_tokenizer(deployment).tokenizer
+    if tokenizer.decoder is None:
+        raise ValueError("it does not say how tokens are spelled")
+    size = tokenizer.get_vocab_size()
+    end = max(deployment.spec.vocab + deployment.extra_vocab, size)
+    document = msgspec.json.decode(tokenizer.to_str(), type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(document["added_tokens"])
+    added += [AddedToken(i, f"<|no token {i}|>", special=True) for i in range(size, end + 1)]
+    padded = msgspec.json.encode({**document, "added_tokens": added})
+    return LLTokenizer(padded.decode(), eos_token=end)

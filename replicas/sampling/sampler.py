@@ -1,0 +1,112 @@
+"""Chooses each row's next token. A seed gives the same draws whatever else is in the batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from lorafleet.kernels.ops import ops_for
+from lorafleet.replicas.messages import Sample
+from lorafleet.replicas.sampling.grammar_matcher import Mask
+from lorafleet.replicas.transfers import upload
+
+_COLDEST = 1e-5  # below this temperature, sampling is greedy
+
+
+class Sampler:
+    def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
+        self._device, self._ops = device, ops_for(device)
+        one = torch.ones((1, 1), device=device)
+        for kernel in (self._ops.cutoff, self._ops.draw):  # compiled before any request waits
+            kernel(one.repeat(1, 2), one, one)
+        # For lanes with penalties: twice the times a token was generated, plus 1 if in the prompt.
+        self._seen = torch.empty((lanes, vocab), dtype=torch.int32, device=device)
+        self._bits = upload([1 << i for i in range(8)], torch.uint8, device)
+        self.confine(one.repeat(1, 2), {0: np.ones(1, np.uint8)})  # loads its kernels
+
+    def confine(self, logits: Tensor, masks: dict[int, Mask]) -> None:
+        """Rules out, in each of these rows, the tokens that its mask does not have."""
+        rows, packed = self._longs([*masks]), torch.from_numpy(np.stack([*masks.values()]))
+        if self._device.type == "cuda":
+            packed = packed.pin_memory().to(self._device, non_blocking=True)
+        barred = (packed[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
+        logits[rows] = logits[rows].masked_fill_(barred, -torch.inf)
+
+    def choose(
+        self, logits: Tensor, finite: Tensor, samples: Sequence[Sample], lanes: Sequence[int]
+    ) -> Tensor:
+        """Changes `logits`. A row that is not finite gets token 0, so indices stay in range."""
+        self._bias(logits, samples)
+        penalised = [i for i, sample in enumerate(samples) if sample.sampling.penalised]
+        if penalised:
+            rows, own_lanes = self._longs(penalised), self._longs([lanes[i] for i in penalised])
+            for i in penalised:
+                self._recall(lanes[i], samples[i])
+            seen = self._seen[own_lanes, : logits.shape[1]]
+            logits[rows] = self._penalise(logits[rows], seen, [samples[i] for i in penalised])
+        tokens = logits.argmax(1)
+        if warm := [
+            i for i, sample in enumerate(samples) if sample.sampling.temperature >= _COLDEST
+        ]:
+            drawn = self._longs(warm)
+            tokens[drawn] = self._draw(logits[drawn], [samples[i] for i in warm])
+        tokens = torch.where(finite, tokens, 0)
+        if penalised:
+            self._seen[own_lanes, tokens[rows]] += 2
+        return tokens
+
+    def _bias(self, logits: Tensor, samples: Sequence[Sample]) -> None:
+        changes: dict[tuple[int, int], float] = {}
+        for row, sample in enumerate(samples):
+            for token, bias in sample.sampling.logit_bias.items():
+                changes[row, token] = bias
+            if sample.index < sample.sampling.min_tokens:
+                changes |= {(row, token): -torch.inf for token in sample.sampling.stop_ids}
+        if changes:
+            rows, tokens = upload([*changes], torch.long, self._device).unbind(1)
+            logits[rows, tokens] += upload([*changes.values()], torch.float32, self._device)
+
+    def _recall(self, lane: int, sample: Sample) -> None:
+        if sample.history:
+            prompt, output = map(self._longs, sample.history)
+            seen = self._seen[lane].zero_().index_fill_(0, prompt, 1)
+            seen.index_add_(0, output, torch.full_like(output, 2, dtype=torch.int32))
+
+    def _penalise(self, logits: Tensor, seen: Tensor, samples: Sequence[Sample]) -> Tensor:
+        options = [sample.sampling for sample in samples]
+        repetition, frequency, presence = self._columns(
+            [(o.repetition_penalty, o.frequency_penalty, o.presence_penalty) for o in options]
+        )
+        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+        generated = seen // 2
+        return (
+            torch.where(seen > 0, repeated, logits)
+            - frequency * generated
+            - presence * (generated > 0)
+        )
+
+    def _draw(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+        options, width = [sample.sampling for sample in samples], logits.shape[1]
+        temperature, top_k, top_p, min_p, uniform = self._columns(
+            [
+                (o.temperature, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
+                for o, sample in zip(options, samples, strict=True)
+            ]
+        )
+        weights = (logits - logits.amax(1, keepdim=True)).div_(temperature).exp_()  # at most 1
+        if any(o.top_k or o.top_p < 1 for o in options):
+            min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
+        return self._ops.draw(weights, min_p, uniform)
+
+    def _longs(self, values: Sequence[int]) -> Tensor:
+        return upload(values, torch.long, self._device)
+
+    def _columns(self, rows: Sequence[tuple[float, ...]]) -> tuple[Tensor, ...]:
+        return tuple(upload(rows, torch.float32, self._device).split(1, 1))
+
+
+def _uniform(sample: Sample) -> float:
+    draw = xxhash.xxh3_64_intdigest(f"{sample.sampling.seed}:{sample.index}".encode())
+    return (draw >> 40) / (1 << 24)

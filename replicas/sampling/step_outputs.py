@@ -1,0 +1,151 @@
+"""The last stage's part of a step: from hidden states to tokens and log-probabilities."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lorafleet.replicas.lora.slot_pool import SlotPool
+from lorafleet.replicas.messages import Chunk, ChunkResult, Scored, Step, StepResult
+from lorafleet.replicas.model.head import head_logits
+from lorafleet.replicas.sampling.grammar_masks import GrammarMasks, Guided
+from lorafleet.replicas.sampling.sampler import Sampler
+from lorafleet.replicas.transfers import Pending, download, upload
+
+SCORED_AT_ONCE = 256  # rows of a prompt whose logits exist together
+
+_Fill = Callable[[list[ChunkResult]], None]  # writes into the results, once the device is done
+
+
+class StepOutputs:
+    def __init__(
+        self,
+        head: Tensor,
+        scale: float,
+        pool: SlotPool,
+        sampler: Sampler,
+        latest: Tensor,
+        guides: GrammarMasks,
+    ) -> None:
+        self._head, self._pool, self._sampler, self._latest = head, pool, sampler, latest
+        self._device, self._scale, self._guides = head.device, scale, guides
+
+    def finish(self, step: Step, hidden: Tensor) -> Pending[StepResult]:
+        ends = list(itertools.accumulate(len(chunk.tokens) for chunk in step.chunks))
+        fills: list[_Fill] = []
+        for i, chunk in enumerate(step.chunks):
+            first = ends[i] - len(chunk.tokens) + chunk.score_from
+            for at in range(0, len(chunk.targets), SCORED_AT_ONCE):
+                targets = chunk.targets[at : at + SCORED_AT_ONCE]
+                fills.append(self._score(i, chunk, hidden[first + at :][: len(targets)], targets))
+        sampled: list[int] = []
+        guided: list[int] = []
+        for i, chunk in enumerate(step.chunks):
+            if chunk.sample:
+                (sampled if chunk.sample.sampling.grammar is None else guided).append(i)
+        ready = self._await_masks(guided, step, fills) if guided else {}
+        if sampled := sorted([*sampled, *ready]) if ready else sampled:
+            if len(sampled) < ends[-1]:
+                hidden = hidden[upload([ends[i] - 1 for i in sampled], torch.long, self._device)]
+            fills.append(self._sample(sampled, step, hidden[: len(sampled)], ready))
+        if ready:
+            fills.append(lambda results: self._advance(ready, step, results))
+
+        def read() -> StepResult:
+            results = [ChunkResult() for _ in step.chunks]
+            for fill in fills:
+                fill(results)
+            return StepResult(results)
+
+        return Pending(self._device, read)
+
+    def _await_masks(self, indices: list[int], step: Step, fills: list[_Fill]) -> dict[int, Guided]:
+        """Returns the chunks that can be sampled now."""
+        lanes = self._guides.gather([step.chunks[i] for i in indices])
+        pairs = list(zip(indices, lanes, strict=True))
+        done = {i: lane for i, lane in pairs if lane.mask.done()}
+        failures = {i: failure for i, lane in pairs if (failure := lane.failure)}
+
+        def fill(results: list[ChunkResult]) -> None:
+            for i, failure in failures.items():
+                results[i].failure = failure
+
+        fills.append(fill)
+        for i in failures:
+            self._guides.release(step.chunks[i].lane)
+        return {i: lane for i, lane in done.items() if i not in failures}
+
+    def _advance(self, ready: dict[int, Guided], step: Step, results: list[ChunkResult]) -> None:
+        going_on = []
+        for i, lane in ready.items():
+            sample, token = step.chunks[i].sample, results[i].token
+            assert sample is not None and token is not None
+            if token in sample.sampling.stop_ids or sample.index + 1 >= sample.sampling.max_tokens:
+                self._guides.release(step.chunks[i].lane)
+            else:
+                going_on.append((lane, token))
+        self._guides.advance(going_on)
+
+    def _score(self, index: int, chunk: Chunk, hidden: Tensor, targets: list[int]) -> _Fill:
+        logits, finite = head_logits(
+            hidden, [chunk.slot] * len(hidden), self._head, self._scale, self._pool
+        )
+        tokens = upload(targets, torch.long, self._device)
+        scores, all_finite = (
+            _scores(logits.log_softmax(1), tokens, chunk.alternatives),
+            download(finite.all()),
+        )
+
+        def fill(results: list[ChunkResult]) -> None:
+            results[index].prompt_scores += scores()
+            results[index].finite &= bool(all_finite)
+
+        return fill
+
+    def _sample(
+        self, indices: list[int], step: Step, hidden: Tensor, guided: dict[int, Guided]
+    ) -> _Fill:
+        chunks = [step.chunks[i] for i in indices]
+        samples = [chunk.sample for chunk in chunks if chunk.sample]
+        lanes = [chunk.lane for chunk in chunks]
+        logits, finite = head_logits(
+            hidden, [c.slot for c in chunks], self._head, self._scale, self._pool
+        )
+        wanted = [s.sampling.logprobs for s in samples if s.sampling.logprobs is not None]
+        raw = logits.log_softmax(1) if wanted else None
+        probed = download(logits[0].clone()) if samples[0].sampling.probe else None
+        if guided:
+            rows = {row: guided[i] for row, i in enumerate(indices) if i in guided}
+            self._sampler.confine(logits, {row: lane.mask.result() for row, lane in rows.items()})
+            for row, lane in rows.items():
+                samples[row], lane.first = lane.first or samples[row], None
+        tokens = self._sampler.choose(logits, finite, samples, lanes)
+        self._latest[upload(lanes, torch.long, self._device)] = tokens.int()
+        scores = None if raw is None else _scores(raw, tokens, max(wanted))
+        chosen, are_finite = download(tokens), download(finite)
+
+        def fill(results: list[ChunkResult]) -> None:
+            own = [results[i] for i in indices]
+            for result, token, ok in zip(own, chosen.tolist(), are_finite.tolist(), strict=True):
+                result.token, result.finite = token, result.finite and ok
+            for result, sample, scored in zip(
+                own, samples, scores() if scores else (), strict=False
+            ):
+                if (count := sample.sampling.logprobs) is not None:
+                    result.scored = Scored(scored.logprob, scored.top[:count])
+            if probed is not None:
+                own[0].logits = probed.numpy().tobytes()
+
+        return fill
+
+
+def _scores(logprobs: Tensor, tokens: Tensor, alternatives: int) -> Callable[[], list[Scored]]:
+    own = download(logprobs.gather(1, tokens[:, None])[:, 0])
+    values, ids = map(download, logprobs.topk(min(alternatives, logprobs.shape[1])))
+    return lambda: [
+        Scored(logprob, list(zip(top_ids, top_values, strict=True)))
+        for logprob, top_ids, top_values in zip(
+            own.tolist(), ids.tolist(), values.tolist(), strict=True
+        )
+    ]

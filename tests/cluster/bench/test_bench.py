@@ -1,0 +1,109 @@
+"""`lorafleet bench` on tiny models. No test here depends on how long anything takes."""
+
+import json
+import math
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from rich.console import Console
+
+from lorafleet.cluster.bench.figures import Figures, Target, read_targets
+from lorafleet.cluster.bench.server import Timing
+from lorafleet.cluster.cli import main
+from lorafleet.kernels import twins
+from lorafleet.replicas.lora.slot_pool import SlotPool
+from support.models import save_model
+
+CONFIGS = Path(__file__).parents[3] / "configs"
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return save_model("llama", tmp_path_factory.mktemp("small"), num_hidden_layers=2)
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+
+
+def bench(folder, tmp_path, *arguments):
+    path = tmp_path / "figures.json"
+    code = main(["bench", str(folder), "--quick", "--json", str(path), *map(str, arguments)])
+    figures = json.loads(path.read_text())["figures"]
+    return code, {name: figure["value"] for name, figure in figures.items()}
+
+
+def test_engine_level_gives_figures_and_a_chart(small, tmp_path):
+    code, values = bench(small, tmp_path, "--levels", "engine", "--chart", tmp_path / "chart.svg")
+    assert code == 0
+    assert values["engine, error over an adapter's effect"] < 0.01
+    drawn = "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert f"{values['engine, batch 8, adapters 4, tokens/s']:,.0f}" in drawn
+
+
+def test_nothing_is_timed_when_a_slot_holds_the_wrong_adapter(model, tmp_path, monkeypatch, capsys):
+    fill, first = SlotPool.fill, {}
+    monkeypatch.setattr(
+        SlotPool, "fill", lambda pool, slot, share: fill(pool, slot, first.setdefault(0, share))
+    )
+    code, values = bench(model("mixtral"), tmp_path, "--levels", "experts")
+    assert (code, [*values]) == (1, ["bandwidth, TB/s"])
+    assert "wrong output at the level experts" in capsys.readouterr().err
+
+
+def test_nothing_is_timed_when_adapters_change_nothing(small, tmp_path, monkeypatch):
+    def expand(partials, delta, *rest):
+        delta.zero_()
+
+    monkeypatch.setattr(twins, "expand", expand)
+    code, values = bench(small, tmp_path, "--levels", "kernels")
+    assert (code, [*values]) == (1, ["bandwidth, TB/s"])
+
+
+def test_a_missed_target_is_named_and_a_later_run_adds_to_the_file(tmp_path):
+    targets = {"slow": Target(at_most=1), "few": Target(at_least=2), "odd": Target(at_least=0)}
+    runs = [{"slow": 1.5, "few": 2}, {"odd": math.nan, "free": 9}]
+    for run in runs:
+        figures = Figures({"device": "CPU"}, targets, tmp_path / "f.json", Console(quiet=True))
+        for name, value in run.items():
+            figures.add(name, value)
+    assert figures.missed == ["slow", "odd"]
+
+
+def test_figures_of_another_card_are_not_mixed_in(small, tmp_path, capsys):
+    path = tmp_path / "figures.json"
+    Figures({"device": "H100"}, {}, path, Console(quiet=True)).add("kept", 1)
+    assert bench(small, tmp_path) == (2, {"kept": 1})
+    assert "holds figures of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "path", sorted(CONFIGS.glob("*/targets.yaml")), ids=lambda p: p.parent.name
+)
+def test_targets_hold_only_on_their_card(path):
+    assert read_targets(path.parent, "NVIDIA H100 80GB HBM3") or read_targets(path.parent, "H200")
+    assert not read_targets(path.parent, "CPU")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "level", "figure"),
+    [
+        ("llama", "kernels", "kernels, tokens 4, adapters 4, rank 64, base ms"),
+        ("llama", "http", "http, stages 2, top-p, tokens/s"),
+        ("llama", "modules", "modules, eager, o_proj, flag, ms a token"),
+        ("llama", "flag", "eager, flag, a token, ms"),
+        ("llama", "peft", "peft, adapters 16, PEFT, tokens/s"),
+        ("deepseek-v2-lite", "experts", "experts, batch 4, chosen in a layer"),
+    ],
+)
+def test_level(model, tmp_path, name, level, figure):
+    code, values = bench(model(name), tmp_path, "--levels", level, "--load-format", "auto")
+    assert code == 0
+    assert values[figure] > 0
+
+
+def test_an_answer_that_arrives_in_one_piece_can_be_compared():
+    assert Timing(3, 2) / Timing(2, 0) == Timing(1.5, math.inf)

@@ -1,0 +1,212 @@
+"""Routers and real engines, joined by real links, without Ray."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from lorafleet.cluster.dispatch import protocol
+from lorafleet.cluster.dispatch.pipeline_client import PipelineClient
+from lorafleet.cluster.dispatch.pipeline_server import PipelineServer
+from lorafleet.cluster.host import locks
+from lorafleet.replicas.messages import Request, Sampling
+from support.models import deploy, prompt
+from support.pipeline import Pipeline
+
+IDS = itertools.count()
+
+
+class Served(Pipeline):
+    async def open(self, most_queued):
+        self._loop, self.reception = (
+            asyncio.get_running_loop(),
+            PipelineServer(self.engine, most_queued),
+        )
+        self.address = await self.reception.open("127.0.0.1")
+
+    def _emit(self, outputs):
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.reception.distribute, outputs)
+
+    def held(self):
+        seen = self.reception.counters()
+        return seen.running + seen.waiting + seen.leases + seen.pages_held
+
+    def freeze(self):
+        """Its links stay open, and nothing more comes over them."""
+        self.reception._tell = lambda *anything: None
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+def linked(model):
+    @contextlib.asynccontextmanager
+    async def start(count, most_queued=None, **options):
+        async def address(name):
+            return served[name].address
+
+        async with contextlib.AsyncExitStack() as stack:
+            served = {}
+            for name in "ab"[:count]:
+                served[name] = stack.enter_context(Served(deploy(model("qwen2")), **options))
+                await served[name].open(most_queued)
+                stack.callback(served[name].reception.close)
+            router = PipelineClient(SimpleNamespace(address=SimpleNamespace(remote=address)))
+            stack.push_async_callback(router.close)
+            router.meet(served)
+            await until(lambda: len(router.ready) == count)
+            async with asyncio.timeout(60):
+                yield router, *served.values()
+
+    return start
+
+
+def in_loop(test):
+    def run(linked, adapter, model, monkeypatch):
+        tools = SimpleNamespace(save=lambda: adapter(model("qwen2")), patch=monkeypatch.setattr)
+        asyncio.run(test(linked, tools))
+
+    return run
+
+
+def ask(router, to="a", tenant="t", adapter=None, length=8, **sampling):
+    request = Request(str(next(IDS)), tenant, prompt(length), Sampling(**sampling), adapter)
+    return router.submit(next(p for p in router.ready if p.id == to), [request])
+
+
+async def rest(ticket):
+    outputs = await ticket.outputs()
+    while not (outputs[-1].finish or outputs[-1].failure):
+        outputs += await ticket.outputs()
+    return outputs
+
+
+async def ending(ticket):
+    last = (await rest(ticket))[-1]
+    return last.finish or last.failure.code
+
+
+@in_loop
+async def test_request_is_retried_elsewhere_before_its_first_token_and_fails_after(linked, _):
+    async with linked(2, max_num_seqs=1) as (router, a, b):
+        expected = [output.token for output in await rest(ask(router))]
+        begun, queued = ask(router, max_tokens=500), ask(router)
+        await begun.outputs()
+        a.engine.stop()
+        assert await ending(begun) == "pipeline_down"
+        assert [output.token for output in await rest(queued)] == expected
+        assert router.retries == 1
+
+        b.engine.stop()  # both still take requests, and fail them
+        assert await ending(ask(router)) == "pipeline_down"
+        assert router.retries == 2
+
+
+@in_loop
+async def test_scores_of_a_prompt_come_once_if_it_is_retried_midway(linked, _):
+    async with linked(2, max_num_batched_tokens=4) as (router, a, _):
+        ticket = ask(router, length=400, max_tokens=1, prompt_logprobs=0)
+        await until(lambda: a.reception.counters().steps > 5)
+        a.reception.close()
+        assert sum(len(output.prompt_scores) for output in await rest(ticket)) == 399
+        assert router.retries == 1
+        await until(lambda: not a.held())
+
+
+@in_loop
+async def test_silent_pipeline_is_avoided_then_given_up_and_met_again_unaided(linked, tools):
+    tools.patch("lorafleet.cluster.dispatch.pipeline_client._DOUBT_SECONDS", 0.5)
+    tools.patch(protocol, "SILENCE_SECONDS", 1.5)
+    async with linked(2) as (router, a, _):
+        a.freeze()
+        ticket = ask(router)
+        await until(lambda: {router.choose(None).id for _ in range(20)} == {"b"})
+        assert await ending(ticket) == "length"
+        assert ([p.id for p in router.ready], router.retries) == (["b"], 1)
+        del a.reception._tell
+        await until(lambda: len(router.ready) == 2)
+
+
+@in_loop
+async def test_full_queue_refuses_its_tenant_at_once_and_no_other(linked, _):
+    async with linked(1, most_queued=2, max_num_seqs=1) as (router, a):
+        tickets = [ask(router, max_tokens=500) for _ in range(3)]
+        assert await ending(ask(router)) == "queue_full"
+        tickets += [ask(router, tenant=tenant, max_tokens=500) for tenant in "uv"]
+        assert await ending(ask(router, tenant="w")) == "overloaded"
+        seen = a.reception.counters()
+        assert (seen.refusals, seen.generated_tokens < 500) == (2, True)
+        for ticket in tickets:
+            ticket.close()
+        await until(lambda: not a.held())
+        assert await ending(ask(router)) == "length"
+        assert a.reception.counters().generated_tokens < 500
+
+
+@in_loop
+async def test_draining_pipeline_finishes_its_requests_and_gets_no_more(linked, _):
+    async with linked(2) as (router, a, b):
+        chosen = next(p for p in router.ready if p.id == "a")
+        kept, dropped = ask(router, max_tokens=300), ask(router, max_tokens=500)
+        await kept.outputs()
+        draining = asyncio.create_task(a.reception.drain(60))
+        await until(lambda: not chosen.open)
+        dropped.close()
+        assert await ending(router.submit(chosen, [Request("late", "t", [5], Sampling())]))
+        assert b.reception.counters().generated_tokens == 16
+        assert await ending(kept) == "length"
+        await draining
+        await until(lambda: not a.held())
+
+
+@in_loop
+async def test_router_knows_where_an_adapter_is_and_can_unpin_and_free_it(linked, tools):
+    async with linked(1) as (router, a):
+        ref, (seen,) = replace(a.add(tools.save()), pinned=True), router.ready
+        ticket = ask(router, adapter=ref)
+        assert seen.holds(ref.key)  # the next request follows it, though it is not loaded yet
+        await rest(ticket)
+        where = seen.residency
+        assert ([*where.slots], where.host, where.pinned) == ([ref.key], {ref.key}, [ref.key])
+        await router.keep_pinned(set())
+        await until(lambda: not seen.residency.pinned)
+        await router.keep_pinned({ref.key, "absent"})
+        await until(lambda: seen.residency.pinned == [ref.key])
+        await router.forget({ref.key})
+        await until(lambda: not seen.residency.slots and not seen.residency.host)
+
+
+@in_loop
+async def test_wrong_secret_gets_nothing_and_a_malformed_request_fails_alone(linked, _):
+    async with linked(1) as (router, a):
+        wrong = dataclasses.replace(a.address, secret=bytes(32))
+        reader, writer = await asyncio.open_connection(wrong.host, wrong.port)
+        writer.write(wrong.secret)
+        assert await reader.read() == b""
+        writer.close()
+        running = ask(router, max_tokens=50)
+        assert await ending(ask(router, top_k=0.5)) == "internal_error"
+        assert await ending(running) == "length"
+
+
+def test_client_that_stops_reading_is_disconnected(monkeypatch):
+    monkeypatch.setattr(locks, "UNREAD_SECONDS", 0.5)
+    with locks.bind("127.0.0.1", 0, shared=True) as listener:
+        listener.listen()
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as served:
+            served.settimeout(20)
+            began = time.monotonic()
+            with pytest.raises(TimeoutError):
+                served.sendall(bytes(64 << 20))
+            assert time.monotonic() - began < 10
