@@ -19,11 +19,12 @@ _MOST_SPLITS = {True: 32, False: 16}  # by whether a head is light
 
 
 def prefill_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:
+    """Returns the most prompt tokens that one program takes, each with `group` query heads."""
     return max(1, (128 if _is_light(head_dim, dtype) else 32) // group)
 
 
 def _is_light(head_dim: int, dtype: torch.dtype) -> bool:
-    """Whether large tiles fit in shared memory."""
+    """Whether a head is small enough for large tiles to fit in shared memory."""
     return head_dim * dtype.itemsize <= 256
 
 
@@ -48,6 +49,7 @@ def _run(
     window: int,
     scale: float,
 ) -> Tensor:
+    """Launches the kernel once for the prompts' tiles, and once for the single tokens."""
     out, (_, heads, head_dim) = torch.empty_like(q), q.shape
     kv_heads, padded = heads // group, max(16, next_power_of_2(head_dim))
     rotated = 0 if q_rotated is None else q_rotated.shape[2]
@@ -90,7 +92,10 @@ def _attend(
     GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr,
     STEP: tl.constexpr, SPLITS: tl.constexpr, R: tl.constexpr, R_PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With R, attention is latent: all heads share a cache row, which ends in R rotated numbers."""
+    """Computes flash attention for one work item, one KV head and one split of the keys.
+
+    With R, attention is latent: all heads read one cache row, which ends in R rotated numbers.
+    """
     item, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, count = tl.load(work + 2 * item), tl.load(work + 2 * item + 1)
     if count == 0:
@@ -157,6 +162,7 @@ def _merge(
     out: tl.tensor, partials: tl.tensor, work: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr,
     PADDED: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Combines the splits of one token's head into its softmax-weighted sum."""
     item, head = tl.program_id(0), tl.program_id(1)
     if tl.load(work + 2 * item + 1) == 0:
         return

@@ -20,5 +20,8 @@ INDEX = tl.constexpr(layout.INDEX)
 
 @triton.jit
 def present(offset: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """A mask: whether the part exists. The interpreter cannot broadcast a scalar comparison."""
+    """Returns a mask shaped as `like` that says whether an offset of the table is not ABSENT.
+
+    Triton's interpreter cannot broadcast a scalar comparison, hence the zeros.
+    """
     return offset + tl.zeros(like.shape, tl.int64) >= 0

@@ -30,7 +30,7 @@ def expand(
 def _columns(
     block: tl.tensor, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, WIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of up to three sites side by side: the block's site, its width, its start, the columns."""
+    """Locates a block among up to three sites: its site, that site's width and start, columns."""
     BLOCKS0: tl.constexpr = (N0 + WIDE - 1) // WIDE
     BLOCKS1: tl.constexpr = (N1 + WIDE - 1) // WIDE
     second, third = (block >= BLOCKS0).to(tl.int32), (block >= BLOCKS0 + BLOCKS1).to(tl.int32)
@@ -44,7 +44,7 @@ def _delta(
     partials: tl.tensor, live: tl.tensor, values: tl.tensor, entry: tl.tensor, width: tl.tensor,
     n: tl.tensor, SPLITS: tl.constexpr, RANKS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The columns n of one site's delta. `partials` points to each row's own, for that site."""
+    """Returns the columns n of one site's delta. `partials` points to each row's, for that site."""
     rank = tl.load(entry + RANK).to(tl.int32)
     b = values + tl.multiple_of(tl.load(entry + B), 16)
     total = tl.zeros((live.shape[0], n.shape[1]), tl.float32)

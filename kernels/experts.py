@@ -77,6 +77,7 @@ def _route(
 def _sort(
     order: tl.tensor, counts: tl.tensor, experts: tl.tensor, pairs: tl.tensor, STEP: tl.constexpr
 ) -> None:
+    """Lists one expert's pairs in `order`, after those of the experts before it."""
     expert, before = tl.program_id(0), tl.zeros((STEP,), tl.int32)
     for start in range(0, pairs, STEP):
         p = start + tl.arange(0, STEP)
@@ -92,6 +93,7 @@ def _sort(
 
 
 def _most_tiles(routes: Routes, height: int) -> int:
+    """Returns the most tiles that any choice of experts could need, which sizes the grid."""
     experts = min(len(routes.order), len(routes.counts))
     return experts + (len(routes.order) - experts) // height
 
@@ -101,7 +103,7 @@ def _tile(
     tile: tl.tensor, order: tl.tensor, counts: tl.tensor, E: tl.constexpr, E_PADDED: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The tile's expert (E or more if it is past the last), its pairs, and which of them exist."""
+    """Returns a tile's expert (E or more past the last tile), its pairs, and which exist."""
     e = tl.arange(0, E_PADDED)
     count = tl.load(counts + e, e < E, 0)
     tiles = (count + HEIGHT - 1) // HEIGHT
@@ -168,7 +170,7 @@ def _lora(
     CHOSEN: tl.constexpr, E: tl.constexpr, E_PADDED: tl.constexpr, N: tl.constexpr,
     K: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Half of the outputs of one tile, for each slot that has a pair in it."""
+    """Computes half of one tile's outputs, taking in turn each slot that has a pair in it."""
     half = tl.program_id(0)
     expert, pair, live = _tile(tl.program_id(1), order, counts, E, E_PADDED, 16)
     if expert >= E:

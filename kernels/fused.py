@@ -15,6 +15,7 @@ _HEADS_AT_ONCE = 8
 
 @triton.jit
 def load_sum(x: tl.tensor, delta: tl.tensor, place: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads x + delta in float32, where there may be no delta."""
     total = tl.load(x + place, mask, 0.0).to(tl.float32)
     if delta is not None:
         total += tl.load(delta + place, mask, 0.0).to(tl.float32)
@@ -26,6 +27,7 @@ def _load_weight(
     weight: tl.tensor, values: tl.tensor, table: tl.tensor, entry: tl.tensor, n: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
+    """Loads a norm's weight: the one that the row's adapter saved, or else the base's."""
     found = tl.load(weight + n, mask, 0.0)
     if table is not None:
         saved = tl.load(table + entry + WEIGHT)

@@ -1,4 +1,4 @@
-"""The data that every kernel and its twin agree on."""
+"""The constants and records that the Triton kernels and their torch twins have in common."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ COLUMNS = 10  # even, so that every entry starts on 16 bytes
 ABSENT = -1
 
 
-# Triton has these two as well, but each call of its own takes a fifth as long as a launch.
+# Triton has these two as well, but a call to its versions takes a fifth as long as a launch.
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
@@ -30,7 +30,7 @@ def next_power_of_2(count: int) -> int:
 
 
 def latent_group(heads: int) -> int:
-    """How many heads of latent attention are computed together."""
+    """Returns how many heads of latent attention are computed together."""
     return max(size for size in range(1, 17) if heads % size == 0)
 
 
@@ -84,6 +84,8 @@ class Norm:
 
 @dataclass(frozen=True)
 class Routing:
+    """How a router turns its logits into a choice of experts and their weights."""
+
     chosen: int
     normalise: bool
     scale: float
@@ -95,6 +97,8 @@ class Routing:
 
 @dataclass(frozen=True)
 class Routes:
+    """What a router chose in one step. A pair is a token with one of its chosen experts."""
+
     experts: Tensor  # [T, chosen]; for padding, the number of experts
     weights: Tensor  # [T, chosen], float32
     order: Tensor  # [T * chosen]: the pairs, sorted by expert

@@ -1,4 +1,4 @@
-"""The kernels as one object: Triton's, or their twins. The twins' signatures are the contract."""
+"""Chooses between the Triton kernels and their twins, the references in plain torch."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -11,6 +11,8 @@ _F = TypeVar("_F", bound=Callable[..., object])
 
 
 class Ops:
+    """One set of kernels. Both sets have the twins' signatures, so callers need not know which."""
+
     def __init__(self, triton: bool) -> None:
         def pick(twin: _F) -> _F:
             if not triton:
@@ -42,4 +44,5 @@ class Ops:
 
 
 def ops_for(device: torch.device) -> Ops:
+    """Returns Triton's kernels for a CUDA device, and the twins for any other."""
     return Ops(triton=device.type == "cuda")

@@ -17,7 +17,7 @@ def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 def _totals(
     row: tl.tensor, width: tl.tensor, bars: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """For each of 8 bars, the number or the sum of the weights that reach it."""
+    """Returns, for each of 8 bars, the number or the sum of the weights that reach it."""
     totals = tl.zeros((8, STEP), tl.float32)
     for start in range(0, width, STEP):
         n = start + tl.arange(0, STEP)[None, :]
@@ -30,7 +30,10 @@ def _totals(
 def _highest_bar(
     row: tl.tensor, width: tl.tensor, goal: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """Floats from 0 to 1 are ordered as their 30 low bits are, so it is found 3 bits at a time."""
+    """Returns the highest bar at which the number or sum of the weights still reaches `goal`.
+
+    Floats from 0 to 1 are ordered as their 30 low bits are, so it is found 3 bits at a time.
+    """
     bits = tl.zeros((8,), tl.int32)
     for digit in range(10):
         tried = bits + (tl.arange(0, 8) << (27 - 3 * digit))
@@ -73,7 +76,10 @@ def _draw(
     out: tl.tensor, weights: tl.tensor, bars: tl.tensor, uniform: tl.tensor, width: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The block, then the token, is the last with weight that starts at or before the goal."""
+    """Draws one row's token in two passes: first its block of the vocabulary, then its place.
+
+    Each is the last that has any weight and starts at or before the goal.
+    """
     i, n = tl.program_id(0), tl.arange(0, STEP)
     row, bar = weights + i.to(tl.int64) * width, tl.load(bars + i)
     totals = tl.zeros((STEP,), tl.float32)

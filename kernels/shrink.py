@@ -53,7 +53,7 @@ def _one_site(
     work: tl.tensor, K: tl.constexpr, SITES: tl.constexpr, SPLITS: tl.constexpr,
     RANKS: tl.constexpr, HEIGHT: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For few tokens, where the time goes into reading A: all its ranks are read at once."""
+    """Shrinks few tokens. Their time goes into reading A, so all its ranks are read at once."""
     item, site = work + 3 * tl.program_id(1), tl.program_id(0) // SPLITS
     first, count, slot = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     if count == 0:
@@ -75,7 +75,7 @@ def _product(
     out: tl.tensor, x: tl.tensor, live: tl.tensor, a: tl.tensor, rank: tl.tensor, K: tl.constexpr,
     SPLITS: tl.constexpr, R: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The result is too small to share among warps, so each takes a part of the inputs."""
+    """Stores x · Aᵀ. The result is too small to divide among warps, so they divide the inputs."""
     PARTS: tl.constexpr = min(_WARPS, STEP // 16)
     part = tl.arange(0, PARTS)[:, None, None] * (STEP // PARTS)
     r = tl.arange(0, R)[None, :, None]
@@ -94,7 +94,7 @@ def _all_sites(
     work: tl.tensor, K: tl.constexpr, SITES: tl.constexpr, SPLITS: tl.constexpr,
     RANKS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For many tokens, where the time goes into reading x: its sites share one read."""
+    """Shrinks many tokens. Their time goes into reading x, so one read serves all its sites."""
     item, split, j = work + 3 * tl.program_id(1), tl.program_id(0), tl.arange(0, WIDTH)
     row = tl.load(item) + tl.arange(0, HEIGHT)[:, None]
     live = tl.arange(0, HEIGHT)[:, None] < tl.load(item + 1)

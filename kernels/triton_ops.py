@@ -1,4 +1,4 @@
-"""The Triton kernels, under the names of their twins."""
+"""Gathers the Triton kernels under the names of their twins, the references in plain torch."""
 
 import torch
 

@@ -1,7 +1,8 @@
-"""How the LoRA kernels are launched. benchmarks/tune_lora.py tries other values.
+"""The launch settings of the LoRA kernels. benchmarks/tune_lora.py tries other values.
 
-They run beside the base's product, whose programs each fill a multiprocessor. Every LoRA program
-delays one of those, even an empty one, so few programs with deep pipelines beat many small ones.
+The kernels run beside the base's product, whose programs each fill a multiprocessor. Every LoRA
+program delays one of those, even an empty one, so few programs with deep pipelines beat many small
+ones.
 """
 
 import functools
@@ -18,6 +19,8 @@ _HOPPER_SHARED_BYTES = 227 << 10
 
 @dataclass(frozen=True)
 class Tuning:
+    """The block sizes, warps and pipeline stages of shrink and expand."""
+
     splits: int  # of the inputs, among shrink's programs
     step: int = 512  # inputs at a time, where shared memory allows
     shrink_stages: int = 5
@@ -27,7 +30,7 @@ class Tuning:
 
 
 def lora_tile(tokens: int, few_adapters: bool) -> int:
-    """The rows in a work item. A taller one reads its adapter once for more of them."""
+    """Returns the most rows in a work item. A taller item reads its adapter once for more rows."""
     if tokens > layout.FEW_TOKENS:
         return 64
     return 32 if few_adapters and tokens > 16 else 16
@@ -35,6 +38,7 @@ def lora_tile(tokens: int, few_adapters: bool) -> int:
 
 @functools.cache
 def tuning(tokens: int, items: int) -> Tuning:
+    """Returns the settings for a step of so many tokens and LoRA work items."""
     if tokens > layout.FEW_TOKENS:
         splits = 2 if tokens <= 1536 else 1
         # One stage: ptxas before 13.3 may miscompile a pipelined wgmma with a register operand.
@@ -46,7 +50,7 @@ def tuning(tokens: int, items: int) -> Tuning:
 
 @functools.cache
 def fitted_step(longest: int, rows: int, itemsize: int, device: torch.device) -> int:
-    """The most inputs at which four steps of so many rows fit in shared memory."""
+    """Returns the most inputs at a time for which four steps of `rows` fit in shared memory."""
     room = _HOPPER_SHARED_BYTES
     if device.type == "cuda":
         card: Any = torch.cuda.get_device_properties(device)

@@ -1,6 +1,7 @@
-"""Each kernel in plain torch: the CPU path, and the reference that the Triton kernels must equal.
+"""The kernels' twins: each kernel in plain torch, with its equation as its docstring.
 
-Arithmetic is in float32, rounded once at the end.
+They are the CPU path, and the reference that the Triton kernels must equal. Arithmetic is in
+float32, rounded once at the end.
 """
 
 from collections import defaultdict
@@ -15,11 +16,12 @@ from lorafleet.kernels.layout import ABSENT, PAGE, Norm, Pool, Rows, Tiles
 
 
 def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
+    """Returns the sizes of work items for attention of this geometry. Any size suits torch."""
     return Tiles(lora=lambda tokens, few_adapters: 1 << 20, prefill=512)
 
 
 def lora_partials(x: Tensor, rows: Rows, pool: Pool, sites: int) -> Tensor:
-    """Uninitialised, for shrink to write."""
+    """Allocates the buffer that `shrink` writes and `expand` reads."""
     return x.new_empty((len(x), sites, 1, pool.max_rank), dtype=torch.float32)
 
 
@@ -171,9 +173,9 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | Non
 
 
 def _alike(rows: Rows, window: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Single tokens that see about as many places: their rows, those positions, and a mask.
+    """Groups single tokens by about how many places they see, and yields rows, positions, mask.
 
-    A shorter one is padded with its own position, so that it reads nothing of another's.
+    A token that sees fewer is padded with its own position, so it reads no other request's cache.
     """
     classes = defaultdict(list)
     positions = rows.positions.tolist()
@@ -214,6 +216,7 @@ def draw(weights: Tensor, bar: Tensor, uniform: Tensor) -> Tensor:
 
 
 def plus(x: Tensor, delta: Tensor | None) -> Tensor:
+    """Returns x + delta in float32, where there may be no delta."""
     return x.float() if delta is None else x.float() + delta
 
 
@@ -228,6 +231,7 @@ def _rms_norm(x: Tensor, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
 
 
 def runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice, list[list[int]]]]:
+    """Yields each LoRA work item's rows, and its slot's table entries for `sites` from `site`."""
     entries = pool.table[:, site : site + sites].index_select(0, rows.lora_work[:, 2]).tolist()
     for (first, count, _), own in zip(rows.lora_work.tolist(), entries, strict=True):
         if count:
@@ -235,8 +239,10 @@ def runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice,
 
 
 def part(arena: Tensor, offset: int, height: int, width: int) -> Tensor:
+    """Returns a view of the matrix that starts at `offset` in the slots' arena."""
     return arena.as_strided((height, width), (width, 1), offset)
 
 
 def places(pages: Tensor, lanes: Tensor, positions: Tensor) -> Tensor:
+    """Returns the row of the KV cache that holds each position of each lane."""
     return pages[lanes, positions // PAGE].long() * PAGE + positions % PAGE

@@ -1,4 +1,4 @@
-"""A deployment as adapters meet it: the model, and the flags that decide a verdict."""
+"""Holds what decides an adapter's verdict: the base model, and the flags that limit adapters."""
 
 import hashlib
 from dataclasses import dataclass
@@ -25,6 +25,11 @@ PACK_FORMAT = 2
 
 @dataclass(frozen=True)
 class Deployment:
+    """A base model with the flags under which it is served.
+
+    The planner and the stages work from the same one, so they agree on the sites.
+    """
+
     files: ModelFiles
     spec: ModelSpec
     dtype_name: str
@@ -79,12 +84,12 @@ class Deployment:
 
     @cached_property
     def base_identity(self) -> str:
-        """Reads all the weights. The value travels with this object when it is pickled."""
+        """A hash of all the base's weights. It is slow to compute, and is kept when pickled."""
         return self.base.identity()
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names all that a plan and a packed file depend on, other than the adapter."""
+        """A hash of all that a plan and a packed file depend on, other than the adapter."""
         sites = [(site.path, site.inputs, site.outputs) for site in self.served.values()]
         limits = (self.max_rank, self.extra_vocab, self.saved_module_slots > 0)
         facts = (PACK_FORMAT, self.base_identity, self.spec.tied, self.dtype_name, limits, sites)

@@ -1,4 +1,4 @@
-"""The families of models that are served, each as a reading of its transformers config."""
+"""The families of models that are served, each with a function that reads its config."""
 
 import copy
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from lorafleet.registry.errors import SetupError
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of experts: which layers have one, its sizes, and how its router chooses."""
+
     layers: tuple[int, ...]
     count: int
     chosen: int  # for each token
@@ -29,7 +31,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Latent:
-    """Attention whose keys and values are expanded from one compressed vector."""
+    """The sizes of latent attention, whose keys and values come from one compressed vector."""
 
     q_rank: int  # 0 if queries are not compressed
     kv_rank: int
@@ -40,6 +42,8 @@ class Latent:
 
 @dataclass(frozen=True)
 class Scales:
+    """Constants that multiply the embedding, each block's output, the scores and the logits."""
+
     embedding: float = 1.0
     residual: float = 1.0
     attention: float | None = None  # by default 1 / sqrt(head_dim)
@@ -48,7 +52,7 @@ class Scales:
 
 @dataclass(frozen=True)
 class Traits:
-    """Where families differ. `windows` has a sliding window, or 0, for each layer."""
+    """The ways in which families differ. `windows` has each layer's sliding window, or 0."""
 
     windows: tuple[int, ...]
     qkv_bias: bool = False
@@ -62,6 +66,8 @@ class Traits:
 
 @dataclass(frozen=True)
 class Family:
+    """One row of the table of families, which is keyed by the config's `model_type`."""
+
     architectures: tuple[str, ...]
     traits: Callable[[Any], Traits]  # of the language model's config
     prefix: str = "model"  # the language model's path
@@ -84,6 +90,7 @@ def _windows_by_layer_type(c: Any) -> tuple[int, ...]:
 
 
 def _full(c: Any, **more: Any) -> Traits:
+    """Returns the traits of a model without sliding windows."""
     return Traits((0,) * c.num_hidden_layers, c.attention_bias, c.attention_bias, **more)
 
 

@@ -39,7 +39,7 @@ class Site:
 
     @property
     def is_end(self) -> bool:
-        """The embedding and the head: a row for each token, and one weight on a tied base."""
+        """Whether this is the embedding or the head, which a tied base stores as one weight."""
         return self.kind in ("embedding", "head")
 
     @property
@@ -48,6 +48,7 @@ class Site:
 
     @property
     def halves(self) -> int:
+        """How many projections lie side by side in this one weight: 2 for gate and up."""
         return 2 if self.name == "gate_up_proj" else 1
 
     @property
@@ -65,13 +66,14 @@ class Site:
         return (self.outputs, *(self.patch or (self.inputs,)))
 
     def of_one_expert(self, path: str) -> "Site":
+        """Returns the site that one expert's projection would be, as older files store it."""
         return replace(
             self, path=path, kind="linear", outputs=self.outputs // self.halves, experts=0
         )
 
 
 def list_sites(spec: ModelSpec) -> list[Site]:
-    """In the order of computation."""
+    """Returns every site of the model, in the order in which the decoder computes them."""
     sites = [Site(spec.embedding, "embedding", -1, spec.vocab, spec.hidden, spec.embedding)]
     sites += map(_in_tower, spec.vision.modules if spec.vision else ())
     for i in range(spec.layers):
@@ -176,7 +178,7 @@ def _in_tower(module: TowerModule) -> Site:
 
 
 def label(path: str) -> str:
-    """A short name that tells a module from the others of its layer."""
+    """Returns a short name that tells a module from the others of its layer."""
     parts = path.split(".")
     if {"visual", "vision_model", "connector"} & set(parts):
         return f"vision {parts[-2 if parts[-1].isdigit() else -1]}"
@@ -184,7 +186,10 @@ def label(path: str) -> str:
 
 
 def stage_layers(layers: int, stages: int) -> list[range]:
-    """Each stage's range of `Site.layer`. Earlier stages take the odd layers: they have no head."""
+    """Returns each stage's range of `Site.layer`.
+
+    Layers that do not divide evenly go to the earlier stages, since the last also has the head.
+    """
     size, odd = divmod(layers, stages)
     borders = [-1, *(i * size + min(i, odd) for i in range(1, stages)), layers + 1]
     return [range(borders[i], borders[i + 1]) for i in range(stages)]

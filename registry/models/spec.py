@@ -1,4 +1,4 @@
-"""A base model's shape, read from its config.json through a table of families."""
+"""Reads a base model's config.json into a `ModelSpec`, through the table of families."""
 
 import json
 from dataclasses import dataclass
@@ -16,6 +16,11 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 @dataclass(frozen=True)
 class Rope:
+    """A table of rotary position embeddings, and the longest sequence for which it holds.
+
+    `scale` multiplies the cosines and sines, as YaRN and LongRoPE ask.
+    """
+
     frequencies: tuple[float, ...]
     scale: float
     max_positions: int
@@ -43,6 +48,7 @@ class ModelSpec:
 
     @property
     def embedding(self) -> str:
+        """The path of the token embedding."""
         return f"{self.prefix}.embed_tokens"
 
 

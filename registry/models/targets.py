@@ -1,4 +1,4 @@
-"""--lora-target-modules: which of a model's sites a deployment serves."""
+"""Applies --lora-target-modules, which chooses the sites that a deployment serves."""
 
 import difflib
 import re
@@ -17,7 +17,7 @@ def split_entries(values: Sequence[str]) -> tuple[str, ...]:
 
 
 def select_sites(sites: Sequence[Site], entries: Sequence[str]) -> list[Site]:
-    """The sites that any entry names, in the model's order. Every entry must name one."""
+    """Returns the sites that any entry names, in the model's order. Every entry must name one."""
     if not entries:
         raise SetupError("--lora-target-modules is empty. Name some modules, or `all`.")
     chosen: set[Site] = set()
@@ -42,7 +42,7 @@ def _matcher(entry: str) -> Callable[[Site], bool]:
 
 
 def _names(site: Site) -> list[str]:
-    """The experts' gate and up are one site, which either name selects."""
+    """Returns the names that select a site. Either half's name selects a fused gate and up."""
     halves = ("gate_proj", "up_proj") if site.halves == 2 else ()
     return [site.path, site.group, *(f"{site.group}.{half}" for half in halves)]
 
@@ -53,6 +53,7 @@ def _is_suffix(entry: str, path: str) -> bool:
 
 
 def _fits(wanted: str, part: str) -> bool:
+    """Whether one component of a path is the wanted name, or lies in a range such as `0-7`."""
     if (span := _RANGE.fullmatch(wanted)) and part.isdigit():
         return int(span[1]) <= int(part) <= int(span[2])
     return wanted == part

@@ -1,4 +1,4 @@
-"""A vision-language model's image side, which transformers builds and runs."""
+"""Describes a vision-language model's image side, which transformers builds and runs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,8 @@ import torch
 
 @dataclass(frozen=True)
 class TowerModule:
+    """A projection, convolution or norm on the image side."""
+
     path: str
     is_norm: bool
     weight_shape: tuple[int, ...]
@@ -16,6 +18,8 @@ class TowerModule:
 
 @dataclass(frozen=True)
 class Vision:
+    """What the planner and the decoder need to know of a model's image side."""
+
     towers: tuple[str, ...]
     modules: tuple[TowerModule, ...]  # those that an adapter can change
     shapes: tuple[tuple[str, tuple[int, ...]], ...]  # of every tensor
@@ -26,7 +30,7 @@ class Vision:
 
 
 def skeleton(config: Any) -> Any:
-    """The whole model, without storage."""
+    """Builds the whole transformers model on the meta device, so that it takes no memory."""
     from transformers import AutoModelForImageTextToText
 
     with torch.device("meta"):
@@ -34,6 +38,7 @@ def skeleton(config: Any) -> Any:
 
 
 def read_vision(model: Any, towers: tuple[str, ...], frequencies: int) -> Vision:
+    """Describes the `towers` of a skeleton whose RoPE table has so many `frequencies`."""
     config, inside = model.config, tuple(f"{tower}." for tower in towers)
     modules = tuple(
         TowerModule(

@@ -13,7 +13,7 @@ from lorafleet.replicas.messages import Step
 
 @dataclass(frozen=True)
 class BatchShape:
-    """The length of each list. A CUDA graph has one shape, and shorter steps are padded to it."""
+    """The length of each list in a batch. Steps are padded to the shape of a CUDA graph."""
 
     tokens: int
     lora: int
@@ -22,11 +22,15 @@ class BatchShape:
     lora_height: int
 
     def borders(self) -> list[int]:
-        """Each list starts on 16 bytes, or Triton would compile its kernels again."""
+        """Returns where each list starts in the buffer, and where the last ends.
+
+        Each starts on 16 bytes, because Triton compiles a kernel again for another alignment.
+        """
         sizes = [self.tokens] * 4 + [3 * self.lora, 2 * self.decode, 2 * self.prefill]
         return [0, *itertools.accumulate(size + -size % 4 for size in sizes)]
 
     def rows(self, buffer: Tensor, pages: Tensor) -> Rows:
+        """Returns views of the lists in a buffer that `Batch.pack` has filled."""
         starts = self.borders()
         tokens, positions, lanes, slots = (buffer[at : at + self.tokens] for at in starts[:4])
         lora, decode, prefill = (
@@ -39,6 +43,8 @@ class BatchShape:
 
 
 class Batch:
+    """A step on the host, as a list for each property of a token and each kind of work item."""
+
     def __init__(self, step: Step, tiles: Tiles) -> None:
         tokens: list[int] = []
         positions: list[int] = []
@@ -68,7 +74,7 @@ class Batch:
         self.shape = BatchShape(total, len(lora) // 3, len(decode) // 2, len(prefill) // 2, height)
 
     def pack(self, shape: BatchShape, spare_lane: int) -> NDArray[np.int32]:
-        """Padding rows are position 0 of the spare lane, in the base's slot."""
+        """Lays the lists out in one array. Padding is position 0 of the spare lane, on the base."""
         starts = shape.borders()
         buffer = np.zeros(starts[-1], np.int32)
         buffer[starts[2] : starts[3]] = spare_lane

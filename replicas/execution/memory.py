@@ -21,6 +21,7 @@ _CPU_CACHE = 4 * GIB
 
 
 def longest_request(deployment: Deployment, options: EngineOptions) -> int:
+    """Returns the most positions that a request may have, if the KV cache has room."""
     limit = deployment.spec.rope.max_positions
     if options.max_model_len and options.max_model_len > limit:
         raise SetupError(
@@ -30,6 +31,7 @@ def longest_request(deployment: Deployment, options: EngineOptions) -> int:
 
 
 def host_cache_bytes(options: EngineOptions) -> float:
+    """Returns how much host memory a stage may fill with adapters."""
     if options.host_cache_gb is not None:
         return options.host_cache_gb * GIB
     return min(psutil.virtual_memory().total / 8 * options.device_share, 32 * GIB)
@@ -38,7 +40,10 @@ def host_cache_bytes(options: EngineOptions) -> float:
 def count_pages(
     deployment: Deployment, stage: int, options: EngineOptions, device: torch.device
 ) -> int:
-    """To be called before anything is allocated. Raises, with the sums, if it cannot all fit."""
+    """Returns how many KV pages a stage has room for. Call it before anything is allocated.
+
+    If the stage cannot fit, the error lists what takes the memory.
+    """
     spec, layers, size = deployment.spec, deployment.stage_layers[stage], deployment.dtype.itemsize
     on_gpu = device.type == "cuda"
     sites = {path: site for path, site in deployment.sites.items() if site.layer in layers}

@@ -28,6 +28,11 @@ _EVERY_SITE = -1
 
 
 class Runner:
+    """Owns the buffers that the decoder reads, and the CUDA graphs that were recorded on them.
+
+    `latest` has each lane's last sampled token, so a step can start before that reaches the host.
+    """
+
     def __init__(
         self, decoder: Decoder, pool: SlotPool, options: EngineOptions, positions: int
     ) -> None:
@@ -50,16 +55,16 @@ class Runner:
         self._pages = self.latest.new_zeros((lanes + 1, math.ceil(positions / PAGE)))
         self._buffer = self.latest.new_zeros(BatchShape(*[tokens] * 5).borders()[-1])
         self._hidden = torch.zeros((tokens, spec.hidden), dtype=decoder.dtype, device=device)
-        self._sight = None
+        self._images = None
         if spec.vision:
             features = self._hidden.new_zeros((tokens, 1 + spec.vision.deep_layers, spec.hidden))
-            self._sight = ImageFeatures(self.latest.new_zeros((tokens, 4)), features)
+            self._images = ImageFeatures(self.latest.new_zeros((tokens, 4)), features)
         self._graphs: dict[tuple[BatchShape, Mode], torch.cuda.CUDAGraph] = {}
         self._attention = pool.bits(lambda site: site.in_attention)
         self.replays = 0
 
     def warm_up(self) -> None:
-        """Compiles the kernels, on padding alone."""
+        """Compiles the kernels by running every batch shape and mode on padding alone."""
         for shape, mode in self._variants():
             self._rehearse(shape, mode)
         # Without graphs, routed and shared experts may each have a delta or not, in one kernel.
@@ -83,7 +88,7 @@ class Runner:
         torch.cuda.empty_cache()
 
     def time_smallest(self) -> float:
-        """Seconds that the smallest graph takes."""
+        """Returns the seconds that one replay of the smallest graph takes."""
         shape = self._buckets[False][0]
         self._send(Batch(Step([]), self._tiles), shape)
         began = time.perf_counter()
@@ -92,15 +97,15 @@ class Runner:
         return time.perf_counter() - began
 
     def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
-        """The result is overwritten by the next step."""
+        """Returns the decoder's output for a step, in a buffer that the next step overwrites."""
         batch = Batch(step, self._tiles)
         shape, count, mode = batch.shape, batch.shape.tokens, self._mode(step)
         if self._graphs:
             shape = self._bucket(shape)
         self._send(batch, shape)
         self._map_pages(step)
-        if self._sight:
-            self._show(self._sight, step, features)
+        if self._images:
+            self._send_images(self._images, step, features)
         if received is not None:
             self._hidden[:count].copy_(received, non_blocking=True)
         if self._graphs:
@@ -112,7 +117,7 @@ class Runner:
         return self._hidden[:count]
 
     def _variants(self) -> list[tuple[BatchShape, Mode]]:
-        """The largest first, since the smaller fit in its memory."""
+        """Lists every batch shape with every mode. Large ones lead, and the rest reuse memory."""
         shapes = (shape for own in self._buckets.values() for shape in reversed(own))
         return list(itertools.product(shapes, self._pool.modes))
 
@@ -127,24 +132,26 @@ class Runner:
         if mode == Mode.ATTENTION:
             touched &= self._attention
         rows, hidden = shape.rows(self._buffer, self._pages), self._hidden[: shape.tokens]
-        sight = self._sight and ImageFeatures(
-            self._sight.coordinates[: shape.tokens], self._sight.features[: shape.tokens]
+        images = self._images and ImageFeatures(
+            self._images.coordinates[: shape.tokens], self._images.features[: shape.tokens]
         )
-        hidden.copy_(self._decoder.forward(rows, mode, touched, self.latest, hidden, sight))
+        hidden.copy_(self._decoder.forward(rows, mode, touched, self.latest, hidden, images))
 
-    def _show(self, sight: ImageFeatures, step: Step, features: Tensor | None) -> None:
+    def _send_images(self, images: ImageFeatures, step: Step, features: Tensor | None) -> None:
+        """Copies a step's coordinates and image embeddings into the decoder's buffers."""
         coordinates = [
             point
             for chunk in step.chunks
             for point in chunk.coordinates or text_coordinates(chunk.start, len(chunk.tokens))
         ]
-        device = sight.coordinates.device
-        sight.coordinates[: len(coordinates)] = upload(coordinates, torch.int32, device)
+        device = images.coordinates.device
+        images.coordinates[: len(coordinates)] = upload(coordinates, torch.int32, device)
         if features is not None:
             shown = [row for row, point in enumerate(coordinates) if point[3]]
-            sight.features[upload(shown, torch.long, device)] = features
+            images.features[upload(shown, torch.long, device)] = features
 
     def _bucket(self, needed: BatchShape) -> BatchShape:
+        """Returns the smallest recorded batch shape that has room for `needed`."""
         shapes = self._buckets[needed.prefill > 0]
         least = bisect.bisect_left(shapes, needed.tokens, key=lambda shape: shape.tokens)
         return next(
@@ -154,10 +161,10 @@ class Runner:
         )
 
     def _shapes(self, size: int, prefill: bool) -> list[BatchShape]:
-        """Room for as many work items as a step of this size can have.
+        """Returns batch shapes with room for as many work items as a step of this size can have.
 
-        Even an empty LoRA item takes its turn on the card, so decoding also has shapes for
-        steps on one and on two adapters.
+        Even an empty LoRA item takes its turn on the card, so decoding also has shapes for steps on
+        one and on two adapters.
         """
 
         def items(tile: int, runs: int) -> int:
@@ -179,6 +186,7 @@ class Runner:
         self._buffer[: len(host)].copy_(host, non_blocking=True)
 
     def _map_pages(self, step: Step) -> None:
+        """Writes the step's new pages into the page table on the device."""
         width = self._pages.shape[1]
         entries = [
             (chunk.lane * width + chunk.first_page + i, page)
@@ -191,5 +199,6 @@ class Runner:
 
 
 def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:
+    """Returns the sizes below `most`, continued in steps of 512, and then `most` itself."""
     larger = range(sizes[-1] + 512 - sizes[-1] % 512, most, 512)
     return [*(size for size in sizes if size < most), *larger, most]

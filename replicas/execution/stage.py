@@ -1,4 +1,4 @@
-"""One stage's share of the model, on one device: layers, KV cache and slot pool."""
+"""Assembles one stage of a pipeline on one device."""
 
 import logging
 
@@ -28,6 +28,11 @@ LATE_COMPILE = "A kernel was compiled while serving"
 
 
 class Stage:
+    """Some of the model's layers, with their KV cache and slot pool.
+
+    The first stage also has the vision tower, and the last the head and the sampler.
+    """
+
     def __init__(
         self,
         deployment: Deployment,
@@ -51,17 +56,17 @@ class Stage:
         self.tower = (
             VisionTower(deployment, self.pool) if deployment.spec.vision and index == 0 else None
         )
-        self._finisher = None
+        self._outputs = None
         if (head := self.decoder.weights.head) is not None:
             vocab = deployment.spec.vocab + deployment.extra_vocab
             sampler = Sampler(options.max_num_seqs, vocab, device)
             scale, latest = deployment.spec.traits.scales.logits, self.runner.latest
-            self._finisher = StepOutputs(
+            self._outputs = StepOutputs(
                 head, scale, self.pool, sampler, latest, GrammarMasks(deployment)
             )
 
     def prepare(self, pages: int) -> None:
-        """`pages` is what the smallest stage of the pipeline has room for."""
+        """Allocates the KV cache and warms up. `pages` is what every stage has room for."""
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()
@@ -85,13 +90,16 @@ class Stage:
     def run(
         self, step: Step, received: Tensor | None, features: Tensor | None = None
     ) -> Tensor | Pending[StepResult]:
-        """`features` has a row for each token of the step that stands for an image."""
+        """Returns the next stage's input or, on the last stage, the step's results.
+
+        `features` has a row for each token of the step that stands for an image.
+        """
         hidden = self.runner.run(step, received, features)
-        return self._finisher.finish(step, hidden) if self._finisher else hidden
+        return self._outputs.finish(step, hidden) if self._outputs else hidden
 
 
 def _report_compiles(serving: bool) -> None:
-    """A kernel that is compiled in service stalls every request."""
+    """Logs a warning for each kernel compiled while `serving`, as that stalls every request."""
     from triton import knobs
 
     def warn(**kernel: object) -> None:

@@ -14,6 +14,7 @@ from lorafleet.replicas.model.projections import ForwardPass, Sum
 def attention(
     run: ForwardPass, spec: ModelSpec, at: str, x: Tensor, cache: Tensor, window: int
 ) -> Sum:
+    """Computes grouped-query attention over the paged cache, with an optional sliding window."""
     norms = (run.norm(f"{at}.q_norm"), run.norm(f"{at}.k_norm")) if spec.traits.qk_norm else None
     qkv, delta = run.project(f"{at}.qkv_proj", x)
     q = run.ops.rope_store(qkv, delta, norms, run.rotations, cache, run.rows, run.pool)
@@ -25,8 +26,11 @@ def attention(
 def latent_attention(
     run: ForwardPass, spec: ModelSpec, at: str, x: Tensor, cache: Tensor, window: int
 ) -> Sum:
-    """kv_b_proj is never applied to the cache. Its key part goes into the queries, and its value
-    part onto the result, each with the row's adapter. Prompts and decoding take this one path."""
+    """Computes DeepSeek's latent attention, for prompts and for decoding alike.
+
+    The cache stays compressed, because kv_b_proj is never applied to it. That weight's key columns
+    are applied to the queries and its value columns to the result, each with the row's adapter.
+    """
     latent, scale, ops, rows = spec.traits.latent, spec.traits.scales.attention, run.ops, run.rows
     assert latent is not None and scale is not None
     if latent.q_rank:
@@ -53,6 +57,7 @@ def latent_attention(
         return out
 
     def of_rows(column: int, absent: float) -> Tensor:
+        """Gathers each row's gain or shift on kv_b_proj, or `absent` where it has none."""
         offsets = run.pool.table[:, site, column][rows.slots][:, None]
         found = run.pool.floats[
             (offsets + torch.arange(spec.heads * span, device=x.device)) * (offsets >= 0)
@@ -73,10 +78,12 @@ def latent_attention(
 
 
 def gated(run: ForwardPass, at: str, x: Tensor) -> Sum:
+    """Computes the gated feed-forward block: down(silu(gate(x)) · up(x))."""
     return run.project(f"{at}.down_proj", run.gate(f"{at}.gate_up_proj", x))
 
 
 def mixture(run: ForwardPass, experts: Experts, at: str, x: Tensor) -> Sum:
+    """Routes each token to its experts and sums their outputs, with the shared experts'."""
     router = f"{at}.{experts.router}"
     routing = Routing(
         experts.chosen,

@@ -1,4 +1,4 @@
-"""The one decoder, for every family. A stage is this with some of its sites left out."""
+"""The one decoder that serves every family. A stage runs it with some layers left out."""
 
 from dataclasses import dataclass
 
@@ -16,19 +16,22 @@ from lorafleet.replicas.model.projections import ForwardPass, Sum, Weights
 
 @dataclass(frozen=True)
 class ImageFeatures:
-    """What a vision-language model needs beside the rows."""
+    """A step's image embeddings, and the coordinates by which RoPE turns each token."""
 
     coordinates: Tensor  # [tokens, 4]: time, height, width, and whether it stands for an image
     features: Tensor  # [tokens, 1 + deep layers, hidden]; read only where it does
 
 
 def cache_shape(spec: ModelSpec, pages: int) -> tuple[int, ...]:
+    """Returns the shape of one layer's KV cache."""
     if latent := spec.traits.latent:
         return (pages * PAGE, latent.kv_rank + spec.head_dim)
     return (2, pages * PAGE, spec.kv_heads, spec.head_dim)
 
 
 class Decoder:
+    """A stage's layers with their weights and KV caches. The slot pool's sites say which."""
+
     def __init__(self, deployment: Deployment, pool: SlotPool, ops: Ops, positions: int) -> None:
         self.spec, self.ops, self._pool = deployment.spec, ops, pool.view
         self.device, self.dtype = pool.view.table.device, deployment.dtype
@@ -60,7 +63,11 @@ class Decoder:
         received: Tensor,
         sight: ImageFeatures | None,
     ) -> Tensor:
-        """[tokens, hidden]: the next stage's input, or after the last layer the head's."""
+        """Returns [tokens, hidden]: the next stage's input, or after the last layer the head's.
+
+        `touched` has a bit for each site on which the step's adapters may act. `latest` has each
+        lane's last sampled token, and `received` is the previous stage's output.
+        """
         spec, traits, gain = self.spec, self.spec.traits, self.spec.traits.scales.residual
         rotations = self._rotate(rows, sight)
         run = ForwardPass(
@@ -95,6 +102,7 @@ class Decoder:
         return torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, 0], x) if sight else x
 
     def _rotate(self, rows: Rows, sight: ImageFeatures | None) -> Tensor:
+        """Returns each token's cosines and sines. With images, a frequency follows its own axis."""
         if sight is None:
             return self._rotations.index_select(0, rows.positions)
         by_frequency = sight.coordinates.index_select(1, self._axes).long()

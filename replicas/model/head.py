@@ -1,4 +1,4 @@
-"""The head, on the few rows that need logits, with each row's own adapter and vocabulary."""
+"""Computes logits for the few rows that need them, each with its own adapter and vocabulary."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ from lorafleet.replicas.lora.slot_pool import SlotPool
 def head_logits(
     x: Tensor, slots: Sequence[int], weight: Tensor, scale: float, pool: SlotPool
 ) -> tuple[Tensor, Tensor]:
-    """Float32 logits, and whether each row is finite. A token that a row lacks gets -inf."""
+    """Returns float32 logits, and whether each row is finite.
+
+    Adapters may have vocabularies of different sizes. A token that a row's lacks gets -inf.
+    """
     logits = functional.linear(x, weight).float()
     finite = logits.sum(1).isfinite()
     end = 0

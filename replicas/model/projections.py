@@ -1,4 +1,4 @@
-"""A stage's weights, by the list of sites, and how one step applies them with its adapters."""
+"""Loads a stage's weights from its list of sites, and applies them with a step's adapters."""
 
 import itertools
 from collections.abc import Callable
@@ -29,6 +29,7 @@ class Projection:
     site: int | None  # the first one's place in the pool; None if adapters cannot reach any
 
     def product(self, x: Tensor, exact: bool = False) -> Tensor:
+        """Returns x · weightᵀ + bias. With `exact` it is not rounded to the serving dtype."""
         if not exact or x.dtype == torch.float32:
             return functional.linear(x, self.weight, self.bias)
         if x.is_cuda:
@@ -37,6 +38,8 @@ class Projection:
 
 
 class Weights:
+    """The base weights of a stage, on its device, keyed by the group of each site."""
+
     def __init__(self, deployment: Deployment, pool: SlotPool) -> None:
         spec, base, device = deployment.spec, deployment.base, pool.view.table.device
         self.embedding: Tensor | None = None
@@ -80,14 +83,14 @@ class Weights:
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """One step's way through the layers."""
+    """What the blocks share during one step, and the operations that they are built from."""
 
     weights: Weights
     ops: Ops
     pool: Pool
     rows: Rows
     mode: Mode
-    touched: int  # as in Contents
+    touched: int  # a bit for each of the pool's sites on which the step's adapters may act
     rotations: Tensor  # [tokens, 2 (cos, sin), frequencies]
     side: torch.cuda.Stream | None
 
@@ -97,11 +100,12 @@ class ForwardPass:
     def add_norm(
         self, path: str, residual: Tensor, added: Sum | None = None, gain: float = 1.0
     ) -> Tensor:
+        """Adds a block's output to `residual` in place, and returns the normalised sum."""
         x, delta = added or (None, None)
         return self.ops.add_norm(residual, x, delta, self.norm(path), self.rows, self.pool, gain)
 
     def site(self, path: str) -> int | None:
-        """Its place in the pool, if an adapter of this step may act there."""
+        """Returns a projection's place in the pool, or None if no adapter of the step is on it."""
         projection = self.weights.projections[path]
         if self.mode == Mode.BASE or projection.site is None:
             return None
@@ -109,7 +113,7 @@ class ForwardPass:
         return projection.site if own else None
 
     def project(self, path: str, x: Tensor, exact: bool = False) -> Sum:
-        """With `exact` the product is not rounded to the serving dtype."""
+        """Returns the base's product and the adapters' delta. `exact` keeps float32."""
         projection, ops, rows, pool = self.weights.projections[path], self.ops, self.rows, self.pool
         if (site := self.site(path)) is None:
             return projection.product(x, exact), None
@@ -127,7 +131,11 @@ class ForwardPass:
         return y, delta
 
     def gate(self, path: str, x: Tensor) -> Tensor:
-        """silu(gate) · up. For many tokens, the widest of all deltas is added and never written."""
+        """Returns silu(gate) · up.
+
+        This delta is the widest of all, so for many tokens one kernel computes and adds it without
+        writing it to memory.
+        """
         ops, rows, pool = self.ops, self.rows, self.pool
         if (site := self.site(path)) is None or self.mode == Mode.EXTENDED or len(x) <= FEW_TOKENS:
             return ops.silu_mul(*self.project(path, x))
@@ -139,6 +147,7 @@ class ForwardPass:
         return ops.expand_silu(partials, y, rows, pool, site)
 
     def project_experts(self, path: str, x: Tensor, routes: Routes) -> Sum:
+        """Like `project`, with a row for each pair of a token and one of its experts."""
         weight, ops = self.weights.projections[path].weight, self.ops
         if (site := self.site(path)) is None:
             return ops.expert_matmul(x, weight, routes), None
@@ -149,7 +158,10 @@ class ForwardPass:
         ), delta
 
     def _beside(self, lora: Callable[[], None], product: Callable[[], Tensor]) -> Tensor:
-        """`lora` allocates nothing: its buffers belong to the main stream."""
+        """Runs `lora` on the side stream while `product` runs on the main one.
+
+        `lora` must allocate nothing, because torch's allocator ties memory to a stream.
+        """
         # A second stream pays only inside a graph; outside, its events cost more than it hides.
         if self.side is None or not torch.cuda.is_current_stream_capturing():
             lora()

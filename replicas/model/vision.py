@@ -18,6 +18,8 @@ _TILES_AT_ONCE = 4
 
 
 class VisionTower:
+    """Turns images into embeddings. It runs outside the CUDA graphs, one image at a time."""
+
     def __init__(self, deployment: Deployment, pool: SlotPool) -> None:
         from transformers import AutoConfig
 
@@ -40,7 +42,7 @@ class VisionTower:
                 model.get_submodule(site.path).register_forward_hook(partial(self._adapt, site))
 
     def encode(self, image: Image, slot: int) -> Tensor:
-        """[the image's tokens, 1 + deep layers, hidden]"""
+        """Returns [the image's tokens, 1 + deep layers, hidden], under the adapter in `slot`."""
         self._parts = self._pool.contents[slot].eager
         pixels = (
             _unpack(image.pixels, torch.float32).view(image.shape).to(self._device, self._dtype)
@@ -67,6 +69,7 @@ class VisionTower:
         return torch.cat(features).flatten(0, 1)[:, None]
 
     def _adapt(self, site: Site, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        """A forward hook that applies the current adapter to one module's output."""
         if not (parts := self._parts.get(site.path)):
             return output
         if "weight" in parts:
