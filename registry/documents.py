@@ -1,4 +1,4 @@
-"""Text and JSON files, read the same however an editor saved them."""
+"""This module reads text and JSON files, with the same result however an editor saved them."""
 
 import codecs
 import json
@@ -18,7 +18,7 @@ _MARKS = (
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, -16 or -32, with or without a byte order mark, and any line ending."""
+    """Decodes UTF-8, -16 or -32, with or without a byte order mark, and normalises line endings."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     if encoding is None:
         encoding = json.detect_encoding(data) if b"\0" in data[:2] else "utf-8-sig"
@@ -26,7 +26,7 @@ def decode(data: bytes) -> str:
 
 
 def refuse_placeholder(name: str, start: bytes) -> None:
-    """Refuses a file that only stands in for the real one."""
+    """Refuses an empty file or a Git LFS pointer, given the file's first bytes."""
     if not start:
         raise Refusal("invalid_adapter", f"{name} is empty. Save or copy the adapter again.")
     if start.startswith(LFS_POINTER):
@@ -37,6 +37,7 @@ def refuse_placeholder(name: str, start: bytes) -> None:
 
 
 def read_text(path: Path, most: int) -> str:
+    """Reads a tenant's text file of at most `most` bytes."""
     if (size := path.stat().st_size) > most:
         raise Refusal("too_large", f"{path.name} has {size} bytes; the limit is {most}.")
     data = path.read_bytes()
@@ -48,7 +49,10 @@ def read_text(path: Path, most: int) -> str:
 
 
 def read_object(path: Path, most: int) -> dict[str, Any]:
-    """A file that holds one JSON object."""
+    """Reads a tenant's file of at most `most` bytes that holds one JSON object.
+
+    A name with two different values is refused, since either of them might be the intended one.
+    """
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""The ways in which the registry says no: to an operator, to an adapter, and to a caller."""
+"""These are the registry's errors: for the operator, for an adapter's owner, and for a caller."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
@@ -20,11 +20,11 @@ Code = Literal[
 
 
 class SetupError(Exception):
-    """A flag, model or state folder that a deployment cannot start with."""
+    """A deployment cannot start with the flags, model or state folder that it was given."""
 
 
 class Refusal(Exception):
-    """Why an adapter is not served, in words for its owner."""
+    """An adapter cannot be served. The message tells its owner why, and what to do."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(code, message)
@@ -41,7 +41,7 @@ class Refusal(Exception):
 
 
 class Denied(Exception):
-    """A change that the catalogue's state does not allow. Nothing was written."""
+    """The catalogue's state does not allow a change. Nothing was written."""
 
     def __init__(self, code: str, status: int, message: str) -> None:
         super().__init__(message)
@@ -57,20 +57,20 @@ class StoreAway(OSError):
 
 
 def foremost(refusals: Sequence[Refusal]) -> Refusal:
-    """The refusal whose code takes precedence, noting how many more share that code."""
+    """Returns the refusal whose code takes precedence, noting how many more have that code."""
     first = min(refusals, key=lambda refusal: get_args(Code).index(refusal.code))
     others = sum(refusal.code == first.code for refusal in refusals) - 1
     return Refusal(first.code, f"{first} ({others} more like it.)") if others else first
 
 
 def some(names: Iterable[str], most: int = 8) -> str:
-    """A list for a message: the first few names, and a count of the rest."""
+    """Lists the first few names for a message, with a count of the rest."""
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 
 
 def brief(value: object, most: int = 160) -> str:
-    """A tenant's value, quoted and cut to a length that suits a message."""
+    """Quotes a tenant's value, cut to a length that suits a message."""
     text = repr(value)
     return text if len(text) <= most else f"{text[:most]}…"

@@ -1,4 +1,7 @@
-"""What one adapter may cost. docs/adapters.md states these; each is well above real needs."""
+"""These limits bound what one adapter may cost the server.
+
+Each is well above what real adapters need. docs/adapters.md states them for users.
+"""
 
 MIB = 1 << 20
 GIB = 1 << 30

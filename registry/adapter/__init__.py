@@ -1,1 +1,1 @@
-"""Reading a PEFT folder: its config, its tensors and its tokenizer files."""
+"""These modules read a PEFT folder: its config, its tensors and its tokenizer files."""

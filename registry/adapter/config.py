@@ -1,4 +1,8 @@
-"""adapter_config.json: every key is understood, known to be harmless, or refused."""
+"""This module reads adapter_config.json.
+
+Every option is either understood, known to be harmless, or refused. PEFT ignores options that it
+does not know, and an adapter served that way might not compute what was trained.
+"""
 
 import difflib
 import json
@@ -48,7 +52,7 @@ _HARMLESS = frozenset(
 
 
 class AdapterConfig(BaseModel):
-    """The options that decide what an adapter computes, under PEFT's names and defaults."""
+    """These options decide what an adapter computes, with PEFT's names and defaults."""
 
     model_config = ConfigDict(strict=True, frozen=True)
 
@@ -78,6 +82,7 @@ class AdapterConfig(BaseModel):
 
 
 def refuse_other_formats(document: dict[str, Any]) -> None:
+    """Refuses the config of another library, which happens to have the same file name."""
     if "peft_type" not in document and {"lora_parameters", "lora_layers"} & document.keys():
         raise Refusal(
             "unsupported",
@@ -87,6 +92,7 @@ def refuse_other_formats(document: dict[str, Any]) -> None:
 
 
 def parse_config(document: dict[str, Any]) -> AdapterConfig:
+    """Returns the config's options, or raises a Refusal that names the one which is not served."""
     method = document.get("peft_type")
     if not isinstance(method, str):
         message = f"{CONFIG} names no peft_type. Send the file that PEFT's save_pretrained wrote."
@@ -118,6 +124,7 @@ def parse_config(document: dict[str, Any]) -> AdapterConfig:
 
 
 def _refuse_unsupported(document: dict[str, Any]) -> None:
+    """Refuses classifiers, initialisations that changed the base, and options not served here."""
     if document.get("task_type") in _CLASSIFIERS:
         raise Refusal(
             "unsupported",
@@ -156,9 +163,10 @@ def _refuse_unsupported(document: dict[str, Any]) -> None:
 
 
 def canonical(document: dict[str, Any]) -> bytes:
-    """The same bytes for configs that differ only in layout, or in the order of a set.
+    """Returns the bytes that stand for a config in the adapter's digest.
 
-    Nested objects keep their order, since the first matching key of a pattern wins.
+    They are the same for configs that differ only in layout, or in the order of a list that PEFT
+    treats as a set. Nested objects keep their order, since the first matching pattern wins.
     """
     ordered: dict[str, Any] = {
         key: int(value) if isinstance(value, float) and value.is_integer() else value

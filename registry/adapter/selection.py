@@ -1,4 +1,4 @@
-"""Which modules an adapter's config asks for, and at what rank and scale, by PEFT's rules."""
+"""This module applies PEFT's rules for which modules a config adapts, at what rank and scale."""
 
 import math
 import time
@@ -17,7 +17,11 @@ _ENDS = ("embed_tokens", "lm_head")
 
 
 class Selection:
-    """Answers by a module's name as it was saved. Tenants' patterns share one time budget."""
+    """A Selection answers what PEFT would do with each module under one adapter's config.
+
+    Modules are named as they were in training, since the config's patterns refer to those names. A
+    tenant writes the patterns, so all matching together has a time limit.
+    """
 
     def __init__(self, config: AdapterConfig, spec: ModelSpec) -> None:
         self.config, self._spec = config, spec
@@ -53,6 +57,7 @@ class Selection:
         return name in targets or (self._names(targets, name) and self._in_layers(name))
 
     def adapts_parameter(self, name: str) -> bool:
+        """Whether target_parameters names this parameter, as it does for fused experts."""
         return self._names(self.config.target_parameters, name)
 
     def saves(self, name: str, site: Site) -> bool:
@@ -72,7 +77,10 @@ class Selection:
         return saved or self.adapts(site.path, site) or bool(self.tokens(site.path, site))
 
     def tokens(self, name: str, site: Site) -> list[int]:
-        """The ids of the rows that were trained in this module. A tied head follows."""
+        """Returns the ids of the token rows that were trained in this module.
+
+        A head that is tied to the embedding has the embedding's, unless the config lists its own.
+        """
         indices = self.config.trainable_token_indices
         if isinstance(indices, list):
             indices = {_ENDS[0]: indices}
@@ -91,6 +99,7 @@ class Selection:
         return alpha / (math.sqrt(self.rank(name)) if self.config.use_rslora else self.rank(name))
 
     def _look_up(self, pattern: dict[str, _T], name: str, default: _T) -> _T:
+        """Returns the value of the first entry of rank_pattern or alpha_pattern that matches."""
         if self.adapts_parameter(f"{name}.weight"):
             name = f"{name}.weight"
         for key, value in pattern.items():
@@ -99,11 +108,13 @@ class Selection:
         return default
 
     def _names(self, names: str | list[str], name: str) -> bool:
+        """Whether a config entry, be it one regex or a list of endings, names this module."""
         if isinstance(names, str):
             return self._match(names, name) is not None
         return any(name == entry or name.endswith(f".{entry}") for entry in names)
 
     def _in_layers(self, name: str) -> bool:
+        """Whether the module lies in one of the layers that layers_to_transform allows."""
         layers, holders = self.config.layers_to_transform, self.config.layers_pattern
         if layers == []:
             return True
@@ -116,6 +127,7 @@ class Selection:
         return False
 
     def _match(self, pattern: str, name: str, whole: bool = True) -> regex.Match[str] | None:
+        """Matches a tenant's regex, and charges the time to this Selection's limit."""
         began = time.process_time()
         try:
             if self._seconds_left <= 0:

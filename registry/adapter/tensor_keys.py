@@ -1,4 +1,7 @@
-"""A tensor's key, split into the module it belongs to and its role there."""
+"""This module splits a tensor key into the module that it belongs to and its role there.
+
+Trainers and PEFT versions spell the same key in several ways, which all end here as one.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -39,6 +42,8 @@ _TRAINING_ONLY = ("lora_velora_", "lora_monteclora_")
 
 @dataclass(frozen=True)
 class TensorKey:
+    """A TensorKey is a parsed tensor key. `canonical` is how today's PEFT would spell it."""
+
     saved_as: str  # the module's name in training, which the config's patterns refer to
     path: str  # its name in this model
     role: Role
@@ -46,7 +51,10 @@ class TensorKey:
 
 
 def parse_key(key: str, spec: ModelSpec) -> TensorKey | None:
-    """None if the key does not end like any tensor of a LoRA. Renames go by whole components."""
+    """Parses a tensor key, or returns None if it does not end like any tensor of a LoRA.
+
+    Only whole dotted components are renamed, so that no substring can match by accident.
+    """
     parts = key.split(".")
     while parts[0] in _WRAPPERS and len(parts) > 1:
         del parts[0]

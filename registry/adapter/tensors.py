@@ -1,4 +1,4 @@
-"""An adapter's weights file, read one tensor at a time."""
+"""This module opens an adapter's weights file, so that one tensor at a time can be read."""
 
 import pickle
 import zipfile
@@ -19,6 +19,8 @@ _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", tor
 
 @dataclass(frozen=True)
 class TensorFile:
+    """A TensorFile lists the shapes and dtypes of a weights file, and reads a tensor on demand."""
+
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, str]
     read: Callable[[str], torch.Tensor]
@@ -28,6 +30,7 @@ class TensorFile:
 
 
 def open_tensors(folder: Path) -> TensorFile:
+    """Opens the weights file that PEFT would choose, or raises a Refusal that names its fault."""
     path = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
     if path is None:
         raise Refusal("invalid_adapter", f"There is no {' or '.join(WEIGHTS)}. Send it too.")

@@ -1,4 +1,4 @@
-"""What an adapter changes about text: its chat template, added tokens and stop tokens."""
+"""This module reads what an adapter changes about text: template, tokens and sampling defaults."""
 
 import json
 import re
@@ -39,7 +39,7 @@ _Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class GenerationConfig(msgspec.Struct, frozen=True):
-    """What generation_config.json says, of those things that a request may leave open."""
+    """These are the values of generation_config.json that apply where a request gives none."""
 
     eos_token_id: _Id | tuple[_Id, ...] | None = None
     temperature: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
@@ -55,7 +55,11 @@ class GenerationConfig(msgspec.Struct, frozen=True):
 
 
 class TextSettings(msgspec.Struct):
-    """Only what differs from the base; most adapters carry a copy of its tokenizer, or nothing."""
+    """These are the text settings in which an adapter differs from the base.
+
+    Most adapters carry a copy of the base's tokenizer, or none, and so need no tokenizer of their
+    own.
+    """
 
     template: str | None = None
     special: dict[str, str] = {}
@@ -66,6 +70,7 @@ class TextSettings(msgspec.Struct):
 
 
 def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
+    """Compares the upload's tokenizer files with the base's, and returns what differs."""
     present = [name for name in TEXT_FILES if (upload / name).exists()]
     if not present:
         return TextSettings()
@@ -85,9 +90,8 @@ def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
             _unapplied(files, deployment.tokenizer_folder),
             tool_template,
         )
-        text = msgspec.json.decode(
-            msgspec.json.encode(text), type=TextSettings
-        )  # checks every type
+        # A Struct checks its types only when it is decoded.
+        text = msgspec.json.decode(msgspec.json.encode(text), type=TextSettings)
     except (msgspec.MsgspecError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise Refusal(
             "invalid_adapter",
@@ -99,6 +103,7 @@ def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
 
 
 def check_tokens_fit(text: TextSettings, vocab: int) -> None:
+    """Refuses an added token or a stop token for which the weights have no row."""
     named = [(brief(token.content), token.id) for token in text.added]
     for name, token in named + [("eos_token_id", i) for i in text.generation.stop_ids]:
         if token >= vocab:
@@ -113,6 +118,7 @@ def check_tokens_fit(text: TextSettings, vocab: int) -> None:
 def _templates(
     upload: Path, files: dict[str, Any], base: BaseTokenizer
 ) -> tuple[str | None, str | None]:
+    """Returns the chat template and the template for tools, each None if the base's serves."""
     holder = files.get("chat_template.json") or files.get("tokenizer_config.json", {})
     given = holder.get("chat_template")
     if (path := upload / "chat_template.jinja").exists():
@@ -129,6 +135,7 @@ def _templates(
 
 
 def _special(files: dict[str, Any], base: BaseTokenizer) -> dict[str, str]:
+    """Returns the special tokens, such as eos_token, that are not the base's."""
     given = files.get("special_tokens_map.json", {}) | files.get("tokenizer_config.json", {})
     named = {name: given[name] for name in SPECIAL_NAMES if given.get(name)}
     named = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
@@ -136,6 +143,7 @@ def _special(files: dict[str, Any], base: BaseTokenizer) -> dict[str, str]:
 
 
 def _added(files: dict[str, Any], base: BaseTokenizer) -> tuple[AddedToken, ...]:
+    """Returns the added tokens that the base lacks, and refuses any other change of vocabulary."""
     listed = [{"id": i, "content": text} for text, i in files.get("added_tokens.json", {}).items()]
     decoder = files.get("tokenizer_config.json", {}).get("added_tokens_decoder", {})
     listed += [{**token, "id": int(i)} for i, token in decoder.items()]
@@ -164,7 +172,11 @@ def _added(files: dict[str, Any], base: BaseTokenizer) -> tuple[AddedToken, ...]
 
 
 def _unapplied(files: dict[str, Any], base_folder: Path) -> tuple[str, ...]:
-    """Images are always prepared by the base's processor, and only some defaults are taken."""
+    """Lists the settings in the upload that are not applied, so that its owner can be warned.
+
+    Images are always prepared by the base's processor, and of generation_config.json only the
+    fields of GenerationConfig are used.
+    """
     found = [
         f"{brief(key, 40)} in generation_config.json"
         for key, value in files.get("generation_config.json", {}).items()
@@ -191,6 +203,7 @@ def _unapplied(files: dict[str, Any], base_folder: Path) -> tuple[str, ...]:
 
 
 def _check_usable(text: TextSettings, base: BaseTokenizer) -> None:
+    """Refuses at registration a template or a token that would fail every request."""
     try:
         for template in (text.template, text.tool_template):
             check_syntax(template or "")

@@ -1,4 +1,4 @@
-"""Modules' names in files of other transformers generations, as this model's paths."""
+"""This module translates module names from other versions of transformers into today's paths."""
 
 import re
 
@@ -27,7 +27,10 @@ _GRANITE = {
 
 
 def todays_path(name: str, spec: ModelSpec) -> str:
-    """Only whole components are renamed."""
+    """Returns the path in this model of a module that a checkpoint or an adapter names.
+
+    Only whole dotted components are renamed, so that no substring can match by accident.
+    """
     if name == "language_model.lm_head":
         return "lm_head"
     if name.startswith("visual."):
@@ -41,7 +44,10 @@ def todays_path(name: str, spec: ModelSpec) -> str:
 
 
 def split_expert(path: str) -> tuple[str, Piece | None]:
-    """Of one expert's own projection: the parameter that holds all of them, and its place there."""
+    """Maps one expert's projection to the fused parameter of all experts, and its place there.
+
+    Any other path is returned as it is, with None.
+    """
     if found := _ONE_EXPERT.fullmatch(path):
         parameter, half = _PARAMETERS[found[3]]
         return f"{found[1]}.{parameter}", (int(found[2]), half)

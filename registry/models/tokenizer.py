@@ -1,4 +1,4 @@
-"""The base model's tokenizer, and its variant with an adapter's added tokens."""
+"""This module loads the base model's tokenizer, and extends it with an adapter's added tokens."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token"
 
 
 class AddedToken(msgspec.Struct, frozen=True):
-    """As in tokenizer.json."""
+    """An AddedToken is one entry of `added_tokens` in tokenizer.json."""
 
     id: int
     content: str
@@ -29,12 +29,15 @@ class AddedToken(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class BaseTokenizer:
+    """This is the base model's tokenizer, with its special tokens and chat templates by name."""
+
     tokenizer: Tokenizer
     special: dict[str, str]
     templates: dict[str, str]
 
 
 def base_tokenizer(deployment: Deployment) -> BaseTokenizer:
+    """Returns the deployment's tokenizer, which each process loads only once."""
     folder = deployment.tokenizer_folder
     if any(
         (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -47,6 +50,7 @@ def base_tokenizer(deployment: Deployment) -> BaseTokenizer:
 
 @lru_cache(2)
 def _load(folder: Path) -> BaseTokenizer:
+    """Loads through transformers, which may override tokenizer.json with rules of its own."""
     from transformers import AutoTokenizer
 
     try:
@@ -67,14 +71,14 @@ def _load(folder: Path) -> BaseTokenizer:
 
 @lru_cache(1)
 def _numbers(vocab: int) -> BaseTokenizer:
-    """For random weights that come with a config alone: each token is spelled as its id."""
+    """Makes a tokenizer that spells each token as its id, for a model that has only a config."""
     tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(vocab)}, unk_token="0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     return BaseTokenizer(tokenizer, {}, {})
 
 
 def with_tokens(base: Tokenizer, tokens: Sequence[AddedToken]) -> Tokenizer:
-    """A copy in which each token has exactly its id, be that a new id or a reserved one."""
+    """Returns a copy of `base` in which each token has exactly its id, be it new or reserved."""
     document = json.loads(base.to_str())
     added = {token["id"]: token for token in document["added_tokens"]}
     added |= {token.id: msgspec.structs.asdict(token) for token in tokens}

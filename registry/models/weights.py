@@ -1,4 +1,4 @@
-"""The base model's files and weights."""
+"""This module finds the base model's files, in a folder or on the hub, and reads its weights."""
 
 import json
 import math
@@ -41,19 +41,23 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A folder, or a hub repository at one commit, so that every machine reads the same files."""
+    """ModelFiles names where a model lies: in a folder, or in a hub repository at one commit.
+
+    The commit is fixed at the start, so that every machine reads the same files.
+    """
 
     name: str
     commit: str | None = None
 
     @classmethod
     def find(cls, model: str, revision: str = "main") -> "ModelFiles":
+        """Resolves --model. For a hub id, it downloads the small files and notes their commit."""
         if os.path.isdir(folder := os.path.expanduser(model)):
             return cls(os.path.abspath(folder))
         return cls(model, _download(model, revision, CONFIG_FILES + TOKENIZER_FILES).name)
 
     def folder(self, patterns: tuple[str, ...] = CONFIG_FILES + TOKENIZER_FILES) -> Path:
-        """A local folder that holds these files. The hub is asked only for what is missing."""
+        """Returns a local folder with these files. The hub is asked only for what is missing."""
         if self.commit is None:
             return Path(self.name)
         from huggingface_hub import try_to_load_from_cache
@@ -88,7 +92,10 @@ def _shards(folder: Path) -> list[Path]:
 
 
 class BaseWeights:
-    """Reads the base model's tensors by name. Nothing is fetched or opened until one is read."""
+    """BaseWeights reads the base model's tensors by name.
+
+    Nothing is fetched or opened until one is read, since many processes need only the shapes.
+    """
 
     def __init__(self, spec: ModelSpec, files: ModelFiles) -> None:
         self.spec = spec
@@ -114,14 +121,13 @@ class BaseWeights:
         return self._read(name, device)
 
     def identity(self) -> str:
-        """A hash of every tensor, whatever the sharding."""
+        """Hashes every tensor. The result does not depend on how the files are sharded."""
 
         def of_tensor(name: str) -> bytes:
             return xxhash.xxh3_128_digest(self.read(name).view(torch.uint8).numpy().data)
 
-        self.read(
-            f"{self.spec.embedding}.weight"
-        )  # fetches and checks the files once, before the threads
+        # The first read fetches and checks the files, which the threads must not each do.
+        self.read(f"{self.spec.embedding}.weight")
         with ThreadPoolExecutor(8) as threads:
             return xxhash.xxh3_128_hexdigest(b"".join(threads.map(of_tensor, sorted(self.shapes))))
 
@@ -136,7 +142,7 @@ class BaseWeights:
 
     @cached_property
     def _stored(self) -> dict[str, dict[Piece | None, "_Stored"]]:
-        """Where each weight lies: whole, or expert by expert."""
+        """Says where each weight lies, whole or expert by expert, and checks all their shapes."""
         stored: dict[str, dict[Piece | None, _Stored]] = {}
         try:
             for shard in _shards(self.files.folder(WEIGHT_FILES)):
@@ -168,6 +174,7 @@ class BaseWeights:
         return stored
 
     def _locate(self, key: str) -> tuple[str, Piece | None] | None:
+        """Returns a checkpoint tensor's name and expert piece, or None if it is not used."""
         module, _, leaf = key.rpartition(".")
         path, piece = split_expert(todays_path(module, self.spec))
         # Frequencies follow from the config. The layer after DeepSeek-V3's last one only drafts.
@@ -192,7 +199,7 @@ class _Stored:
 
 
 def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:
-    """Empty if the pieces do not make a whole."""
+    """Returns the shape of a weight once its pieces are joined, or () if they make no whole."""
     (shape, *others), places = {piece.shape for piece in pieces.values()}, [p for p in pieces if p]
     if not places:
         return shape
@@ -202,7 +209,10 @@ def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:
 
 
 class RandomWeights(BaseWeights):
-    """--load-format dummy: seeded by each tensor's name, and the same on every device."""
+    """RandomWeights stands in for a checkpoint under --load-format dummy.
+
+    Each tensor is seeded by its name, so every process and device sees the same values.
+    """
 
     # Drawing billions of numbers takes minutes. A prime period keeps a tensor's rows distinct.
     _PERIOD = 1_000_003

@@ -1,1 +1,1 @@
-"""Deciding what each of an adapter's tensors does, and packing those that apply."""
+"""These modules decide what each of an adapter's tensors does, and pack those that apply."""

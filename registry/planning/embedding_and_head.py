@@ -1,6 +1,7 @@
-"""The embedding and the head: saved copies of the base, tied weights and resized vocabularies.
+"""This module handles the two ends of the model: the embedding and the head.
 
-Afterwards each end stands alone. It holds all that acts on it, and no tensor of role `copy`.
+They differ from other sites in that PEFT saves copies of their base weights, they may be tied to
+each other, and an adapter may have resized them for added tokens.
 """
 
 import torch
@@ -16,7 +17,7 @@ _BLOCK = 1 << 22  # elements compared at once
 
 
 def same_but_for_a_cast(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether these are the same weights, perhaps after a stay in 16 bits."""
+    """Whether these are the same weights, allowing for one having been rounded to 16 bits."""
     if one.shape != other.shape:
         return False
     blocks = list(zip(one.flatten().split(_BLOCK), other.flatten().split(_BLOCK), strict=True))
@@ -32,6 +33,10 @@ def same_but_for_a_cast(one: torch.Tensor, other: torch.Tensor) -> bool:
 def resolve_ends(
     modules: dict[str, Placed], selection: Selection, deployment: Deployment, vocab: int
 ) -> None:
+    """Changes `modules` so that the embedding and the head can each be reduced on their own.
+
+    Afterwards each holds all that acts on it, through tying too, and no tensor of the role `copy`.
+    """
     embedding, head = ends = [
         modules.setdefault(path, Placed(deployment.sites[path], path))
         for path in (deployment.spec.embedding, HEAD)
@@ -57,13 +62,16 @@ def resolve_ends(
 
 
 def is_wide(module: Placed) -> bool:
-    """Whether this is too large for an ordinary slot."""
+    """Whether this module is too large for an ordinary slot, and needs a saved-module slot."""
     replaced = module.site.is_end and "weight" in module.tensors
     return replaced or len(module.token_ids) > limits.TOKEN_ROWS
 
 
 def _resolve_copies(ends: list[Placed], deployment: Deployment) -> None:
-    """An unchanged copy is dropped. A changed one is the weight, unless a saved module hides it."""
+    """Drops saved copies that equal the base's weight, and makes a changed one the new weight.
+
+    A weight from modules_to_save takes precedence over a copy, as it does in PEFT.
+    """
     copies = {end.site.path: end.tensors.pop("copy") for end in ends if "copy" in end.tensors}
     changed = {
         path: copy
@@ -86,6 +94,7 @@ def _resolve_copies(ends: list[Placed], deployment: Deployment) -> None:
 
 
 def _mirror_lora(embedding: Placed, head: Placed, selection: Selection) -> None:
+    """Gives the head the embedding's LoRA, transposed, as ensure_weight_tying does."""
     a, b = embedding.tensors["a"], embedding.tensors["b"]
     if selection.config.use_dora:
         raise Refusal("invalid_adapter", "lm_head lacks its lora_magnitude_vector. Save it again.")
@@ -95,6 +104,7 @@ def _mirror_lora(embedding: Placed, head: Placed, selection: Selection) -> None:
 
 
 def _follow_tokens(embedding: Placed, head: Placed, selection: Selection) -> None:
+    """Gives a tied head the token rows that were trained in the embedding."""
     if selection.tokens(head.saved_as, head.site) != embedding.token_ids:
         return
     if selection.saves(head.saved_as, head.site):
@@ -108,6 +118,7 @@ def _follow_tokens(embedding: Placed, head: Placed, selection: Selection) -> Non
 
 
 def _check_resized(ends: list[Placed], deployment: Deployment, vocab: int) -> None:
+    """Refuses a resized vocabulary unless both ends are saved whole, and both are served."""
     sizes = f"The adapter's vocabulary has {vocab} tokens and the base's {deployment.spec.vocab}"
     for end in ends:
         if "weight" not in end.tensors:

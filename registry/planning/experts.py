@@ -1,4 +1,6 @@
-"""Adapters on experts, in either saved layout, as one pair of stacked factors for each parameter.
+"""This module turns a LoRA on experts into one pair of stacked factors for each parameter.
+
+An adapter may have been saved for the fused parameters, or expert by expert. Both become:
 
 a  [experts, rank, inputs], or twice the rank where gate and up each have an A of their own
 b  [experts, rank, outputs]
@@ -16,7 +18,7 @@ _LAST_TRANSPOSED = (0, 19, 0)
 
 
 def orient_fused(module: Placed, rank: int, peft_version: str) -> None:
-    """Early PEFT took a fused parameter's inputs for its outputs. This turns its factors round."""
+    """Turns round the factors of early PEFT, which took a fused parameter's inputs for outputs."""
     site, a, b = module.site, module.tensors["a"], module.tensors["b"]
     transposed = (a.shape, b.shape) == (
         (site.experts * rank, site.outputs),
@@ -38,6 +40,7 @@ def orient_fused(module: Placed, rank: int, peft_version: str) -> None:
 
 
 def _saves_transposed(peft_version: str, path: str) -> bool:
+    """Tells the orientation from peft_version, for a square parameter whose shapes cannot tell."""
     if found := re.fullmatch(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(\.dev\d*)?", peft_version):
         version = tuple(map(int, found.groups()[:3]))
         # A development build of the next release may be from before the change, or after.
@@ -51,7 +54,7 @@ def _saves_transposed(peft_version: str, path: str) -> bool:
 
 
 def gather_pieces(modules: dict[str, Placed], deployment: Deployment) -> None:
-    """Replaces single experts' modules by one for their parameter."""
+    """Replaces the modules of single experts by one module for the parameter that they make up."""
     for path, piece in list(modules.items()):
         if piece.within:
             parameter, place = piece.within
@@ -65,7 +68,7 @@ def gather_pieces(modules: dict[str, Placed], deployment: Deployment) -> None:
 
 
 def stack(module: Placed) -> tuple[torch.Tensor, torch.Tensor]:
-    """In float32, with the scale in b. What an adapter lacks is zero."""
+    """Returns the stacked factors in float32, with the scale in b. Absent experts are zero."""
     site, rank = module.site, module.rank
     if not module.pieces:
         a, b = (module.tensors[role].read().float() for role in ("a", "b"))

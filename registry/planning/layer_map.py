@@ -1,4 +1,4 @@
-"""A plan as a map, for terminal and console: a row for each kind of module, a cell for a layer."""
+"""This module lays a plan out as a map, which the terminal and the console both draw."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from lorafleet.registry.planning.plan import Module, Plan
 
 
 def layer_map(plan: Plan, deployment: Deployment) -> dict[str, Any] | None:
-    """A cell is `#` if applied, `x` if skipped, `.` if absent, and a space if there is no site."""
+    """Returns a row for each kind of module, with a cell for each layer.
+
+    A cell is `#` if applied, `x` if skipped, `.` if absent, and a space if there is no site.
+    """
     if not plan.modules:
         return None
     modules, count = {module.path: module for module in plan.modules}, deployment.spec.layers

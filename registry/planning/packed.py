@@ -1,6 +1,6 @@
-"""The packed form: an adapter as the bytes that a slot holds, in the model's order of sites.
+"""The packed form holds an adapter as the very bytes of a slot, in the model's order of sites.
 
-A stage's share is one run of weights.bin, so loading it is one read and one copy.
+A stage's share is therefore one run of weights.bin, and loading it is one read and one copy.
 """
 
 import math
@@ -24,11 +24,15 @@ Part = Literal["a", "b", "gain", "shift", "weight", "rows", "index"]
 
 
 class PackedPart(msgspec.Struct, array_like=True):
+    """A PackedPart locates one tensor of a site, such as its `a` or its `gain`."""
+
     offset: int  # in bytes, from the start of its site
     shape: tuple[int, ...]
 
 
 class PackedSite(msgspec.Struct, array_like=True):
+    """A PackedSite locates all of one site's tensors in weights.bin, and holds their checksum."""
+
     path: str
     layer: int
     offset: int
@@ -42,12 +46,14 @@ class PackedSite(msgspec.Struct, array_like=True):
 
     @property
     def split(self) -> int:
-        """How many rows after the gate's A an expert's up has its own. 0 if they share one."""
+        """The number of rows from an expert's A for gate to its A for up, or 0 if they have one."""
         a = self.parts.get("a")
         return a.shape[1] - self.rank if a and len(a.shape) == 3 else 0
 
 
 class Manifest(msgspec.Struct):
+    """The Manifest lists what weights.bin holds, and the upload and deployment it was made for."""
+
     digest: str
     fingerprint: str
     vocab: int
@@ -61,7 +67,10 @@ def part_dtype(part: Part, dtype: torch.dtype) -> torch.dtype:
 def part_shapes(
     site: Site, rank: int, vocab: int, rows: int, halves: int
 ) -> dict[Part, tuple[int, ...]]:
-    """Every part that a site can hold, with its shape. Pools are sized and loads checked by it."""
+    """Returns the shape of every tensor that a site can hold.
+
+    Slot pools are sized by it and loads are checked against it, so that the two cannot disagree.
+    """
     if site.kind == "norm":
         return dict.fromkeys(("weight", "shift") if site.bias else ("weight",), (site.outputs,))
     if site.experts:
@@ -86,20 +95,26 @@ def part_shapes(
 
 
 def part_bytes(part: Part, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    """Returns the size of a tensor in the packed form, rounded up to the alignment."""
     size = math.prod(shape) * part_dtype(part, dtype).itemsize
     return size + -size % ALIGNMENT
 
 
 def checksum(values: memoryview, parts: dict[Part, PackedPart]) -> str:
-    """Covers the layout too: the same bytes under another shape are another adapter."""
+    """Hashes a site's bytes and its layout, since the same bytes in another shape act otherwise."""
     digest = xxhash.xxh3_128(msgspec.json.encode(parts))
     digest.update(values)
     return digest.hexdigest()
 
 
 class PackedWriter:
+    """A PackedWriter appends sites to weights.bin, and collects their entries for the manifest.
+
+    It reserves disk space as the file grows, because the upload's size is no bound: a LoRA on a few
+    experts is packed with zeros for all the others.
+    """
+
     def __init__(self, folder: Path, reserve: Callable[[int], None]) -> None:
-        """Room is claimed as the file grows: a few experts' tensors take the space of all."""
         self._reserve, self._room = reserve, 0
         self.sites: list[PackedSite] = []
         self._file = (folder / WEIGHTS).open("wb")

@@ -1,4 +1,4 @@
-"""Gives every tensor of a file its site, or refuses the adapter. Only names and shapes are read."""
+"""This module gives every tensor of an adapter its site in the model, or refuses the adapter."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ _UNGATHERED = (
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that has not been read yet."""
+    """This is a tensor of the adapter's file that has not been read yet."""
 
     key: str
     shape: tuple[int, ...]
@@ -32,7 +32,10 @@ class Stored:
 
 @dataclass
 class Placed:
-    """What an adapter holds for one site. An embedding's factors have the roles `a` and `b` too."""
+    """This is all that an adapter holds for one site, by role.
+
+    An embedding's factors have the roles `a` and `b` too, so that later steps treat them alike.
+    """
 
     site: Site
     saved_as: str
@@ -50,6 +53,12 @@ class Placed:
 
 
 class Placement:
+    """A Placement sorts a file's tensors into `modules`, by their keys and the adapter's config.
+
+    It judges every tensor before it raises, so that the refusal names the foremost fault. Values
+    are read only to compare two tensors that name the same weight.
+    """
+
     def __init__(self, tensors: TensorFile, selection: Selection, deployment: Deployment) -> None:
         self.modules: dict[str, Placed] = {}
         self.renamed: dict[str, str] = {}
@@ -109,7 +118,11 @@ class Placement:
             self.renamed[name] = key.canonical
 
     def _name_fused(self, key: TensorKey) -> TensorKey:
-        """PEFT wraps the experts once for each parameter, so a key tells only how deep it lies."""
+        """Adds the parameter's name to the tensor key of a LoRA on fused experts.
+
+        PEFT wraps the experts once for each parameter, so the key tells only how deep the wrapper
+        lies.
+        """
         inner = key.path.endswith(".experts.base_layer")
         path, saved_as = (name.removesuffix(".base_layer") for name in (key.path, key.saved_as))
         if not path.endswith(".experts"):
@@ -119,6 +132,7 @@ class Placement:
         return replace(key, path=f"{path}.{name}", saved_as=f"{saved_as}.{name}")
 
     def _site_of(self, path: str) -> tuple[Site | None, tuple[str, Piece] | None]:
+        """Returns the site at a path and, for a single expert, its parameter and place there."""
         parameter, piece = split_expert(path)
         site = self._deployment.sites.get(parameter)
         if site is None or piece is None:
@@ -126,7 +140,7 @@ class Placement:
         return site.of_one_expert(path) if piece[0] < site.experts else None, (parameter, piece)
 
     def _role(self, key: TensorKey, site: Site, refuse: Callable[[Code, str], Refusal]) -> Role:
-        """The tensor's role at this site, if PEFT would load it there under this config."""
+        """Returns the tensor's role at this site, or refuses it if PEFT would not load it."""
         selection, config, role = self._selection, self._selection.config, key.role
         if role in ("weight", "bias") and selection.saves(key.saved_as, site):
             if site.kind in ("linear", "experts"):
@@ -176,6 +190,7 @@ class Placement:
         return _FACTORS.get(role, role)
 
     def _complete(self, module: Placed) -> None:
+        """Refuses a module that lacks one of its tensors, and notes its scale and token ids."""
         config, held = self._selection.config, module.tensors
         if "tokens" in held:
             module.token_ids = self._selection.tokens(module.saved_as, module.site)
@@ -193,6 +208,7 @@ class Placement:
 
 
 def _gather(checks: Iterable[Callable[[], None]]) -> list[Refusal]:
+    """Runs every check, and returns their refusals instead of stopping at the first."""
     refusals = []
     for check in checks:
         try:

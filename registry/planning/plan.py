@@ -1,4 +1,4 @@
-"""A plan: what an adapter does under one deployment, or why it is refused."""
+"""A plan says what an adapter does under one deployment, or why it is refused."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +12,12 @@ PLAN = "plan.json"
 
 
 class Module(msgspec.Struct, array_like=True):
+    """A Module is the plan's entry for one site that the adapter has tensors for.
+
+    `effect` says that it computes something other than the base does, and `applied` that its site
+    is within --lora-target-modules.
+    """
+
     path: str
     layer: int
     rank: int
@@ -22,27 +28,39 @@ class Module(msgspec.Struct, array_like=True):
 
 
 class Notice(msgspec.Struct):
+    """A Notice is a warning for the adapter's owner, which does not stop it from being served."""
+
     code: str
     message: str
 
 
 class Refused(msgspec.Struct):
+    """This is a Refusal as data, so that it can be stored in a plan."""
+
     code: Code
     message: str
 
 
 class Summary(msgspec.Struct):
-    """The little of a plan that metrics need, kept in the catalogue."""
+    """A Summary counts a plan's applied modules by layer, and its skipped ones.
+
+    The catalogue keeps it, so that metrics need not read plans from the store.
+    """
 
     layers: dict[int, int]
     skipped: int
 
     def count(self, layers: range) -> int:
+        """Returns the number of applied modules in these layers."""
         return sum(count for layer, count in self.layers.items() if layer in layers)
 
 
 class Plan(msgspec.Struct):
-    """Independent of the number of stages and of strictness, so that those can change freely."""
+    """A Plan lists each module of an adapter, whether it applies, and what its owner is told.
+
+    It depends neither on the number of stages nor on strict loading, so those can change without
+    planning again.
+    """
 
     digest: str | None = None
     upload_bytes: int = 0
@@ -76,7 +94,10 @@ class Plan(msgspec.Struct):
         return Summary(dict(layers), len(self.modules) - len(applied))
 
     def shortfall(self) -> Refusal | None:
-        """What is a warning by default, and a refusal under strict loading."""
+        """Returns why the adapter will not act in full, or changes nothing, if that is so.
+
+        This is a warning by default, and a refusal under strict loading.
+        """
         if lost := self.lost:
             return Refusal(
                 "partial_coverage",
@@ -93,13 +114,14 @@ class Plan(msgspec.Struct):
         return None
 
     def verdict(self, strict: bool) -> Refusal | None:
+        """Returns why the adapter is not served, or None if it is."""
         if self.refused:
             return Refusal(self.refused.code, self.refused.message)
         return self.shortfall() if strict else None
 
 
 def kinds(paths: Sequence[str]) -> str:
-    """Modules for a message, as in `q_proj (layers 0-3, 7), lm_head`."""
+    """Describes modules for a message, as in `q_proj (layers 0-3, 7), lm_head`."""
     layers: dict[str, list[int]] = {}
     for path in paths:
         numbers = [int(part) for part in path.split(".") if part.isdigit()]

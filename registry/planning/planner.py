@@ -1,4 +1,7 @@
-"""Makes the plan of an adapter's files. `check`, registration and replanning all come here."""
+"""This module makes the plan of an adapter's files.
+
+`lorafleet check`, registration and replanning all call it, so that their verdicts cannot differ.
+"""
 
 import hashlib
 import re
@@ -40,7 +43,10 @@ def make_plan(
     output: Path | None = None,
     reserve: Callable[[int], None] = lambda size: None,
 ) -> Plan:
-    """Plans the files in `upload`. With `output`, writes the packed form and the plan there."""
+    """Plans the files in `upload`. With `output`, it writes the packed form and the plan there.
+
+    A refusal is returned inside the plan. `reserve` is asked for disk space before it is used.
+    """
     plan = Plan(upload_bytes=sum(file.stat().st_size for file in upload.iterdir()))
     try:
         if output is None:
@@ -70,6 +76,7 @@ def _pack(
 
 
 def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextSettings:
+    """Takes the adapter through each step of planning, and gives `sink` every applied site."""
     document = read_object(upload / CONFIG, limits.CONFIG_BYTES)
     refuse_other_formats(document)
     plan.digest = upload_digest(upload, document)
@@ -128,6 +135,11 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
 
 
 def upload_digest(upload: Path, config: dict[str, Any]) -> str:
+    """Returns the digest that identifies a version: a hash of its files' names and contents.
+
+    The config counts in its canonical form, so that saving the same adapter again gives the same
+    digest.
+    """
     hashes = {CONFIG: hashlib.sha256(canonical(config)).hexdigest()}
     for path in upload.iterdir():
         if path.name != CONFIG:
@@ -140,6 +152,7 @@ def upload_digest(upload: Path, config: dict[str, Any]) -> str:
 
 
 def _refuse_if_nowhere(plan: Plan, deployment: Deployment) -> None:
+    """Refuses an adapter if nothing applies, or if all that has an effect is left out."""
     applied = plan.applied
     if applied and (any(module.effect for module in applied) or not plan.has_effect):
         return

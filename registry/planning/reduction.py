@@ -1,11 +1,10 @@
-"""Reduces every form of adapter to the few parts that a stage computes with.
+"""This module reduces every form of adapter to the few tensors that a stage computes with.
 
 At a projection or the head, with W and b the base's own unless `weight` or `rows` replace some:
 
     y = gain * (W x + b + x aᵀ b) + shift
 
-The embedding is the same with x a one-hot row.
-A norm has `weight`, and in a vision tower `shift`.
+The embedding is the same with x a one-hot row. A norm has `weight`, and in a vision tower `shift`.
 Experts have only `a` and `b`.
 """
 
@@ -33,6 +32,7 @@ _NAMES: dict[Role, str] = {
 
 
 def form_names(module: Placed) -> list[str]:
+    """Returns the forms that a module uses, such as `lora` and `dora`, as the report names them."""
     return [
         name
         for role, name in _NAMES.items()
@@ -42,6 +42,8 @@ def form_names(module: Placed) -> list[str]:
 
 @dataclass
 class Reduced:
+    """These are one site's tensors, in the dtype and layout that a slot holds them in."""
+
     parts: dict[Part, torch.Tensor] = field(default_factory=dict)
     effect: bool = False  # whether it computes anything other than the base does
 
@@ -72,6 +74,7 @@ class _Reducer:
         self.reduced.effect = not same_but_for_a_cast(stored, base)
 
     def _replace_rows(self) -> None:
+        """Keeps trained token rows with an index of them, or writes them into a saved weight."""
         parts, ids = self.reduced.parts, torch.tensor(self.module.token_ids)
         rows = self._keep("rows", "tokens", self.module.tensors["tokens"].read())
         if not self.reduced.effect:
@@ -105,6 +108,7 @@ class _Reducer:
         self.reduced.effect = bool((reads & writes).any())
 
     def _merged_norm(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Returns DoRA's row norms of W + BA, in blocks, so that the sum never exists whole."""
         weight = self.reduced.parts.get("weight")
         weight = self._base("weight") if weight is None else weight
         weight = weight.T if self.module.site.kind == "embedding" else weight.flatten(1)
@@ -114,7 +118,10 @@ class _Reducer:
         return torch.cat([torch.addmm(w.to(dtype).float(), bs, a).norm(dim=1) for w, bs in blocks])
 
     def _add_shift(self) -> None:
-        """The base's product includes its bias, so the shift takes gain * bias out again."""
+        """Folds every change of bias into `shift`.
+
+        The base's product already includes its bias, so the shift takes gain * bias out again.
+        """
         held, shift = self.module.tensors, torch.zeros(())
         if "b_bias" in held:
             shift = self._float("b_bias") * self.module.scale
@@ -137,6 +144,7 @@ class _Reducer:
     def _keep(
         self, part: Part, role: Role, values: torch.Tensor, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
+        """Casts and keeps a tensor, and refuses it if it is not finite in the served dtype."""
         served = values.to(self.deployment.dtype)
         if not _is_finite(served):
             candidates = [m.tensors[role] for m in self.module.pieces.values() or [self.module]]

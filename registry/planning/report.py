@@ -1,4 +1,4 @@
-"""A plan as the REST API and `lorafleet check --json` show it."""
+"""This module presents a plan as the REST API and `lorafleet check --json` show it."""
 
 from typing import Any
 
@@ -45,5 +45,6 @@ def report(
 
 
 def refusal_body(refusal: Refusal, adapter_report: dict[str, Any]) -> dict[str, Any]:
+    """Returns a refusal as an OpenAI error, with the adapter's report inside it."""
     error = {"message": refusal.message, "type": "invalid_request_error", "param": None}
     return {"error": error | {"code": refusal.code, "report": adapter_report}}

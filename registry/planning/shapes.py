@@ -1,4 +1,4 @@
-"""Whether placed tensors fit the model, their own config and the deployment's limits."""
+"""This module checks that placed tensors fit the model, their config and the rank limit."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,10 @@ from lorafleet.registry.planning.placement import Placed
 
 
 def check_shapes(modules: dict[str, Placed], selection: Selection, deployment: Deployment) -> int:
-    """Returns the size of the adapter's vocabulary, which its saved embedding or head decides."""
+    """Refuses tensors of the wrong shape, and returns the size of the adapter's vocabulary.
+
+    That size is the base's, unless a saved embedding or head has another number of rows.
+    """
     base = deployment.spec.vocab
     whole = [
         stored.shape[0]
@@ -43,6 +46,7 @@ def check_ranks(modules: dict[str, Placed], deployment: Deployment) -> None:
 
 
 def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Iterator[Refusal]:
+    """Yields a refusal for each tensor or token id of one module that does not fit."""
     site = module.site
     inputs = vocab if site.kind == "embedding" else site.inputs
     outputs = vocab if site.kind == "head" else site.outputs

@@ -1,4 +1,4 @@
-"""From the files that a tenant sent or pointed at, the few that make the adapter.
+"""This module picks the files that make the adapter out of all that a tenant sent or named.
 
 They are copied to fixed names, so no name that a tenant chose is ever used as a path.
 """
@@ -31,13 +31,18 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Entry:
+    """An Entry is one file of a source, listed but not yet copied."""
+
     name: str
     size: int
     copy_to: Callable[[Path], object] | None  # None for a link, a device and the like
 
 
 def gather(entries: Iterable[Entry], scratch: Scratch) -> None:
-    """Fills the scratch folder `upload`. A single file that is no config must be an archive."""
+    """Copies the adapter's files into the scratch folder `upload`.
+
+    A lone file that is neither the config nor the weights is taken for an archive, and unpacked.
+    """
     listed = _bounded(entries)
     only = listed[0] if len(listed) == 1 else None
     if only is None or _path(only).name in (CONFIG, *WEIGHTS):
@@ -59,7 +64,7 @@ def gather(entries: Iterable[Entry], scratch: Scratch) -> None:
 
 
 def copy_stream(open_source: Callable[[], Any], size: int, target: Path) -> None:
-    """Copies no more than was listed, since that is what room was reserved for."""
+    """Copies a file of exactly `size` bytes, since that is what room was reserved for."""
     source: IO[bytes]
     with open_source() as source, target.open("wb") as file:
         while size > 0 and (block := source.read(min(size, limits.MIB))):
@@ -73,6 +78,7 @@ def _path(entry: Entry) -> PurePosixPath:
 
 
 def _bounded(entries: Iterable[Entry]) -> list[Entry]:
+    """Lists the entries, and refuses too many of them or a path that leaves its folder."""
     listed, total = [], 0
     for entry in entries:
         listed.append(entry)
@@ -93,6 +99,7 @@ def _bounded(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _choose(entries: list[Entry]) -> dict[str, Entry]:
+    """Returns the adapter's files by name: those beside the shallowest adapter_config.json."""
     entries = [entry for entry in entries if "__MACOSX" not in _path(entry).parts]
     configs = [path for path in map(_path, entries) if path.name == CONFIG]
     if not configs:
@@ -128,6 +135,7 @@ def _refuse_shards(names: set[str]) -> None:
 
 
 def _no_config(names: set[str]) -> Refusal:
+    """Returns the refusal for files without a config, naming what they seem to be instead."""
     _refuse_shards(names)
     if any(name.startswith(("model.safetensors", "model-0", "pytorch_model")) for name in names):
         return Refusal(
@@ -159,11 +167,14 @@ def _copy_one(entry: Entry, target: Path, scratch: Scratch) -> None:
 
 
 class Received(Entry):
-    """A part of an upload: on this disk already, so it is moved and needs no more room."""
+    """This is a file of a multipart upload. It is on disk already, so it is moved, not copied."""
 
 
 class _Member(Entry):
-    """A file in an archive. Even one that is not wanted costs time to pass over."""
+    """This is a file in an archive.
+
+    Even an unwanted one takes time to skip, so all of them count against the unpacked size.
+    """
 
 
 @contextlib.contextmanager

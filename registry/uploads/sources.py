@@ -1,4 +1,4 @@
-"""Where an adapter may come from: an upload, a folder, the hub or S3."""
+"""This module lists and fetches an adapter from an upload, a folder, the hub or S3."""
 
 import os
 import re
@@ -19,12 +19,15 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?", re.ASCII)
 
 
 class Forbidden(Exception):
-    """A source that lies outside what the operator has opened to tenants."""
+    """A source lies outside what the operator has opened to tenants."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """`location` is an absolute path, or an hf:// or s3:// URL. No link may leave `root`."""
+    """A Source is an absolute path, or an hf:// or s3:// URL, to fetch an adapter from.
+
+    A symbolic link in it is followed only as far as it stays under `root`.
+    """
 
     location: str
     root: str | None = None
@@ -32,13 +35,20 @@ class Source:
 
 @dataclass(frozen=True)
 class UploadedFiles:
-    """The names of an upload's parts. Part i lies in the scratch folder `parts`, as `i`."""
+    """These are the file names of a multipart upload.
+
+    File i lies in the scratch folder `parts` under the name `i`, never under the tenant's name for
+    it.
+    """
 
     names: Sequence[str]
 
 
 def resolve(text: str, roots: Sequence[str] | None = None) -> Source:
-    """With `roots`, a source must lie under one. Whether it exists elsewhere is not revealed."""
+    """Turns a tenant's text into a Source, which must lie under one of `roots` if those are given.
+
+    The error for any other source does not reveal whether it exists.
+    """
     if not text or not text.isprintable() or len(text) > 4096:
         raise Refusal("invalid_adapter", f"The source {brief(text)} is no path or URL.")
     candidates = [text]
@@ -64,7 +74,10 @@ def resolve(text: str, roots: Sequence[str] | None = None) -> Source:
 
 
 def keep_out_of(private: Sequence[str], source: Source) -> Source:
-    """Every tenant's uploads lie in the store, so a root that holds it must not open it."""
+    """Returns the source, unless it overlaps one of the server's own `private` places.
+
+    Every tenant's uploads lie in the store, so an --adapter-root that holds it must not open it.
+    """
     asked = f"{source.location.rstrip('/')}/"
     for place in private:
         place = f"{(place if '://' in place else os.path.realpath(place)).rstrip('/')}/"
@@ -93,6 +106,8 @@ def fetch(source: Source | UploadedFiles, scratch: Scratch) -> None:
 
 
 def _list_local(source: Source, scratch: Scratch) -> Iterator[Entry]:
+    """Lists a folder level by level, and no deeper than its first adapter_config.json."""
+
     def entry(path: Path, name: str) -> Entry:
         real = Path(os.path.realpath(path))
         inside = source.root is None or real.is_relative_to(source.root)
@@ -106,7 +121,7 @@ def _list_local(source: Source, scratch: Scratch) -> Iterator[Entry]:
         yield entry(top, top.name)
         return
     level = [top]
-    while level:  # breadth first, and no deeper than the first config
+    while level:
         children = [child for folder in level for child in sorted(folder.iterdir())]
         yield from (entry(c, str(c.relative_to(top))) for c in children if not c.is_dir())
         if adapters := [child.parent for child in children if child.name == CONFIG]:
