@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""This module turns every failure into an HTTP error with OpenAI's body, which clients can read."""
 
 import json
 import logging
@@ -30,6 +30,8 @@ _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
+    """An API error is an HTTP status and a body. A 429 or 503 also sends `retry_after` seconds."""
+
     def __init__(
         self,
         status: int,
@@ -39,7 +41,6 @@ class ApiError(Exception):
         report: dict[str, Any] | None = None,
         retry_after: int = 1,
     ) -> None:
-        """`retry_after` is sent, in seconds, with a 429 or a 503."""
         super().__init__(message)
         self.status, self.code, self.retry_after = status, code, retry_after
         kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
@@ -48,10 +49,12 @@ class ApiError(Exception):
 
 
 def failure_error(failure: Failure) -> ApiError:
+    """Returns the error for a request that a pipeline has failed."""
     return ApiError(_FAILURE_STATUS.get(failure.code, 500), failure.code, failure.message)
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Returns the error that a caller is shown. An unexpected one is logged, and is a plain 500."""
     match error:
         case ApiError():
             return error

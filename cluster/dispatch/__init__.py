@@ -1,1 +1,1 @@
-"""The way from a router to a pipeline: the choice of one, the protocol and its two ends."""
+"""This package takes requests from a router to a pipeline: routing, a protocol and its two ends."""

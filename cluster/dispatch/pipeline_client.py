@@ -1,4 +1,4 @@
-"""A router's view of the pipelines: one link to each, and the requests that are on it."""
+"""This module is a router's end of the links: one to each pipeline, with the requests on it."""
 
 import asyncio
 import logging
@@ -21,9 +21,11 @@ _REDIAL_SECONDS = 120.0
 
 @dataclass(eq=False)
 class Pipeline(PipelineLoad):
+    """This is one pipeline as a router sees it: the link, its last update and its open requests."""
+
     id: str
     writer: asyncio.StreamWriter | None = None
-    max_len: int = 0  # 0 until it has spoken
+    max_len: int = 0  # 0 until its first update
     open: bool = False  # to new requests
     trusted_until: float = 0.0
     tickets: dict[str, "Ticket"] = field(default_factory=dict)  # by request
@@ -33,6 +35,7 @@ class Pipeline(PipelineLoad):
         protocol.send(self.writer, command)
 
     def take(self, ticket: "Ticket", requests: Sequence[Request]) -> None:
+        """Submits requests, whose outputs will go to `ticket`."""
         ids = [request.id for request in requests]
         self.send(protocol.Submit(ids, msgspec.Raw(msgspec.msgpack.encode(requests))))
         self.tickets |= dict.fromkeys(ids, ticket)
@@ -40,6 +43,7 @@ class Pipeline(PipelineLoad):
         self.expected.update(request.adapter.key for request in requests if request.adapter)
 
     def let_go(self, request: Request) -> None:
+        """Stops counting a request that has ended or was aborted."""
         del self.tickets[request.id]
         self.load -= 1
         if adapter := request.adapter:
@@ -48,6 +52,7 @@ class Pipeline(PipelineLoad):
                 del self.expected[adapter.key]
 
     def hear(self, news: protocol.PipelineUpdate) -> None:
+        """Applies an update from stage 0, and hands each output to its ticket."""
         self.max_len, self.open = news.max_len, not news.draining
         self.load = news.others + len(self.tickets)
         self.trusted_until = 0.0 if news.stalled else time.monotonic() + _DOUBT_SECONDS
@@ -62,12 +67,16 @@ class Pipeline(PipelineLoad):
 
 
 class PipelineClient:
+    """The client keeps a link to every pipeline, and chooses one for each call.
+
+    `stages` is the Serve handle of the stages' deployment, which is asked only for addresses.
+    """
+
     def __init__(self, stages: Any) -> None:
-        """`stages` is the Serve handle of the stages' deployment."""
         self.retries = 0
         self._stages = stages
         self._linked: dict[str, Pipeline] = {}
-        self._following: dict[str, asyncio.Task[None]] = {}
+        self._link_tasks: dict[str, asyncio.Task[None]] = {}
 
     @property
     def ready(self) -> list[Pipeline]:
@@ -79,39 +88,41 @@ class PipelineClient:
         return min((pipeline.max_len for pipeline in self.ready), default=None)
 
     def meet(self, pipeline_ids: Iterable[str]) -> None:
-        """One that is missing here is kept for as long as its link holds."""
-        for pipeline_id in set(pipeline_ids) - self._following.keys():
-            self._following[pipeline_id] = asyncio.create_task(self._follow(pipeline_id))
+        """Links to those pipelines that are new. Others stay for as long as their links hold."""
+        for pipeline_id in set(pipeline_ids) - self._link_tasks.keys():
+            self._link_tasks[pipeline_id] = asyncio.create_task(self._link(pipeline_id))
 
     def choose(self, adapter: AdapterRef | None, avoid: Pipeline | None = None) -> Pipeline | None:
+        """Picks a ready pipeline. One that is silent or stalled is picked only if all are."""
         ready, now = [p for p in self.ready if p is not avoid], time.monotonic()
         return route([p for p in ready if p.trusted_until > now] or ready, adapter)
 
     def submit(self, pipeline: Pipeline, requests: Sequence[Request]) -> "Ticket":
-        """The requests are one tenant's. If `pipeline` has closed meanwhile, another takes them."""
+        """Submits one tenant's requests. If `pipeline` has closed meanwhile, another takes them."""
         return Ticket(
             self, pipeline if pipeline.open else self.choose(requests[0].adapter), requests
         )
 
     async def forget(self, keys: set[str]) -> None:
+        """Tells the pipelines to free every copy of the adapters with these adapter keys."""
         for pipeline in self.ready:
             residency = pipeline.residency
             if held := [key for key in keys if key in residency.slots or key in residency.host]:
                 pipeline.send(protocol.Drop(held))
 
     async def keep_pinned(self, keys: set[str]) -> None:
-        """Pins those of them that are in a slot, and unpins all others."""
+        """Pins those of these adapters that are in a slot, and unpins all others."""
         for pipeline in self.ready:
             residency = pipeline.residency
             if wrong := (keys & residency.slots.keys()) ^ {*residency.pinned}:
                 pipeline.send(protocol.Pin({key: key in keys for key in wrong}))
 
     async def close(self) -> None:
-        for task in (tasks := list(self._following.values())):
+        for task in (tasks := list(self._link_tasks.values())):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _follow(self, pipeline_id: str) -> None:
+    async def _link(self, pipeline_id: str) -> None:
         try:
             async with asyncio.timeout(protocol.SILENCE_SECONDS):
                 address = await self._stages.address.remote(pipeline_id)
@@ -120,10 +131,10 @@ class PipelineClient:
         except Exception as error:  # noqa: BLE001 (Ray has many ways to say that an actor is gone)
             log.warning("Pipeline %s is out of reach: %r", pipeline_id, error)
         finally:
-            del self._following[pipeline_id]
+            del self._link_tasks[pipeline_id]
 
     async def _stay_linked(self, pipeline_id: str, address: protocol.Address) -> None:
-        """A link that breaks is made again without Redis, which may be away at the same time."""
+        """Holds the link, and redials if it breaks. It needs no Redis, which may be away too."""
         deadline = time.monotonic() + _REDIAL_SECONDS
         while time.monotonic() < deadline:
             try:
@@ -148,7 +159,9 @@ class PipelineClient:
             await asyncio.sleep(1)
 
     async def _listen(self, pipeline: Pipeline, reader: asyncio.StreamReader) -> bool:
-        """True if the pipeline has drained, and False if the link broke."""
+        """Applies updates, and returns True once the pipeline has drained or False if the link
+        broke.
+        """
         decoder = msgspec.msgpack.Decoder(protocol.PipelineUpdate)
         self._linked[pipeline.id] = pipeline
         try:
@@ -169,9 +182,9 @@ class PipelineClient:
 
 
 class Ticket:
-    """Requests that were submitted together, and whose outputs arrive in one queue.
+    """A ticket stands for requests that were submitted together, and queues their outputs.
 
-    One whose pipeline goes down before its first token is sent to another, once.
+    A request whose pipeline goes down before its first token is sent to another, once.
     """
 
     def __init__(
@@ -187,7 +200,7 @@ class Ticket:
         self._send(pipeline, requests)
 
     async def outputs(self) -> list[Output]:
-        """Waits for one, and takes all that are there."""
+        """Waits for an output, and returns all that have arrived."""
         await self._woken.wait()
         self._woken.clear()
         arrived, self._arrived = self._arrived, []
@@ -210,6 +223,7 @@ class Ticket:
         self._woken.set()
 
     def _withholds(self, output: Output) -> bool:
+        """Says whether an output is kept from the caller, since its request is or may be retried."""
         if output.token is None and not (output.finish or output.failure):
             self._unanswered[output.id] += output.prompt_scores
             return True

@@ -1,4 +1,4 @@
-"""Stage 0's end of the links: takes requests while there is room, and sends the routers news."""
+"""This module is stage 0's end of the links: it takes requests and sends the routers updates."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _OVERLOADED = Failure("overloaded", "The server's queue is full. Try again short
 
 @dataclass(eq=False)
 class _Router:
-    """What it has yet to hear, and its unfinished requests."""
+    """This is one linked router: what its next update must say, and its unfinished requests."""
 
     writer: asyncio.StreamWriter
     host: dict[str, bool]
@@ -38,6 +38,11 @@ class _Router:
 
 
 class PipelineServer:
+    """The server passes routers' commands to the engine, and refuses requests when it is full.
+
+    It listens on a port of its own, and serves only those who send its secret first.
+    """
+
     def __init__(self, engine: Engine, most_queued: int | None = None) -> None:
         lanes = engine.scheduler.limits.max_sequences
         self._engine = engine
@@ -52,12 +57,12 @@ class PipelineServer:
         self._draining = False
 
     async def open(self, host: str) -> protocol.Address:
-        self._server = await asyncio.start_server(self._attend, host, 0, limit=protocol.BUFFER)
+        self._server = await asyncio.start_server(self._accept, host, 0, limit=protocol.BUFFER)
         self._beating = repeat("Telling the routers", protocol.BEAT_SECONDS, self._beat)
         return protocol.Address(host, self._server.sockets[0].getsockname()[1], self._secret)
 
     async def drain(self, seconds: float) -> None:
-        """Returns when its requests are done and the routers have let go, or after `seconds`."""
+        """Turns routers away, and closes once the running requests are done or after `seconds`."""
         self._draining = True
         began = busy = time.monotonic()
         while self._routers and (now := time.monotonic()) < began + seconds:
@@ -79,6 +84,7 @@ class PipelineServer:
         return msgspec.structs.replace(self._engine.scheduler.counters(), refusals=self._refusals)
 
     def distribute(self, outputs: list[Output]) -> None:
+        """Sends each of the engine's outputs to the router that submitted its request."""
         for output in outputs:
             if router := self._owners.get(output.id):
                 router.outputs.append(output)
@@ -90,6 +96,7 @@ class PipelineServer:
                 self._tell(router)
 
     async def _beat(self) -> None:
+        """Sends every router an update with counters, and drops any that has stopped reading."""
         if self._engine.error:
             return self.close()
         counters, self._loss = self.counters(), self._engine.scheduler.slots.loss()
@@ -100,17 +107,18 @@ class PipelineServer:
                 router.writer.transport.abort()
 
     def _tell(self, router: _Router, counters: Counters | None = None) -> None:
+        """Sends a router all that has changed since its last update."""
         self._note_host_changes()
         engine, others = self._engine, len(self._owners) - len(router.requests)
-        news = protocol.PipelineUpdate(
+        update = protocol.PipelineUpdate(
             engine.scheduler.limits.max_len, others, router.outputs, host=router.host
         )
-        news.counters, news.loss, news.draining = counters, self._loss, self._draining
-        news.stalled = engine.stalled_seconds > _STALLED_SECONDS
+        update.counters, update.loss, update.draining = counters, self._loss, self._draining
+        update.stalled = engine.stalled_seconds > _STALLED_SECONDS
         if (residency := engine.residency) is not router.residency:
-            news.residency = router.residency = residency
+            update.residency = router.residency = residency
         router.outputs, router.host = [], {}
-        protocol.send(router.writer, news)
+        protocol.send(router.writer, update)
 
     def _note_host_changes(self) -> None:
         while self._engine.host_changes:
@@ -119,7 +127,7 @@ class PipelineServer:
             for router in self._routers:
                 router.host[key] = held
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Whichever way a router goes, all there is to do is to drop its requests.
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
             async with asyncio.timeout(protocol.SILENCE_SECONDS):
@@ -184,10 +192,11 @@ class PipelineServer:
 
 
 def has_room(unfinished: Counter[str], tenant: str, count: int, allowance: int) -> bool:
-    """Of twice `allowance` places, a tenant may hold as many as it leaves free.
+    """Says whether a tenant may add `count` requests to a pipeline's `unfinished` ones.
 
-    So one alone gets `allowance`, and however many flood, a newcomer finds a place. A tenant's
-    only call may be larger than that.
+    Of twice `allowance` places, a tenant may hold as many as it leaves free. So one alone gets
+    `allowance`, and however many flood, a newcomer finds a place. A tenant's only call may be
+    larger than that.
     """
     count, own = min(count, allowance), unfinished[tenant]
     free = 2 * allowance - count - sum(min(n, allowance) for n in unfinished.values())

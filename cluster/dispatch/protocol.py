@@ -1,7 +1,7 @@
-"""The connection between a router and a pipeline's stage 0, and what travels on it.
+"""This module defines the link between a router and a pipeline's stage 0, and its messages.
 
-It is a socket of our own. A Serve call costs milliseconds each way, may overtake another, and
-cannot reach a replica that drains.
+The link is a socket of our own, because a Serve call costs milliseconds each way, may overtake
+another, and cannot reach a replica that drains.
 """
 
 import asyncio
@@ -22,13 +22,15 @@ _HEADER = 8
 
 @dataclass(frozen=True)
 class Address:
+    """An address says where a pipeline's stage 0 listens."""
+
     host: str
     port: int
     secret: bytes = field(repr=False)  # a router sends it first
 
 
 class PipelineUpdate(Struct, omit_defaults=True):
-    """All that happened since the last one. There is one at least every BEAT_SECONDS."""
+    """An update tells a router all that is new. One is sent at least every BEAT_SECONDS."""
 
     max_len: int
     others: int  # requests running or waiting, from the other routers
@@ -42,21 +44,27 @@ class PipelineUpdate(Struct, omit_defaults=True):
 
 
 class Submit(Struct, tag=True, array_like=True):
+    """This command starts the requests of one call."""
+
     request_ids: list[str]
     requests: Raw  # decoded apart, so that a malformed one does not end the link
 
 
 class Abort(Struct, tag=True, array_like=True):
+    """This command ends requests that nobody waits for any more."""
+
     request_ids: list[str]
 
 
 class Drop(Struct, tag=True, array_like=True):
-    """Frees every copy of these adapters."""
+    """This command frees every copy of the adapters with these adapter keys."""
 
     keys: list[str]
 
 
 class Pin(Struct, tag=True, array_like=True):
+    """This command says which adapters keep their slots while idle."""
+
     pinned: dict[str, bool]  # by adapter key
 
 
@@ -64,6 +72,7 @@ Command = Submit | Abort | Drop | Pin
 
 
 def send(writer: asyncio.StreamWriter, message: PipelineUpdate | Command) -> None:
+    """Writes a message as its length and its MessagePack form, without waiting."""
     body = msgspec.msgpack.encode(message)
     if not writer.is_closing():  # or else the reading side is about to learn of it
         writer.write(len(body).to_bytes(_HEADER) + body)
@@ -74,6 +83,6 @@ async def receive(reader: asyncio.StreamReader) -> bytes:
 
 
 def limit_silence(connection: socket.socket, seconds: float) -> None:
-    """The kernel closes it when the peer has taken none of what waits for this long."""
+    """Has the kernel close a connection whose peer takes none of its data for `seconds`."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))

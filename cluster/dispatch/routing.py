@@ -1,4 +1,7 @@
-"""The choice among pipelines, on plain data. Costs are in requests that one would run beside."""
+"""This module chooses a pipeline for a request, from plain data.
+
+Every cost is counted in requests: a cost of 4 is as bad as running beside four more of them.
+"""
 
 import random
 from collections import Counter
@@ -17,24 +20,29 @@ _MEMORY, _PER_RECENT = 100, 0.25  # requests for each pipeline that count as rec
 
 @dataclass(eq=False, kw_only=True)
 class PipelineLoad:
-    """What a router knows of a pipeline."""
+    """This is what a router knows of how busy a pipeline is and which adapters it holds."""
 
     load: int = 0  # requests running or waiting
     residency: Residency = field(default_factory=Residency)
     counters: Counters = field(default_factory=Counters)
     loss: float | None = 0.0  # recent uses of the adapter that a load would evict; None if all busy
     expected: Counter[str] = field(default_factory=Counter)  # this router's requests, by adapter
-    recent: float = 0.0  # and its last ones, fading
+    recent: float = 0.0  # this router's latest requests, each counting less as it ages
 
     @property
     def crowding(self) -> int:
+        """The cost of the requests that are there already; queued ones count extra."""
         return self.load + _QUEUED * max(0, self.load + 1 - self.counters.lanes)
 
     def holds(self, key: str) -> bool:
         return key in self.residency.slots or key in self.expected
 
     def cost_of_loading(self, key: str, pressure: float) -> float:
-        """With `loss`, the pipelines' slots act as one cache. `recent` keeps their shares even."""
+        """Returns the cost of serving an adapter here that is not in a slot yet.
+
+        Counting the evicted adapter's `loss` makes all pipelines' slots act as one cache, and
+        `recent` spreads the requests evenly. Both matter only under `pressure`, from 0 to 1.
+        """
         cost = self.crowding if key in self.residency.host else _NOISE * self.crowding + _FROM_STORE
         loss = _NO_IDLE_SLOT if self.loss is None else min(self.loss, _NO_IDLE_SLOT)
         return cost + pressure * (loss + _PER_RECENT * self.recent)
@@ -44,6 +52,7 @@ _P = TypeVar("_P", bound=PipelineLoad)
 
 
 def route(pipelines: Sequence[_P], adapter: AdapterRef | None) -> _P | None:
+    """Returns the cheapest pipeline for a request, and notes the choice in `recent`."""
     if len(pipelines) < 2:
         return pipelines[0] if pipelines else None
     pipelines = random.sample(pipelines, len(pipelines))  # so that routers break ties differently
@@ -56,6 +65,7 @@ def route(pipelines: Sequence[_P], adapter: AdapterRef | None) -> _P | None:
 
 
 def _for_adapter(pipelines: list[_P], key: str) -> _P:
+    """Prefers a pipeline that holds the adapter, unless a second copy is clearly cheaper."""
     others = pipelines
     if holder := min((p for p in pipelines if p.holds(key)), key=_crowding, default=None):
         others = [

@@ -1,4 +1,4 @@
-"""What a router's routes work with, and the step from a model's name to what serves it."""
+"""This module holds what a router's routes share, and finds what serves a model's name."""
 
 import asyncio
 import dataclasses
@@ -29,7 +29,7 @@ from lorafleet.replicas.messages import AdapterRef
 
 @dataclass(frozen=True)
 class Target:
-    """The base, or one version of an adapter."""
+    """A target is what a call runs on: the base model, or one version of a tenant's adapter."""
 
     tenant: str
     adapter: AdapterRef | None
@@ -37,10 +37,12 @@ class Target:
     headers: dict[str, str]
     name: str | None = None
     version: int | None = None
-    weight: float = 1.0  # the tenant's
+    weight: float = 1.0  # the tenant's, against other tenants on a busy pipeline
 
 
 class FleetContext:
+    """The context holds one router's services, so that routes need no global state."""
+
     def __init__(self, blueprint: Blueprint, stages: Any) -> None:
         self.settings, self.deployment = blueprint.settings, blueprint.deployment
         self.cluster = blueprint.cluster
@@ -54,7 +56,7 @@ class FleetContext:
         self.images = (
             Images(self.deployment, self.settings) if self.deployment.spec.vision else None
         )
-        self.in_use: Counter[str] = Counter()  # adapter keys, leased from the collector
+        self.in_use: Counter[str] = Counter()  # running calls by adapter key, for file leases
 
     async def close(self) -> None:
         await self.pipelines.close()
@@ -62,7 +64,10 @@ class FleetContext:
         self.dialects.close()
 
     async def find(self, tenant: str, reference: str, code: str) -> tuple[str, Record, int | None]:
-        """Reads NAME or NAME@VERSION. `code` is that of the 404."""
+        """Looks up NAME or NAME@VERSION, and returns the name, its record and the version if given.
+
+        If there is no such adapter or version, it raises a 404 with the error code `code`.
+        """
         name, at, digits = reference.partition("@")
         record = await self.mirror.record(tenant, name) if is_name(name) else Record()
         number = next((n for n in record.versions if str(n) == digits), None)
@@ -73,6 +78,7 @@ class FleetContext:
         return name, record, number
 
     async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
+        """Resolves a request's `model`: the base's name, an adapter's, or BASE:ADAPTER."""
         if model == self.settings.base_name:
             weight = self.mirror.known(tenant).weight
             return Target(tenant, None, self.dialects.base, {}, weight=weight)
@@ -82,7 +88,11 @@ class FleetContext:
     async def adapter_target(
         self, tenant: str, reference: str, stack: ExitStack, code: str
     ) -> Target:
-        """The version's files are kept until `stack` closes, even if it is deleted meanwhile."""
+        """Resolves an adapter's name to one version, drawn by the traffic split if none is given.
+
+        A file lease keeps the version's files until `stack` closes, even if it is deleted
+        meanwhile.
+        """
         name, record, number = await self.find(tenant, reference, code)
         if number is None:
             if not record.traffic:
@@ -115,7 +125,7 @@ class FleetContext:
         return Target(tenant, adapter, dialect, headers, name, number, weight)
 
     async def admit(self, target: Target, tally: UsageTally, stack: ExitStack) -> None:
-        """Holds a call to its tenant's quota, and counts what `tally` says when `stack` closes."""
+        """Admits a call under its tenant's quota, and records its `tally` when `stack` closes."""
         stack.callback(self._count, target, tally)
         try:
             await self.quotas.admit(self.mirror.known(target.tenant), tally, stack)
@@ -124,6 +134,7 @@ class FleetContext:
             raise
 
     async def keep_pinned(self) -> None:
+        """Brings the pipelines' pins into line with the catalogue."""
         await self.pipelines.keep_pinned(await self.registry.catalogue.pinned())
 
     def pipeline_for(self, target: Target) -> Pipeline:

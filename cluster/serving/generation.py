@@ -1,4 +1,4 @@
-"""One call's choices, from submission to their last piece of text."""
+"""This module runs one call's choices, from their submission to their last piece of text."""
 
 import time
 import uuid
@@ -20,7 +20,7 @@ from lorafleet.replicas.messages import Output, Request, Scored
 
 @dataclass
 class Piece:
-    """What is new in one choice."""
+    """A piece is what one choice has added since its last piece: text, tokens and scores."""
 
     index: int
     text: str = ""
@@ -39,6 +39,8 @@ class Piece:
 
 
 class _Choice:
+    """A choice turns the outputs of one engine request into text, and ends it at a stop string."""
+
     def __init__(
         self,
         index: int,
@@ -53,29 +55,30 @@ class _Choice:
         self.finished = False
         self._dialect, self._options, self._echo = target.dialect, options, options.echoes
         self._prompt_scores: list[Scored | None] = [None]  # nothing predicts the first token
-        self._speller = Detokenizer(
+        self._detokenizer = Detokenizer(
             target.dialect.tokenizer, request.prompt, options.skip_special_tokens
         )
         self._stops = StopStrings(options.stops, options.include_stop_str_in_output)
 
     def take(self, output: Output, piece: Piece) -> None:
+        """Adds one output of the engine to `piece`."""
         self._prompt_scores += output.prompt_scores
         if self._echo and (output.token is not None or output.finish):
-            self._repeat_prompt(piece)
+            self._echo_prompt(piece)
         text = ""
         if (token := output.token) is not None:
             self.generated += 1
             piece.tokens.append(token)
             piece.scores.append(output.scored)
             piece.offsets.append(self._length)
-            if token in self._markers:  # the reader needs it, even if it is a special token
-                text = self._speller.flush() + self._markers[token]
+            if token in self._markers:  # the output parser needs it, even if it is a special token
+                text = self._detokenizer.flush() + self._markers[token]
             elif output.finish != "stop" or self._options.include_stop_str_in_output:
-                text = self._speller.add(token)
+                text = self._detokenizer.add(token)
             if output.finish == "stop" and token not in self._dialect.stop_ids:
                 piece.stop_reason = token
         if output.finish:
-            text += self._speller.flush()
+            text += self._detokenizer.flush()
         self._length += len(text)
         piece.text += self._stops.add(text) if self.generated > self._options.min_tokens else text
         if self._stops.found is not None:
@@ -85,19 +88,21 @@ class _Choice:
             piece.text += self._stops.flush()
         self.finished = piece.finish is not None
 
-    def _repeat_prompt(self, piece: Piece) -> None:
+    def _echo_prompt(self, piece: Piece) -> None:
         self._echo, prompt = False, self.request.prompt
-        speller = Detokenizer(self._dialect.tokenizer, [], skip_special=False)
+        detokenizer = Detokenizer(self._dialect.tokenizer, [], skip_special=False)
         for token in prompt:
             piece.offsets.append(len(piece.text))
-            piece.text += speller.add(token)
-        piece.text += speller.flush()
+            piece.text += detokenizer.add(token)
+        piece.text += detokenizer.flush()
         piece.tokens += prompt
         piece.scores += self._prompt_scores
         self._length = len(piece.text)
 
 
 class Generation:
+    """A generation is all the choices of one call: `n` for each prompt, on one pipeline."""
+
     def __init__(self, choices: list[_Choice], ticket: Ticket, tally: UsageTally, n: int) -> None:
         self._choices = {choice.request.id: choice for choice in choices}
         self._ticket, self._tally, self._firsts = ticket, tally, set(choices[::n])
@@ -114,7 +119,10 @@ class Generation:
         arrived: float,
         stack: ExitStack,
     ) -> "Generation":
-        """Whatever is unfinished when `stack` closes is aborted."""
+        """Checks the prompts, admits the call and submits its choices.
+
+        Choices that are unfinished when `stack` closes are aborted.
+        """
         dialect, longest, count = target.dialect, fleet.pipeline_for(target).max_len, options.n
         wanted = options.wanted_tokens
         for prompt in prompts:
@@ -152,7 +160,7 @@ class Generation:
         return cls(choices, ticket, tally, count)
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        """Tokens that arrived together come as one piece."""
+        """Yields the choices' pieces as they come. Tokens that arrived together form one piece."""
         tally = self._tally
         while self._unfinished:
             pieces: dict[int, Piece] = {}
@@ -182,6 +190,7 @@ class Generation:
                 raise failure_error(failure)
 
     async def whole(self) -> list[Piece]:
+        """Waits for the end, and returns each choice as one piece."""
         choices = [Piece(index) for index in range(len(self._choices))]
         async for piece in self.pieces():
             choices[piece.index].extend(piece)
@@ -203,7 +212,7 @@ class Generation:
 
 
 def _truncate(prompt: Prompt, most: int | None, room: int) -> None:
-    """Keeps its end. -1 is as much as leaves room for the answer."""
+    """Cuts a prompt to its last `most` tokens, or to `room` tokens if `most` is -1."""
     if most is not None and len(prompt.tokens) > (most := room if most < 0 else most) and room > 0:
         if prompt.images:
             message = "A prompt with images cannot be truncated."
@@ -212,7 +221,7 @@ def _truncate(prompt: Prompt, most: int | None, room: int) -> None:
 
 
 def check_prompt(prompt: list[int], wanted: int | None, vocab: int, max_len: int) -> int:
-    """Returns how many tokens may follow it."""
+    """Refuses a prompt that the model cannot take, and returns how many tokens may follow it."""
     if not prompt:
         raise ApiError(400, "invalid_request", "The prompt is empty.", "prompt")
     if max(prompt) >= vocab:

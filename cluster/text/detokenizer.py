@@ -1,4 +1,7 @@
-"""From tokens back to text, as they arrive: never half a character, never part of a stop string."""
+"""This module turns tokens back into text as they arrive.
+
+It never gives out half a character, or the beginning of a stop string.
+"""
 
 import os
 import re
@@ -7,17 +10,25 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 _BROKEN = "\ufffd"
-_CONTEXT = 6  # tokens; how one is spelled can depend on those before it
+_CONTEXT = 6  # tokens; the text of one can depend on those before it
 _MOST_HELD = 16  # past this, the bytes are no character's beginning
 
 
 class Detokenizer:
+    """A detokenizer gives the text that each new token adds, after the tokens `before`.
+
+    tokenizers' `DecodeStream` does not serve here. It cannot be flushed, so an answer that ends
+    inside a character would lose its last text. And it holds back invalid bytes without limit, at a
+    cost that grows with the square of their number.
+    """
+
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
-        self._spelled = list(before[-_CONTEXT:])
+        self._context = list(before[-_CONTEXT:])
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
+        """Returns the new text, which is empty while a character is incomplete."""
         self._held.append(token)
         text = self._new_text()
         return (
@@ -25,28 +36,31 @@ class Detokenizer:
         )
 
     def flush(self) -> str:
+        """Returns what was held back, with U+FFFD for an incomplete character."""
         return self._release(self._new_text()) if self._held else ""
 
     def _new_text(self) -> str:
-        old = self._tokenizer.decode(self._spelled, self._skip_special)
-        new: str = self._tokenizer.decode(self._spelled + self._held, self._skip_special)
+        old = self._tokenizer.decode(self._context, self._skip_special)
+        new: str = self._tokenizer.decode(self._context + self._held, self._skip_special)
         return new[len(os.path.commonprefix([old, new])) :]  # noqa: RUF071 (text)
 
     def _release(self, text: str) -> str:
         # The held tokens start on a character, so alone they are sound context for the next.
-        self._spelled = self._held if text else self._spelled
+        self._context = self._held if text else self._context
         self._held = []
         return text
 
 
 class StopStrings:
+    """This filter ends streamed text at the first stop string, and holds back any start of one."""
+
     def __init__(self, stops: Sequence[str], keep: bool) -> None:
         self.found: str | None = None
         self._stops, self._keep = stops, keep
         self._held = ""
 
     def add(self, text: str) -> str:
-        """The text that may be shown now. Once `found` is set, that was the last."""
+        """Returns the text that may be shown now. Once `found` is set, no more follows."""
         if not self._stops:
             return text
         text = self._held + text
@@ -68,13 +82,16 @@ class StopStrings:
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """Spelled after itself, since some tokenizers drop a space at the start of a text."""
+    """Returns one token's text, as it reads in the middle of an answer.
+
+    The token is decoded after itself, since some tokenizers drop a space at the start of a text.
+    """
     once: str = tokenizer.decode([token], False)
     return once if _BROKEN in once else str(tokenizer.decode([token, token], False)[len(once) :])
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    """Differs from the text's own bytes where a token is only part of a character."""
+    """Returns one token's bytes, which may be only a fragment of a character."""
     if _BROKEN not in (text := token_text(tokenizer, token)):
         return text.encode()
     if match := re.fullmatch(r"<0x(..)>", piece := tokenizer.id_to_token(token) or ""):

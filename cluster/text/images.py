@@ -1,4 +1,4 @@
-"""From a request's image URLs to what the engine takes: pixels, and their place in the prompt."""
+"""This module turns a request's image URLs into pixels, and places them in the prompt."""
 
 import asyncio
 import base64
@@ -28,6 +28,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 @dataclass
 class Prompt:
+    """A prompt is what the engine takes: tokens and, with images, pixels and positions."""
+
     tokens: list[int]
     images: list[Image] = field(default_factory=list)
     coordinates: list[Coordinates] = field(default_factory=list)
@@ -38,6 +40,8 @@ def _bad(message: str) -> ApiError:
 
 
 class Images:
+    """This class fetches, decodes and resizes images, with the base model's own image processor."""
+
     def __init__(self, deployment: Deployment, settings: Settings) -> None:
         from transformers import AutoProcessor, Qwen2VLImageProcessorPil
 
@@ -52,7 +56,7 @@ class Images:
         self._turn = asyncio.Lock()  # a processor is not made for threads, and images are large
 
     async def place(self, tokens: list[int], urls: list[str], max_len: int) -> Prompt:
-        """`tokens` has one image token for each URL, which becomes that image's run of tokens."""
+        """Expands each image token into the run of tokens that stands for the next URL's image."""
         if len(urls) > self._settings.max_images:
             raise _bad(
                 f"A request may have {self._settings.max_images} images; this has {len(urls)}."
@@ -89,9 +93,7 @@ class Images:
             or not {parts.hostname, parts.netloc.lower()} & listed
         ):
             raise ValueError("its host is not in --allowed-media-domains. Send a data: URL")
-        opener = (
-            urllib.request.OpenerDirector()
-        )  # with no handler for redirects, which could lead anywhere
+        opener = urllib.request.OpenerDirector()  # follows no redirect, which could lead anywhere
         for handler in (urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
             opener.add_handler(handler)
         deadline, data = time.monotonic() + _FETCH_SECONDS, bytearray()
@@ -128,6 +130,7 @@ class Images:
         return prompt
 
     def _process(self, data: bytes) -> tuple[list[int], Image]:
+        """Returns the tokens that stand for an image file, and its pixels."""
         picture, digest = self._decode(data), hashlib.sha256(data).digest()
         try:
             if merge := self._vision.merge:

@@ -1,4 +1,4 @@
-"""A dialect is how one model turns text into tokens: the base's way, or an adapter's own."""
+"""This module turns conversations into text and text into tokens, as each model was trained to."""
 
 import asyncio
 import hashlib
@@ -29,6 +29,11 @@ _CACHED_GRAMMAR_BYTES = 16 * limits.MIB
 
 @dataclass(frozen=True)
 class Dialect:
+    """A dialect is one model's tokenizer, chat template, stop tokens and sampling defaults.
+
+    An adapter has its own, because it may bring any of these with it.
+    """
+
     tokenizer: Tokenizer
     vocab: int
     template: str | None
@@ -40,7 +45,7 @@ class Dialect:
     added: tuple[AddedToken, ...] = ()  # by an adapter
 
     def single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
-        """The ids of those texts that are one token."""
+        """Returns the ids of those of `texts` that are a single token."""
         ids = {text: self.tokenizer.token_to_id(text) for text in texts}
         return {text: i for text, i in ids.items() if i is not None and i < self.vocab}
 
@@ -55,6 +60,11 @@ class Dialect:
 
 
 class Dialects:
+    """This class makes the base's and the adapters' dialects, and runs templates and grammars.
+
+    A tenant's template or grammar can take any time and memory, so it runs in a sandbox.
+    """
+
     def __init__(self, deployment: Deployment, template: str | None) -> None:
         loaded, generation = base_tokenizer(deployment), read_generation(deployment)
         self.base = Dialect(
@@ -70,13 +80,13 @@ class Dialects:
         self._grammars: LRUCache[tuple[str, bytes], str] = LRUCache(_CACHED_GRAMMAR_BYTES, len)
         self._with_tokens = lru_cache(16)(partial(with_tokens, loaded.tokenizer))
         self._sandboxes = SandboxPool(4)
-        # One each, so that a tenant whose template or grammar runs out its time holds up no other.
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def close(self) -> None:
         self._sandboxes.close()
 
     def of_adapter(self, text: TextSettings, vocab: int) -> Dialect:
+        """Returns the base's dialect, overridden by what the adapter's own files say."""
         base = self.base
         tokenizer = self._with_tokens(text.added) if text.added else base.tokenizer
         stop_ids = base.stop_ids | _stop_ids(tokenizer, text.special, text.generation)
@@ -95,6 +105,7 @@ class Dialects:
     async def render(
         self, tenant: str, dialect: Dialect, template: str, variables: dict[str, Any]
     ) -> str:
+        """Renders a chat template, in a sandbox unless it is the operator's."""
         variables = dialect.special | variables
         try:
             if dialect.trusted:
@@ -104,7 +115,7 @@ class Dialects:
             raise ApiError(400, "chat_template_failed", refusal.message, "messages") from None
 
     async def compile(self, tenant: str, outline: Outline, param: str) -> str:
-        """No stage sees a grammar that has not compiled here, within the limits."""
+        """Compiles a grammar in a sandbox, so that no stage sees one that breaks the limits."""
         key = tenant, hashlib.sha256(msgspec.json.encode(outline)).digest()
         if (grammar := self._grammars.get(key)) is None:
             try:
@@ -119,7 +130,10 @@ class Dialects:
         return grammar
 
     async def _confined(self, tenant: str, job: Callable[..., str], *arguments: object) -> str:
-        """The tenant's turn lasts until the job ends, even if its client has hung up."""
+        """Runs a job in a sandbox, one at a time for each tenant.
+
+        The tenant's turn lasts until the job ends, even if its client has hung up.
+        """
 
         def end_turn(task: asyncio.Task[str]) -> None:
             self._turns[tenant].release()
@@ -133,6 +147,7 @@ class Dialects:
 
 
 def read_generation(deployment: Deployment) -> GenerationConfig:
+    """Reads the base's generation_config.json, or else the stop tokens in its config.json."""
     folder = deployment.files.folder()
     path = folder / "generation_config.json"
     try:

@@ -1,6 +1,6 @@
-"""A child process for work on tenants' files, under limits of time and memory.
+"""A sandbox is a child process for work on tenants' input, under limits of time and memory.
 
-Only JSON comes back from it. Whatever a file does to it, it is killed and replaced.
+Only JSON comes back from it. If the input makes it hang or crash, it is killed and replaced.
 """
 
 import asyncio
@@ -32,7 +32,10 @@ _START_SECONDS = 120.0  # importing a job's modules is not the job's fault
 
 
 class Sandbox:
-    """Runs one call at a time. `fork` saves the imports, and suits only a short-lived program."""
+    """A sandbox runs one call at a time, in a process that starts on first use.
+
+    `fork` saves the child its imports, and suits only a short-lived program.
+    """
 
     def __init__(self, fork: bool = False) -> None:
         self._fork = fork
@@ -47,8 +50,11 @@ class Sandbox:
         seconds: float,
         memory: int,
     ) -> _T:
-        """`memory` is what the call may take beyond what the process holds already."""
-        if self._child and self._child[0].poll():  # it speaks unasked only by dying
+        """Returns `function(*arguments)` from the child, or raises a Refusal that names `what`.
+
+        `memory` is what the call may take beyond what the process holds already.
+        """
+        if self._child and self._child[0].poll():  # an idle pipe is readable only once it died
             self.close()
         self._child = self._child or self._start()
         connection = self._child[0]
@@ -92,6 +98,7 @@ class Sandbox:
         return kind, value
 
     def _start(self) -> tuple[Connection, Callable[[], object], Callable[[], object]]:
+        """Starts the child, and returns its pipe and the functions that kill it and wait for it."""
         ours, theirs = Pipe()
         with theirs:
             if not self._fork:
@@ -114,19 +121,17 @@ class Sandbox:
 
 
 class SandboxPool:
-    """A few sandboxes for an event loop. Each starts on first use."""
+    """A pool lends a few sandboxes to an event loop. The last used goes first, so few start."""
 
     def __init__(self, size: int) -> None:
         self._all = [Sandbox() for _ in range(size)]
-        self._idle: queue.LifoQueue[Sandbox] = (
-            queue.LifoQueue()
-        )  # so a second starts only if needed
+        self._idle: queue.LifoQueue[Sandbox] = queue.LifoQueue()
         for sandbox in self._all:
             self._idle.put(sandbox)
         self._threads = ThreadPoolExecutor(size, "sandbox")
 
     async def run(self, job: Callable[..., _T], *arguments: object) -> _T:
-        """Calls job(sandbox, *arguments) in a thread."""
+        """Calls `job(sandbox, *arguments)` in a thread, once a sandbox is free."""
 
         def with_sandbox() -> _T:
             sandbox = self._idle.get()
@@ -144,6 +149,7 @@ class SandboxPool:
 
 
 def _serve(connection: Connection) -> None:
+    """Runs the parent's calls, in the child. An empty message says that a call has begun."""
     os.nice(10)  # generation comes first
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()

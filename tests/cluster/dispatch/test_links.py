@@ -24,23 +24,23 @@ IDS = itertools.count()
 
 class Served(Pipeline):
     async def open(self, most_queued):
-        self._loop, self.reception = (
+        self._loop, self.server = (
             asyncio.get_running_loop(),
             PipelineServer(self.engine, most_queued),
         )
-        self.address = await self.reception.open("127.0.0.1")
+        self.address = await self.server.open("127.0.0.1")
 
     def _emit(self, outputs):
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.reception.distribute, outputs)
+            self._loop.call_soon_threadsafe(self.server.distribute, outputs)
 
     def held(self):
-        seen = self.reception.counters()
+        seen = self.server.counters()
         return seen.running + seen.waiting + seen.leases + seen.pages_held
 
     def freeze(self):
         """Its links stay open, and nothing more comes over them."""
-        self.reception._tell = lambda *anything: None
+        self.server._tell = lambda *anything: None
 
 
 async def until(condition):
@@ -61,7 +61,7 @@ def linked(model):
             for name in "ab"[:count]:
                 served[name] = stack.enter_context(Served(deploy(model("qwen2")), **options))
                 await served[name].open(most_queued)
-                stack.callback(served[name].reception.close)
+                stack.callback(served[name].server.close)
             router = PipelineClient(SimpleNamespace(address=SimpleNamespace(remote=address)))
             stack.push_async_callback(router.close)
             router.meet(served)
@@ -117,8 +117,8 @@ async def test_request_is_retried_elsewhere_before_its_first_token_and_fails_aft
 async def test_scores_of_a_prompt_come_once_if_it_is_retried_midway(linked, _):
     async with linked(2, max_num_batched_tokens=4) as (router, a, _):
         ticket = ask(router, length=400, max_tokens=1, prompt_logprobs=0)
-        await until(lambda: a.reception.counters().steps > 5)
-        a.reception.close()
+        await until(lambda: a.server.counters().steps > 5)
+        a.server.close()
         assert sum(len(output.prompt_scores) for output in await rest(ticket)) == 399
         assert router.retries == 1
         await until(lambda: not a.held())
@@ -134,7 +134,7 @@ async def test_silent_pipeline_is_avoided_then_given_up_and_met_again_unaided(li
         await until(lambda: {router.choose(None).id for _ in range(20)} == {"b"})
         assert await ending(ticket) == "length"
         assert ([p.id for p in router.ready], router.retries) == (["b"], 1)
-        del a.reception._tell
+        del a.server._tell
         await until(lambda: len(router.ready) == 2)
 
 
@@ -145,13 +145,13 @@ async def test_full_queue_refuses_its_tenant_at_once_and_no_other(linked, _):
         assert await ending(ask(router)) == "queue_full"
         tickets += [ask(router, tenant=tenant, max_tokens=500) for tenant in "uv"]
         assert await ending(ask(router, tenant="w")) == "overloaded"
-        seen = a.reception.counters()
+        seen = a.server.counters()
         assert (seen.refusals, seen.generated_tokens < 500) == (2, True)
         for ticket in tickets:
             ticket.close()
         await until(lambda: not a.held())
         assert await ending(ask(router)) == "length"
-        assert a.reception.counters().generated_tokens < 500
+        assert a.server.counters().generated_tokens < 500
 
 
 @in_loop
@@ -160,11 +160,11 @@ async def test_draining_pipeline_finishes_its_requests_and_gets_no_more(linked, 
         chosen = next(p for p in router.ready if p.id == "a")
         kept, dropped = ask(router, max_tokens=300), ask(router, max_tokens=500)
         await kept.outputs()
-        draining = asyncio.create_task(a.reception.drain(60))
+        draining = asyncio.create_task(a.server.drain(60))
         await until(lambda: not chosen.open)
         dropped.close()
         assert await ending(router.submit(chosen, [Request("late", "t", [5], Sampling())]))
-        assert b.reception.counters().generated_tokens == 16
+        assert b.server.counters().generated_tokens == 16
         assert await ending(kept) == "length"
         await draining
         await until(lambda: not a.held())

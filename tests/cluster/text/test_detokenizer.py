@@ -12,11 +12,11 @@ TOKENIZER = tokenizer().backend_tokenizer
 @settings(derandomize=True, deadline=None)
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")))
 def test_pieces_are_whole_characters_and_add_up_to_the_text(text):
-    tokens, speller = (
+    tokens, detokenizer = (
         TOKENIZER.encode(text).ids,
         Detokenizer(TOKENIZER, TOKENIZER.encode("é").ids, False),
     )
-    assert "".join(map(speller.add, tokens)) == text
+    assert "".join(map(detokenizer.add, tokens)) == text
     assert b"".join(token_bytes(TOKENIZER, token) for token in tokens) == text.encode()
 
 
