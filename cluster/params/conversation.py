@@ -1,4 +1,4 @@
-"""The part of a body that the chat template reads: messages, tools and its own variables."""
+"""The fields of a chat body that the template reads: messages, tools and its own variables."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from lorafleet.cluster.params.fields import Body
-from lorafleet.cluster.params.response_format import json_shape
+from lorafleet.cluster.params.response_format import json_format
 from lorafleet.cluster.text.grammars import OutputFormat
 from lorafleet.cluster.text.tool_formats import CallFormat
 
@@ -17,28 +17,39 @@ _ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class TextPart(Body):
+    """A part of a message's content that is text."""
+
     type: Literal["text"]
     text: str
 
 
 class ImageUrl(Body):
+    """An image's address, or the image itself as a `data:` URL."""
+
     url: str
     detail: Literal["auto"] = "auto"
 
 
 class ImagePart(Body):
+    """A part of a message's content that is an image."""
+
     type: Literal["image_url"]
     image_url: ImageUrl
 
 
 class Called(BaseModel):
-    """Clients send back what they made of a reply, with fields of their own."""
+    """The function and arguments of a past tool call.
+
+    Other fields are allowed, since clients add their own to the replies that they send back.
+    """
 
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class PastCall(BaseModel):
+    """A tool call that the assistant made earlier in the conversation."""
+
     id: str | None = None
     function: Called
 
@@ -55,7 +66,7 @@ class PastCall(BaseModel):
 
 
 class Message(BaseModel):
-    """Other fields, such as `name`, go to the chat template as they are."""
+    """One turn of a conversation. Other fields, such as `name`, go to the template as sent."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -78,7 +89,10 @@ class Message(BaseModel):
         return [part.image_url.url for part in self.content if isinstance(part, ImagePart)]
 
     def for_template(self, as_parts: bool, form: CallFormat | None = None) -> dict[str, Any]:
-        """A vision-language model's template takes a list of parts, and any other a string."""
+        """Returns the message as a chat template reads it.
+
+        A vision-language model's template takes a list of parts, and any other takes a string.
+        """
         parts = [
             p.model_dump() if isinstance(p, TextPart) else {"type": "image"} for p in self.content
         ]
@@ -94,18 +108,25 @@ class Message(BaseModel):
 
 
 class Function(Body):
+    """A function that the model may call. `parameters` is a JSON Schema of its arguments."""
+
     name: _ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
-    def shape(self) -> OutputFormat:
-        """Unless it is strict, a keyword that cannot be enforced does not refuse the tool."""
+    def arguments_format(self) -> OutputFormat:
+        """Returns the format that a call's arguments must have.
+
+        Unless the function is strict, a keyword that cannot be enforced does not refuse the tool.
+        """
         schema = {"type": "object"} | (self.parameters or {"additionalProperties": False})
-        return json_shape(schema, lenient=not self.strict, coerce_one_of=not self.strict)
+        return json_format(schema, lenient=not self.strict, coerce_one_of=not self.strict)
 
 
 class Tool(Body):
+    """A tool that is offered to the model. Only functions are served."""
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -114,15 +135,21 @@ class Tool(Body):
 
 
 class ChosenName(Body):
+    """The name of the function that the model must call."""
+
     name: _ToolName
 
 
 class ChosenTool(Body):
+    """A `tool_choice` that makes the model call one named tool."""
+
     type: Literal["function"] = "function"
     function: ChosenName
 
 
 class Conversation(Body):
+    """The messages, and all else that the chat template turns into a prompt."""
+
     messages: list[Message] = Field(min_length=1)
     tools: list[Tool] = Field([], max_length=MOST_TOOLS)
     documents: list[dict[str, str]] | None = None

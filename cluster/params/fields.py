@@ -1,4 +1,4 @@
-"""What the bodies of all calls share."""
+"""The base class and the field types that the bodies of all calls share."""
 
 from typing import Annotated
 
@@ -8,6 +8,8 @@ Token = Annotated[int, Field(ge=0, lt=1 << 31, strict=True)]
 
 
 class Body(BaseModel):
+    """A JSON object in a request. An unknown field is refused, and null counts as absent."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")

@@ -1,4 +1,4 @@
-"""The bodies of generating calls. A parameter is honoured or refused, never ignored."""
+"""The bodies of the calls that generate. A parameter is honoured or refused, never ignored."""
 
 import secrets
 from typing import Annotated, Any, Literal
@@ -20,12 +20,16 @@ _Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 class StreamOptions(Body):
+    """Says which chunks of a stream carry the count of tokens used."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: Literal[False] = False
 
 
 class Options(Formats):
+    """The parameters that completions and chat completions share."""
+
     model: str = ""
     lora_path: str | None = Field(None, min_length=1)  # SGLang's place for an adapter's name
     max_tokens: Token | None = None
@@ -67,7 +71,10 @@ class Options(Formats):
     metadata: dict[str, Any] | None = None
 
     def chosen_model(self, base: str) -> str:
-        """Beside `lora_path`, SGLang's clients give the base's name, or "default"."""
+        """Returns the name of the model that the call asks for.
+
+        SGLang's clients name an adapter in `lora_path`, and put the base or "default" in `model`.
+        """
         if self.lora_path is None:
             if "model" not in self.model_fields_set:
                 raise ApiError(400, "invalid_request", "model: Field required.", "model")
@@ -84,11 +91,12 @@ class Options(Formats):
 
     @property
     def wanted_tokens(self) -> int | None:
-        """None for as many as there is room for."""
+        """The most tokens to generate, or None for as many as the context has room for."""
         return self.max_tokens
 
     @property
     def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report at each place, or None for no logprobs."""
         return None
 
     @property
@@ -96,7 +104,10 @@ class Options(Formats):
         return False
 
     def sampling(self, dialect: Dialect, room: int, copy: int, grammar: str | None) -> Sampling:
-        """The request's values, then the adapter's generation_config.json, then the base's."""
+        """Returns the sampling options of choice number `copy`, which may take `room` tokens.
+
+        The request's values come first, then the adapter's generation_config.json, then the base's.
+        """
         for name, tokens in (
             ("logit_bias", self.logit_bias),
             ("stop_token_ids", self.stop_token_ids),
@@ -131,6 +142,8 @@ class Options(Formats):
 
 
 class CompletionBody(Options):
+    """A request to continue one or more prompts, each given as text or as token ids."""
+
     prompt: str | list[Token] | list[str] | list[list[Token]]
     max_tokens: Token | None = 16
     echo: bool = False
@@ -147,6 +160,8 @@ class CompletionBody(Options):
 
 
 class ChatBody(Options, Conversation):
+    """A request for the assistant's next message in a conversation."""
+
     max_completion_tokens: Token | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
@@ -171,6 +186,7 @@ class ChatBody(Options, Conversation):
 
     @property
     def offered(self) -> list[Function]:
+        """The functions that the model may call: all, or the one that `tool_choice` names."""
         name = self.tool_choice.function.name if isinstance(self.tool_choice, ChosenTool) else None
         return [tool.function for tool in self.tools if name in (None, tool.function.name)]
 

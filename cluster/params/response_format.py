@@ -1,4 +1,4 @@
-"""The ways to ask for an answer of a given shape: OpenAI's, vLLM's and SGLang's."""
+"""The fields that ask for an answer in a given format: OpenAI's, vLLM's and SGLang's."""
 
 from typing import Annotated, Any, Literal
 
@@ -13,23 +13,28 @@ _Choices = Annotated[list[str], Field(min_length=1)]
 _OBJECT = {"type": "object"}
 
 
-def json_shape(schema: Schema, **options: object) -> OutputFormat:
+def json_format(schema: Schema, **options: object) -> OutputFormat:
+    """Returns the format of JSON that fits a schema. `options` go to llguidance's compiler."""
     source = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
     return OutputFormat("json", source, options)
 
 
-def _choice_shape(choices: list[str]) -> OutputFormat:
+def _choice_format(choices: list[str]) -> OutputFormat:
     return OutputFormat("choice", msgspec.json.encode(choices).decode())
 
 
 class NamedSchema(Body):
+    """A JSON Schema that the answer must fit. It is enforced whatever `strict` says."""
+
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(_OBJECT, alias="schema")
-    strict: bool = False  # a schema is always enforced
+    strict: bool = False
 
 
 class ResponseFormat(Body):
+    """OpenAI's way to ask for plain text, for any JSON object, or for JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -41,6 +46,8 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
+    """vLLM's way to ask for a format. Give one of json, json_object, regex, choice and grammar."""
+
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -52,27 +59,29 @@ class StructuredOutputs(Body):
 
     @model_validator(mode="after")
     def _one(self) -> "StructuredOutputs":
-        if len(self.shapes()) != 1:
+        if len(self.formats()) != 1:
             raise ValueError("give one of json, json_object, regex, choice and grammar")
         return self
 
-    def shapes(self) -> list[OutputFormat]:
+    def formats(self) -> list[OutputFormat]:
         options: dict[str, object] = {}
         if self.disable_any_whitespace:
             options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         elif self.whitespace_pattern is not None:
             options = {"whitespace_pattern": self.whitespace_pattern}
-        shapes = [
-            json_shape(_OBJECT, **options) if self.json_object else None,
-            None if self.json_ is None else json_shape(self.json_, **options),
+        formats = [
+            json_format(_OBJECT, **options) if self.json_object else None,
+            None if self.json_ is None else json_format(self.json_, **options),
             None if self.regex is None else OutputFormat("regex", self.regex),
-            None if self.choice is None else _choice_shape(self.choice),
+            None if self.choice is None else _choice_format(self.choice),
             None if self.grammar is None else OutputFormat("grammar", self.grammar),
         ]
-        return [shape for shape in shapes if shape]
+        return [each for each in formats if each]
 
 
 class Formats(Body):
+    """All the fields that ask for an answer in a given format. A request may use one of them."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     # vLLM's earlier names
@@ -85,23 +94,23 @@ class Formats(Body):
     regex: str | None = None
     ebnf: str | None = None
 
-    def shapes(self) -> dict[str, OutputFormat]:
-        """By the parameter that asks for each."""
+    def formats(self) -> dict[str, OutputFormat]:
+        """Returns the formats that the request asks for, by the name of the field that asks."""
         found: dict[str, OutputFormat] = {}
         if (asked := self.response_format) and asked.type != "text":
             schema = asked.json_schema.schema_ if asked.json_schema else _OBJECT
-            found["response_format"] = json_shape(schema)
+            found["response_format"] = json_format(schema)
         if self.structured_outputs:
-            (found["structured_outputs"],) = self.structured_outputs.shapes()
+            (found["structured_outputs"],) = self.structured_outputs.formats()
         for name in self.model_fields_set & _SHORT_NAMES.keys():
             found[name] = _SHORT_NAMES[name](getattr(self, name))
         return found
 
 
 _SHORT_NAMES: dict[str, Any] = {
-    "guided_json": json_shape,
-    "json_schema": json_shape,
-    "guided_choice": _choice_shape,
+    "guided_json": json_format,
+    "json_schema": json_format,
+    "guided_choice": _choice_format,
     "guided_regex": lambda source: OutputFormat("regex", source),
     "regex": lambda source: OutputFormat("regex", source),
     "guided_grammar": lambda source: OutputFormat("grammar", source),

@@ -1,4 +1,4 @@
-"""From a conversation to a prompt, and to what the answer is expected to hold."""
+"""Turns a conversation into a prompt, and works out what its answer is expected to hold."""
 
 import secrets
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from lorafleet.cluster.text.tool_formats import CallFormat, Thinking
 
 @dataclass(frozen=True)
 class Rendered:
+    """A conversation's prompt, with what its template tells about reasoning and tool calls."""
+
     prompt: Prompt
     thinking: Thinking | None
     calls: CallFormat | None
@@ -23,6 +25,7 @@ class Rendered:
 
 
 async def render(fleet: FleetContext, target: Target, body: Conversation) -> Rendered:
+    """Writes a conversation out with the target's chat template, and tokenizes the result."""
     dialect, settings, urls = target.dialect, fleet.settings, body.image_urls
     if urls and not fleet.images:
         raise ApiError(400, "invalid_image", "This model takes no images.", "messages")
@@ -49,6 +52,10 @@ async def render(fleet: FleetContext, target: Target, body: Conversation) -> Ren
 
 
 def expectation(body: ChatBody, rendered: Rendered) -> ExpectedOutput:
+    """Says which reasoning and tool calls to look for in the answer.
+
+    It refuses tools that the model would not see, or whose calls could not be recognised.
+    """
     thinking = rendered.thinking
     if not body.tools or body.tool_choice == "none":
         return ExpectedOutput(thinking)
@@ -71,6 +78,7 @@ def expectation(body: ChatBody, rendered: Rendered) -> ExpectedOutput:
 
 
 def _variables(body: Conversation, template: str) -> dict[str, Any]:
+    """Returns the template's variables, and refuses an option that the template would ignore."""
     variables: dict[str, Any] = {
         "add_generation_prompt": body.add_generation_prompt,
         "tools": [tool.for_template() for tool in body.tools] or None,

@@ -1,4 +1,4 @@
-"""From a request's format and tools to the grammar that the last stage follows."""
+"""Turns a request's output format and tools into the grammar that the last stage follows."""
 
 import msgspec
 
@@ -15,27 +15,27 @@ ALL_GRAMMARS_BYTES = 16 << 20  # of one call, where each choice carries its own 
 async def grammar_for(
     fleet: FleetContext, target: Target, options: Options, expected: ExpectedOutput, choices: int
 ) -> str | None:
-    """The value of `Sampling.grammar`."""
-    shapes = options.shapes()
-    if not shapes and not expected.calls:
+    """Returns the encoded grammar for `Sampling.grammar`, or None if any answer will do."""
+    formats = options.formats()
+    if not formats and not expected.calls:
         return None
-    if len(shapes) > 1:
-        message = f"{' and '.join(sorted(shapes))} each ask for a format. Give one."
-        raise ApiError(400, "invalid_request", message, min(shapes))
-    dialect, param = target.dialect, next(iter(shapes), "tools")
+    if len(formats) > 1:
+        message = f"{' and '.join(sorted(formats))} each ask for a format. Give one."
+        raise ApiError(400, "invalid_request", message, min(formats))
+    dialect, param = target.dialect, next(iter(formats), "tools")
     outliner = Outliner(dialect.single_tokens(expected.markers))
     answers = []
     if expected.calls and isinstance(options, ChatBody):
         auto = options.tool_choice == "auto"
-        if auto and not shapes and not any(function.strict for function in options.offered):
+        if auto and not formats and not any(function.strict for function in options.offered):
             return None
-        if not auto:  # the answer is a call, and has no content to shape
-            shapes, param = {}, "tools"
-        tools = {function.name: function.shape() for function in options.offered}
+        if not auto:  # the answer is a call, and has no content to give a format
+            formats, param = {}, "tools"
+        tools = {function.name: function.arguments_format() for function in options.offered}
         answers.append(
-            outliner.calls(expected.calls, tools, expected.parallel, auto and not shapes)
+            outliner.calls(expected.calls, tools, expected.parallel, auto and not formats)
         )
-    answers += map(outliner.shaped, shapes.values())
+    answers += map(outliner.formatted, formats.values())
     if options.ignore_eos or options.min_tokens:
         name = "ignore_eos" if options.ignore_eos else "min_tokens"
         message = f"{name} cannot go with {param}, whose grammar decides where the answer ends."
@@ -45,7 +45,7 @@ async def grammar_for(
         raise ApiError(400, "invalid_request", message, param)
 
     outline = outliner.outline(expected.thinking, answers)
-    size = sum(len(shape.source.encode()) + len(str(shape.options)) for shape in outline.shapes)
+    size = sum(len(each.source.encode()) + len(str(each.options)) for each in outline.shapes)
     if size > GRAMMAR_BYTES:
         message = f"A grammar may have {GRAMMAR_BYTES} bytes; that of {param} has {size}."
         raise ApiError(400, "invalid_grammar", message, param)

@@ -1,4 +1,4 @@
-"""Grammars for llguidance: what a request asks for, inside the model's reasoning and call format.
+"""Builds grammars for llguidance: a request's format, within the model's reasoning and calls.
 
 `assemble` runs in a sandbox, so this module imports little.
 """
@@ -32,35 +32,46 @@ class OutputFormat:
 
 @dataclass(frozen=True)
 class Outline:
-    root: str  # Lark, in which @s0, @s1 … stand for the shapes
+    """A grammar that is not yet compiled: our own rules, and the tenant's formats they refer to."""
+
+    root: str  # Lark, in which @s0, @s1 … stand for the formats in `shapes`
     shapes: list[OutputFormat]
 
 
 class Outliner:
+    """Collects the rules and formats of one answer's grammar into an Outline."""
+
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
-        """`marker_ids` has those markers that are one token."""
+        """`marker_ids` gives the token id of each marker that is a single token."""
         self._ids = marker_ids
-        self._shapes: list[OutputFormat] = []
+        self._formats: list[OutputFormat] = []
         self._rules = [r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
 
     def outline(self, thinking: Thinking | None, answers: Sequence[str]) -> Outline:
-        """`answers` are alternatives, from the methods below."""
+        """Returns the outline of any reasoning followed by one of `answers`.
+
+        Each of them is a Lark expression from `formatted` or `calls`.
+        """
         start = f"({' | '.join(answers)})"
         if thinking:
             opener, thought = self._marker(THINK), f"{self._text_until(THOUGHT)} SPACE?"
             start = (f"({opener} {thought})? " if thinking == "may" else f"{thought} ") + start
-        return Outline("\n".join([f"start: {start}", *self._rules]), self._shapes)
+        return Outline("\n".join([f"start: {start}", *self._rules]), self._formats)
 
-    def shaped(self, shape: OutputFormat) -> str:
-        self._shapes.append(shape)
-        return f"@s{len(self._shapes) - 1}"
+    def formatted(self, shape: OutputFormat) -> str:
+        """Returns a Lark expression for text in the given format."""
+        self._formats.append(shape)
+        return f"@s{len(self._formats) - 1}"
 
     def calls(
         self, form: CallFormat, tools: Mapping[str, OutputFormat], many: bool, free: bool
     ) -> str:
-        """With `free`, the answer may be any text, and calls may follow it."""
-        each = [self._call(form, name, self.shaped(shape)) for name, shape in tools.items()]
-        self._rules.append(f"call: {' | '.join(each)}")
+        """Returns a Lark expression for a call of one of the tools, or for `many` calls.
+
+        With `free`, the answer may be any text, and calls may follow it.
+        """
+        rules = [self._call(form, name, self.formatted(each)) for name, each in tools.items()]
+        self._rules.append(f"call: {' | '.join(rules)}")
         opener = self._marker(form.opener)
         if form.bare:
             tag = f"{opener}? " if form.opener in self._ids else ""
@@ -93,11 +104,11 @@ class Outliner:
 
 
 def assemble(outline: Outline) -> str:
-    """The grammar, once it is seen to compile."""
+    """Joins an outline into one llguidance grammar, and refuses it unless it compiles."""
     grammars: list[object] = [{"lark_grammar": outline.root}]
     try:
-        for i, shape in enumerate(outline.shapes):
-            grammars.append({"name": f"s{i}", **_grammar(shape)})
+        for i, each in enumerate(outline.shapes):
+            grammars.append({"name": f"s{i}", **_grammar(each)})
         grammar = json.dumps({"grammars": grammars}, separators=(",", ":"))
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
         if failed:
@@ -107,14 +118,14 @@ def assemble(outline: Outline) -> str:
     return grammar
 
 
-def _grammar(shape: OutputFormat) -> dict[str, Any]:
-    if shape.kind == "json":
-        options: Any = shape.options or {}
+def _grammar(asked: OutputFormat) -> dict[str, Any]:
+    if asked.kind == "json":
+        options: Any = asked.options or {}
         if options.get("whitespace_flexible", True):
             options = {"whitespace_pattern": _SPACE} | options
-        text = LLMatcher.grammar_from_json_schema(shape.source, defaults=options)
+        text = LLMatcher.grammar_from_json_schema(asked.source, defaults=options)
     else:
-        text = grammar_from(shape.kind, shape.source)
+        text = grammar_from(asked.kind, asked.source)
     if not text.startswith("{"):
         return {"lark_grammar": text}
     grammar: dict[str, Any] = json.loads(text)["grammars"][0]

@@ -1,6 +1,6 @@
 """Splits an answer into reasoning, content and tool calls, as its text arrives.
 
-A whole reply is the sum of a stream's parts, however the text was cut.
+The pieces of a stream add up to the whole reply, wherever the text was cut.
 """
 
 import json
@@ -23,7 +23,7 @@ _NAME = re.compile(rf"([\w.-]+)(?:{re.escape(CALL_ID)}\w*)?(?:{re.escape(ARGS)})
 
 @dataclass(frozen=True)
 class ExpectedOutput:
-    """What an answer may hold beside its content."""
+    """Says what an answer may hold beside its content: reasoning, and calls of which tools."""
 
     thinking: Thinking | None = None
     calls: CallFormat | None = None
@@ -33,6 +33,7 @@ class ExpectedOutput:
 
     @property
     def markers(self) -> list[str]:
+        """The strings that open or close reasoning and calls in such an answer."""
         markers = [THINK, THOUGHT] if self.thinking else []
         if calls := self.calls:
             markers += [calls.opener, calls.closer, *(() if calls.bare else (ARGS, CALL_ID))]
@@ -41,29 +42,40 @@ class ExpectedOutput:
 
 @dataclass
 class ToolCall:
+    """A tool call, or the piece of it that has arrived since the last one."""
+
     index: int
-    name: str | None  # only in a call's first part
+    name: str | None  # only in a call's first piece
     arguments: str = ""
 
 
 @dataclass
 class ParsedOutput:
+    """The reasoning, content and tool calls that one piece of text has added to an answer."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
 
 
 class OutputParser:
+    """Parses one choice's answer piece by piece. `calls` counts the tool calls found so far.
+
+    Its private methods are generators that pause when they need more text, so each reads like a
+    parser of a whole string.
+    """
+
     def __init__(self, expected: ExpectedOutput) -> None:
         self.calls = 0
-        self._expected, self._parts = expected, ParsedOutput()
+        self._expected, self._parsed = expected, ParsedOutput()
         self._text, self._ended = "", False
         self._reading = self._answer()
 
     def add(self, text: str, last: bool) -> ParsedOutput:
-        self._text, self._ended, self._parts = self._text + text, last, ParsedOutput()
+        """Takes the next piece of text, and returns what is now certain. `last` ends the answer."""
+        self._text, self._ended, self._parsed = self._text + text, last, ParsedOutput()
         next(self._reading, None)
-        return self._parts
+        return self._parsed
 
     def _answer(self) -> _Reading[None]:
         thinking, calls = self._expected.thinking, self._expected.calls
@@ -77,13 +89,13 @@ class OutputParser:
                 yield from self._skip(";,")
         while calls and not calls.bare and (yield from self._copy("content", calls.opener)):
             if not (yield from self._marked_calls(calls)):
-                self._parts.content += calls.opener
+                self._parsed.content += calls.opener
         while True:
-            self._parts.content += self._cut(len(self._text))
+            self._parsed.content += self._cut(len(self._text))
             yield
 
     def _marked_calls(self, calls: CallFormat) -> _Reading[bool]:
-        """What follows an opener. If that is no call, it is left to be read as content."""
+        """Reads the calls after an opener. Text that is no call is left to be read as content."""
         if calls.closer:
             found = (yield from self._at("{")) and (yield from self._call())
             if found:
@@ -104,6 +116,7 @@ class OutputParser:
         return found
 
     def _named_call(self) -> _Reading[bool]:
+        """Reads NAME[ARGS]{…}, as Mistral's later models write a call."""
         while (brace := self._text.find("{", 0, 256)) < 0 and len(self._text) < 256:
             if self._ended:
                 return False
@@ -158,16 +171,16 @@ class OutputParser:
     def _begin(self, name: str) -> None:
         self.calls += 1
         if self._expected.parallel or self.calls == 1:
-            self._parts.calls.append(ToolCall(self.calls - 1, name))
+            self._parsed.calls.append(ToolCall(self.calls - 1, name))
 
     def _add_arguments(self, text: str) -> None:
         if self._expected.parallel or self.calls == 1:
-            if not self._parts.calls:
-                self._parts.calls.append(ToolCall(self.calls - 1, None))
-            self._parts.calls[-1].arguments += text
+            if not self._parsed.calls:
+                self._parsed.calls.append(ToolCall(self.calls - 1, None))
+            self._parsed.calls[-1].arguments += text
 
-    def _copy(self, part: Literal["reasoning", "content"], marker: str) -> _Reading[bool]:
-        """Up to the marker, without the space before it. False if the text ends first."""
+    def _copy(self, into: Literal["reasoning", "content"], marker: str) -> _Reading[bool]:
+        """Passes on the text before the marker, less trailing space. False if no marker comes."""
         while True:
             text = self._text
             if (at := text.find(marker)) >= 0:
@@ -177,13 +190,13 @@ class OutputParser:
             else:
                 held = next(n for n in range(len(marker), -1, -1) if text.endswith(marker[:n]))
                 shown = self._cut(len(text[: len(text) - held].rstrip()))
-            setattr(self._parts, part, getattr(self._parts, part) + shown)
+            setattr(self._parsed, into, getattr(self._parsed, into) + shown)
             if at >= 0 or self._ended:
                 return at >= 0
             yield
 
     def _at(self, marker: str) -> _Reading[bool]:
-        """Whether the marker is next, after any space."""
+        """Says whether the marker is next, after any space."""
         while marker.startswith(rest := self._text.lstrip()) and rest != marker and not self._ended:
             yield
         return rest.startswith(marker)
@@ -210,7 +223,7 @@ class _Braces:
         self.depth, self.at, self._quoted = depth, 0, False
 
     def scan(self, text: str, until: tuple[int, ...]) -> int | None:
-        """The place after the next brace that brings the depth to one of these."""
+        """Returns the offset after the next brace that brings the depth to one in `until`."""
         while match := _STRUCTURE.search(text, self.at):
             self.at, sign = match.end(), match[0]
             if sign == '"':
@@ -226,6 +239,7 @@ class _Braces:
 
 
 def _whole_call(text: str) -> tuple[str, str] | None:
+    """Returns the name and arguments of a complete JSON call, or None if it is not one."""
     try:
         call = json.loads(text)
         name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))

@@ -1,4 +1,4 @@
-"""How a model marks its reasoning and its tool calls, as its chat template or a flag says."""
+"""The ways in which models mark their reasoning and tool calls, and which way a model uses."""
 
 import hashlib
 import re
@@ -14,6 +14,8 @@ Thinking = Literal["may", "begun"]
 
 @dataclass(frozen=True)
 class CallFormat:
+    """One family of models' way of writing tool calls, shared by the parser and the grammar."""
+
     opener: str
     closer: str = ""
     key: str = "arguments"
@@ -26,6 +28,7 @@ class CallFormat:
         return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"
 
     def fitting_id(self, given: str) -> str:
+        """Returns a call's id in a form that the template takes. Equal ids stay equal."""
         if not self.short_ids or re.fullmatch(r"[A-Za-z0-9]{9}", given):
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:9]
@@ -48,7 +51,10 @@ _BY_FLAG = {
 
 
 def call_format(template: str, flag: str, own: bool) -> CallFormat | None:
-    """A flag speaks of the operator's template, so what an adapter's `own` shows comes first."""
+    """Returns the format that --tool-call-parser names or the template shows, if there is one.
+
+    The flag describes the operator's template, so an adapter's `own` template overrules it.
+    """
     if flag == "none":
         return None
     shown = _shown_format(template)
@@ -65,7 +71,10 @@ def _shown_format(template: str) -> CallFormat | None:
 
 
 def thinking(template: str, flag: str, prompt: str) -> Thinking | None:
-    """Where the prompt leaves the model. None if the answer has no reasoning to split out."""
+    """Says whether the answer may begin with reasoning, or the prompt has begun it already.
+
+    None means that the answer has no reasoning to split out.
+    """
     end = prompt[-64:].rstrip()
     if flag == "none" or end.endswith(THOUGHT):
         return None

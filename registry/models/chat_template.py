@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them. Tenants' own run in a Sandbox."""
+"""Renders chat templates as transformers does. A tenant's own template runs in a Sandbox."""
 
 import json
 from datetime import datetime
@@ -29,7 +29,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's own filter, which escapes HTML and so would change the prompt."""
     allowed = {
         name: options[name] for name in ("indent", "separators", "sort_keys") if name in options
     }
@@ -45,7 +45,10 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 
 
 def check_syntax(source: str) -> None:
-    """Only parses: compiling already evaluates constant expressions."""
+    """Raises if the template does not parse.
+
+    It is not compiled, because compiling would evaluate a tenant's constant expressions.
+    """
     _ENVIRONMENT.parse(source)
 
 
@@ -55,6 +58,7 @@ def _compile(source: str) -> Template:
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    """Returns the template's text, and refuses a template that fails or writes far too much."""
     most = 4 * len(json.dumps(variables)) + limits.TEMPLATE_GROWTH
     pieces, length = [], 0
     try:
