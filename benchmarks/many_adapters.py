@@ -1,4 +1,4 @@
-"""What 10,000 different adapters cost against 100, on a tiny model and a CPU.
+"""Measures what 10,000 different adapters cost against 100, on a tiny model and a CPU.
 
     PYTHONPATH=tests python benchmarks/many_adapters.py FOLDER [--adapters N]
 
@@ -35,6 +35,8 @@ MOST_RATIO, MOST_METRICS_SECONDS, MOST_BYTES_PER_ADAPTER = 1.5, 1.0, 2048
 
 
 class Served:
+    """A running cluster with `size` adapters. Each timed method returns one call's seconds."""
+
     def __init__(self, cluster: Cluster, template: Path, size: int) -> None:
         self.cluster, self.template, self.size = cluster, template, size
         self.line = Line(cluster.url)
@@ -56,7 +58,7 @@ class Served:
             list(threads.map(lambda number: ask(own(threading.get_ident()), number), numbers))
 
     def name(self, turn: int) -> str:
-        """A name comes again only after all others, so it has left the slots and the host cache."""
+        """Returns an adapter that comes again only after all others, and so is in no cache."""
         return f"a{self.order[turn % self.size]}"
 
     def register(self, turn: int) -> float:
@@ -77,7 +79,7 @@ class Served:
         return self.first_token(turn, self.name(turn % 4))
 
     def resident_bytes(self) -> list[int]:
-        """Of the router, and of the stages together."""
+        """Returns the memory of the router, and that of the stages together."""
         kinds: list[list[psutil.Process]] = [
             *map(self.cluster.replicas, ("Router", "StageReplica"))
         ]
@@ -85,6 +87,7 @@ class Served:
 
 
 def compare(label: str, ask: Callable[[Served, int], float], few: Served, many: Served) -> bool:
+    """Times `ask` on both servers in turns, and says whether the larger is within the limit."""
     pairs = [(ask(few, turn), ask(many, turn)) for turn in range(SAMPLES)]
     small, large = (1000 * statistics.median(seconds) for seconds in zip(*pairs, strict=True))
     print(f"{label}: {small:.2f} ms with {few.size}, {large:.2f} ms with {many.size}", end="")
@@ -93,6 +96,7 @@ def compare(label: str, ask: Callable[[Served, int], float], few: Served, many: 
 
 
 def scrape(many: Served) -> bool:
+    """Times /metrics, and says whether the slowest of ten scrapes is within the limit."""
     replies = [many.line.call(None, "GET", "/metrics").raise_for_status() for _ in range(10)]
     assert replies[-1].text.count("\nlorafleet_adapter_skipped_modules{") == many.size
     seconds = [reply.elapsed.total_seconds() for reply in replies]
@@ -101,7 +105,7 @@ def scrape(many: Served) -> bool:
 
 
 def sweep(many: Served) -> bool:
-    """Serves every adapter once. A fifth of the way in, the plan and host caches are full."""
+    """Serves every adapter once, and says whether memory stays flat once the caches are full."""
 
     def serve(line: Line, turn: int) -> None:
         line.complete(None, many.name(turn), prompt(32, seed=turn)).raise_for_status()

@@ -1,4 +1,4 @@
-"""The processor time that a router and a stage 0 spend on each other, with many pipelines.
+"""Measures the CPU time that a router and a stage 0 spend on each other, with many pipelines.
 
 python benchmarks/router_costs.py [PIPELINES]
 """
@@ -40,15 +40,15 @@ async def main(count):
     while len(router.ready) < count:
         await asyncio.sleep(0.01)
 
-    for name, news in MESSAGES.items():
+    for name, update in MESSAGES.items():
         sending = receiving = 0.0
         for turn in range(ROUNDS):
-            news.others = turn
+            update.others = turn
             began = time.process_time()
             for writer in writers:
-                protocol.send(writer, news)
+                protocol.send(writer, update)
             sent = time.process_time()
-            while any(pipeline.load != news.others for pipeline in router.ready):
+            while any(pipeline.load != update.others for pipeline in router.ready):
                 await asyncio.sleep(0)
             sending, receiving = sending + sent - began, receiving + time.process_time() - sent
         each = 1e6 / (ROUNDS * count)

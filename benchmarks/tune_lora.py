@@ -30,6 +30,7 @@ CHOICES = {
 
 
 def search(layers: Layers, rig: Rig, names: list[str]) -> None:
+    """Prints the time that LoRA adds with each choice for the named launch values."""
     expected, usual = layers.expect(cases(rig)), tuning.tuning
     layers.capture([*expected])
     for case in cases(rig):

@@ -1,4 +1,4 @@
-"""What a Serve config imports, where no launcher runs: `lorafleet.cluster.rayservice:build`."""
+"""The entry point under KubeRay, where no launcher runs: `lorafleet.cluster.rayservice:build`."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ from lorafleet.registry.errors import SetupError
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """The application's `args` stand for flags. Serve logs them, so keys belong in variables."""
+    """Returns the Serve application for a config's `args`, which stand for the flags of `serve`.
+
+    Serve logs the `args`, so API keys belong in variables.
+    """
     flags = {name.replace("-", "_"): value for name, value in args.items()}
     if unknown := sorted(flags.keys() - Settings.model_fields.keys() - ALIASES.keys()):
         raise SetupError(f"The application's args have the unknown key {unknown[0]!r}.")

@@ -1,4 +1,4 @@
-"""Seeded random adapters, written as PEFT would save them."""
+"""Makes seeded random adapters for the benchmark, and writes them as PEFT would save them."""
 
 import functools
 import json
@@ -28,13 +28,16 @@ _SCALE = 2
 
 @functools.cache
 def _numbers() -> Tensor:
-    """Each factor is a run of these: drawing billions would take longer than the benchmark."""
+    """Returns the random numbers that factors are cut from, as drawing billions is too slow."""
     return (torch.randn(1 << 24, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
 
 
 @dataclass(frozen=True)
 class RandomAdapter:
-    """On every projection that `modules` names, experts included; never on a router."""
+    """A LoRA adapter on every projection that `modules` names, experts included.
+
+    It leaves a mixture's router alone. Its weights follow from the seed, so none are kept.
+    """
 
     seed: int
     rank: int = 16
@@ -49,6 +52,7 @@ class RandomAdapter:
         return [s for s in named if s.kind in ("linear", "experts") and "_proj" in s.name]
 
     def factors(self, site: Site) -> tuple[Tensor, Tensor]:
+        """Returns the site's A and B, with experts stacked along the rank as in PEFT."""
         draw, stacked = random.Random(f"{self.seed} {site.path}"), self.rank * (site.experts or 1)
 
         def run(*shape: int) -> Tensor:
@@ -60,7 +64,7 @@ class RandomAdapter:
         return run(stacked, site.inputs), run(site.outputs, stacked)
 
     def change(self, site: Site, device: torch.device) -> Tensor:
-        """What merging adds to the site's weight."""
+        """Returns what merging the adapter adds to the site's weight."""
         a, b = (factor.to(device).float() for factor in self.factors(site))
         if not site.experts:
             return _SCALE * b @ a
@@ -68,6 +72,7 @@ class RandomAdapter:
         return _SCALE * torch.einsum("ore,eri->eoi", b, a)
 
     def write(self, deployment: Deployment, parent: Path) -> Path:
+        """Saves the adapter in a folder under `parent`, unless it is there, and returns that."""
         if (folder := parent / self.name).exists():
             return folder
         sites, tensors = self.sites(deployment), {}
@@ -91,7 +96,11 @@ class RandomAdapter:
 def stock(
     deployment: Deployment, store: Store, contents: Sequence[RandomAdapter], count: int
 ) -> dict[AdapterRef, RandomAdapter]:
-    """Stores `count` adapters. Tenants take the contents in turn, and share no slot or cache."""
+    """Stores `count` packed adapters, and returns the content of each.
+
+    The contents repeat, as hard links, but under different tenants, so no two use the same slot or
+    cache entry.
+    """
 
     def pack(first: int) -> dict[int, AdapterRef]:
         with tempfile.TemporaryDirectory(dir=store.location) as scratch:

@@ -1,4 +1,4 @@
-"""A mixed batch on the engine, and on transformers with PEFT's `adapter_names`, in turns."""
+"""The level `peft` times a mixed batch on our engine and on PEFT's `adapter_names`, in turns."""
 
 import statistics
 import time

@@ -1,4 +1,7 @@
-"""`lorafleet bench`: its arguments, and the run of its levels."""
+"""`lorafleet bench` reads its arguments and runs the chosen levels.
+
+A level is a module of this package with a function `measure(rig)`.
+"""
 
 import argparse
 import importlib
@@ -75,6 +78,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> bool:
+    """Runs the levels, and returns whether the outputs were right and the targets met."""
     import torch
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn

@@ -1,4 +1,4 @@
-"""One engine in this process, without Ray or HTTP."""
+"""Drives one engine in the benchmark's own process, without Ray or HTTP."""
 
 import contextlib
 import gc
@@ -28,6 +28,8 @@ Load = Sequence[AdapterRef | None]  # a request for each
 
 @dataclass
 class Run:
+    """The outputs of some requests that ran together, and how long they took."""
+
     seconds: float = 0.0
     outputs: dict[str, list[Output]] = field(default_factory=dict)
     gaps: list[float] = field(default_factory=list)  # between two tokens of one request
@@ -41,6 +43,7 @@ def store_of(rig: Rig) -> Store:
 def driving(
     rig: Rig, deployment: Deployment, ops: Ops | None = None, **options: Any
 ) -> Iterator["Driver"]:
+    """Starts a one-stage engine with these EngineOptions, and frees its memory afterwards."""
     rig.doing("Starting an engine")
     method = rig.method
     longest = max(method.prompt + 2 * method.long, PROMPT + FORCED)
@@ -61,11 +64,13 @@ def driving(
 
 
 class Driver:
+    """Submits requests to an engine, and notes when each of their tokens arrives."""
+
     def __init__(self, rig: Rig, stage: Stage) -> None:
         self._ids = map(str, itertools.count())
         self._prompts = rig.prompts(max(rig.method.batches))
-        self._news: queue.SimpleQueue[tuple[float, list[Output]]] = queue.SimpleQueue()
-        self.engine = Engine(stage, None, lambda new: self._news.put((time.perf_counter(), new)))
+        self._arrivals: queue.SimpleQueue[tuple[float, list[Output]]] = queue.SimpleQueue()
+        self.engine = Engine(stage, None, lambda o: self._arrivals.put((time.perf_counter(), o)))
         self.engine.start()
 
     def request(self, adapter: AdapterRef | None, prompt: list[int], **sampling: Any) -> Request:
@@ -80,12 +85,13 @@ class Driver:
         ]
 
     def run(self, requests: Sequence[Request], at_once: int | None = None) -> Run:
+        """Runs the requests to their ends: all together, or `at_once` at a time."""
         run, waiting = Run(outputs={request.id: [] for request in requests}), iter(requests)
         latest: dict[str, float] = {}
         began, unfinished = time.perf_counter(), len(requests)
         self.engine.submit(*itertools.islice(waiting, at_once))
         while unfinished:
-            now, outputs = self._news.get(timeout=600)
+            now, outputs = self._arrivals.get(timeout=600)
             for output in outputs:
                 if output.failure:
                     raise WrongOutput(f"A request failed: {output.failure.message}")
@@ -101,17 +107,18 @@ class Driver:
         return run
 
     def seconds(self, load: Load, tokens: int, repeats: int = 1) -> float:
+        """Returns the median time in which every request of the load generates `tokens`."""
         runs = (self.run(self.requests(load, [tokens])) for _ in range(repeats))
         return statistics.median(run.seconds for run in runs)
 
     def settle(self) -> None:
-        """An idle engine locks its adapters' pages, which would slow another that is timed."""
+        """Waits until the engine has page-locked its adapters, which would slow a timed one."""
         while self.engine.stage.loader.to_lock:
             self.engine.check_health()
             time.sleep(0.05)
 
     def check(self, reference: Reference, adapters: Mapping[AdapterRef, RandomAdapter]) -> float:
-        """Runs the base and all these adapters together."""
+        """Checks the base and these adapters in one batch, and returns the largest error."""
         options = {"max_tokens": FORCED, "logit_bias": {reference.token: 100.0}}
         requests = [
             self.request(adapter, reference.prompt, logprobs=0, prompt_logprobs=0, **options)
@@ -126,7 +133,7 @@ class Driver:
 
 
 def in_turns(loads: Sequence[tuple[Driver, Load]], tokens: int, repeats: int) -> list[float]:
-    """Median seconds. The loads take turns, since a card's speed drifts."""
+    """Returns each load's median seconds. The loads take turns, since a card's speed drifts."""
     rounds = [[driver.seconds(load, tokens) for driver, load in loads] for _ in range(repeats)]
     return [statistics.median(own) for own in zip(*rounds, strict=True)]
 

@@ -1,4 +1,4 @@
-"""The engine level: whole steps and prefills, with adapters and with no LoRA path at all."""
+"""The level `engine` times whole steps and prefills, with adapters and with no LoRA path."""
 
 import itertools
 from contextlib import ExitStack
@@ -82,4 +82,5 @@ def _steps(rig: Rig, bare: Driver, driver: Driver, refs: list[AdapterRef]) -> No
 
 
 def _over(value: float, other: float) -> float:
+    """Returns by how many percent `value` exceeds `other`."""
     return 100 * (value / other - 1)

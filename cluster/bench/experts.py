@@ -1,4 +1,7 @@
-"""Decoding on a mixture of experts: with adapters against without, and against its bytes."""
+"""The level `experts` times decoding on a mixture of experts, with and without adapters.
+
+It also compares a step with its floor: the time that reading its bytes from memory takes.
+"""
 
 import math
 from dataclasses import replace
@@ -46,7 +49,10 @@ def measure(rig: Rig) -> None:
 
 
 def _count_chosen(rig: Rig, batches: tuple[int, ...]) -> dict[int, float]:
-    """The mean over the timed steps, run again without graphs so that each route can be seen."""
+    """Returns, for each batch size, the mean number of experts that a layer uses in a step.
+
+    The timed steps are run again without CUDA graphs, so that each routing can be seen.
+    """
     ops, method, chosen = ops_for(rig.device), rig.method, {}
     route, seen = ops.route, list[Routes]()
 
@@ -68,7 +74,7 @@ def _count_chosen(rig: Rig, batches: tuple[int, ...]) -> dict[int, float]:
 
 
 def _step_bytes(rig: Rig, batch: int, chosen: float) -> float:
-    """Each weight that the step needs once, and each request's keys and values."""
+    """Returns the bytes that a step must read: each weight it uses once, and the KV cache."""
     deployment, method = rig.deployment, rig.method
     weights = sum(
         math.prod(site.weight_shape) * (chosen / site.experts if site.experts else 1)

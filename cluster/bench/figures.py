@@ -1,4 +1,4 @@
-"""What a run has measured, beside the targets and baselines that lie with the model's shape."""
+"""Keeps what a run has measured, beside the targets in the model folder's targets.yaml."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,8 @@ from lorafleet.registry.errors import SetupError
 
 
 class Target(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """The bounds that a figure should meet, and vLLM's value for it if that was measured."""
+
     at_most: float | None = None
     at_least: float | None = None
     vllm: float | None = None
@@ -28,7 +30,7 @@ class Target(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 def read_targets(folder: Path, device: str) -> dict[str, Target]:
-    """targets.yaml has a section for each card, under a part of the card's name."""
+    """Returns the targets for this card: the section whose heading occurs in the card's name."""
     if not (path := folder / "targets.yaml").exists():
         return {}
     try:
@@ -39,7 +41,10 @@ def read_targets(folder: Path, device: str) -> dict[str, Target]:
 
 
 class Figures:
-    """The file is written at every figure, and a later run on the same setup adds to it."""
+    """The figures of a run, by name.
+
+    The --json file is written at every figure, and a later run on the same setup adds to it.
+    """
 
     def __init__(
         self, setup: dict[str, str], targets: dict[str, Target], path: Path | None, console: Console
@@ -84,6 +89,7 @@ class Figures:
 
 
 def read_figures(path: Path) -> tuple[dict[str, str], dict[str, float], dict[str, Target]]:
+    """Returns the setup, the values and the targets in a --json file."""
     try:
         document: Any = json.loads(path.read_bytes())
         values = {name: figure.pop("value") for name, figure in document["figures"].items()}

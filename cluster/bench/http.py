@@ -1,4 +1,4 @@
-"""The HTTP level: clients stream through a router and Ray, from one stage and then from two."""
+"""The level `http` times clients that stream through a router, from one stage and from two."""
 
 import asyncio
 import statistics
@@ -56,7 +56,7 @@ async def _time(rig: Rig, server: Server, name: str, models: list[str]) -> None:
 
 
 def _compare(rig: Rig, name: str) -> None:
-    """With the engine level, where this run or the --json file has it."""
+    """Adds what HTTP costs over the level `engine`, if this run or the --json file has that."""
     values, add, clients = rig.figures.values, rig.figures.add, max(rig.method.batches)
     if speed := values.get(f"engine, batch {clients}, adapters {rig.method.slots}, tokens/s"):
         for label in _SAMPLING:

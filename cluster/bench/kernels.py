@@ -1,4 +1,4 @@
-"""The kernel level: a few of the model's layers in one CUDA graph, with no head or scheduler."""
+"""The level `kernels` times a few of the model's layers in a CUDA graph, without a scheduler."""
 
 import math
 import statistics
@@ -25,6 +25,8 @@ _PROMPTS = 8
 
 @dataclass(frozen=True)
 class Case:
+    """A batch to time: how many requests, on how many adapters of which rank."""
+
     requests: int
     adapters: int  # 0 for the base
     rank: int = 16
@@ -48,6 +50,8 @@ def cases(rig: Rig) -> list[Case]:
 
 
 class Layers:
+    """A stage with only the model's first layers, whose times are scaled up to all of them."""
+
     def __init__(self, rig: Rig, layers: int = _LAYERS) -> None:
         rig.doing("Loading layers")
         self._rig, method, whole = rig, rig.method, rig.deployment.spec
@@ -70,7 +74,7 @@ class Layers:
         self._rank = 0
 
     def step(self, case: Case) -> Step:
-        """Fills the slots with the case's rank."""
+        """Returns the case's step, after filling the slots with adapters of its rank."""
         if case.adapters and case.rank != self._rank:
             self._rank = case.rank
             for slot in range(1, 1 + self._rig.method.slots):
@@ -96,7 +100,7 @@ class Layers:
         return self.stage.runner.run(self.step(case), None, None).float().clone()
 
     def expect(self, cases: Sequence[Case]) -> dict[Case, torch.Tensor]:
-        """By the torch twins. To be called before there are graphs."""
+        """Returns the outputs of the kernels' torch references. Call it before `capture`."""
         decoder = self.stage.decoder
         own, decoder.ops = decoder.ops, Ops(triton=False)
         expected = {each: self.output(each) for case in cases for each in (case, base_of(case))}
@@ -108,6 +112,7 @@ class Layers:
             self.stage.runner.capture(map(self.step, cases))
 
     def check(self, case: Case, expected: dict[Case, torch.Tensor]) -> float:
+        """Returns the worst row's error as a fraction of the adapter's effect, or raises."""
         effect = (expected[case] - expected[base_of(case)]).norm(dim=1)
         error: float = ((self.output(case) - expected[case]).norm(dim=1) / effect).max().item()
         if not error < MOST_ERROR:
@@ -117,7 +122,7 @@ class Layers:
         return error
 
     def milliseconds(self, *cases: Case) -> list[float]:
-        """Of all the model's layers. The cases take turns, as a hot card slows down."""
+        """Returns each case's time for all layers. They take turns, as a hot card slows down."""
         rounds = [[*map(self._time, cases)] for _ in range(1 + 2 * self._rig.method.repeats)]
         return [1000 * self.scale * statistics.median(own) for own in zip(*rounds[1:], strict=True)]
 
@@ -134,6 +139,7 @@ class Layers:
 
 
 def base_of(case: Case) -> Case:
+    """Returns the same batch without adapters."""
     return replace(case, adapters=0, rank=16)
 
 

@@ -1,4 +1,4 @@
-"""The engine level, where adapters come and go: first tokens, and more adapters than slots."""
+"""Times loading, within the level `engine`: first tokens, and more adapters than slots."""
 
 import random
 import statistics
@@ -11,6 +11,7 @@ _ROUNDS = 8  # requests for each slot
 
 
 def first_tokens(rig: Rig, driver: Driver, refs: list[AdapterRef]) -> None:
+    """Times the first token of an adapter that is in a slot, the host cache or the store."""
     rig.doing("Timing first tokens")
     (wanted, *others), repeats = refs[: rig.method.slots + 1], 3 * rig.method.repeats
 
@@ -33,9 +34,10 @@ def first_tokens(rig: Rig, driver: Driver, refs: list[AdapterRef]) -> None:
 
 
 def churn(rig: Rig, driver: Driver, refs: list[AdapterRef]) -> None:
-    """Popularity is Zipf 1.0. Lengths differ, so that loads fall among running requests.
+    """Times traffic over more adapters than slots, whose popularity is Zipf 1.0.
 
-    The first run reads most adapters from the store; the second finds them in the host cache.
+    Lengths differ, so that loads fall among running requests. The first run reads most adapters
+    from the store; the second finds them in the host cache.
     """
     slots, long, draw = rig.method.slots, rig.method.long, random.Random(0)
     ranks = draw.choices(
@@ -66,7 +68,7 @@ def churn(rig: Rig, driver: Driver, refs: list[AdapterRef]) -> None:
 
 
 def _loads(driver: Driver, from_store: bool) -> tuple[int, float]:
-    """How many there have been, and their seconds."""
+    """Returns how many loads there have been from that source, and their total seconds."""
     stage = driver.engine.scheduler.counters().stages[0]
     loads = stage.store_loads if from_store else stage.host_loads
     return sum(loads.counts), loads.seconds

@@ -1,4 +1,4 @@
-"""The check before any timing: log-probabilities against transformers in float32.
+"""Checks log-probabilities against transformers in float32, before anything is timed.
 
 Adapters are merged into one layer at a time, so it needs little memory beside the engine.
 """
@@ -15,16 +15,19 @@ from lorafleet.cluster.bench.rig import Rig
 from lorafleet.registry.models.deployment import Deployment
 
 PROMPT, FORCED = 40, 12
-# Rounding may move the output by this part of what the adapter does. A lost adapter gives 1.
+# Rounding may move the output by this fraction of what the adapter does. A lost adapter gives 1.
 MOST_ERROR = 1 / 3
 
 
 class WrongOutput(Exception):
-    pass
+    """What was to be timed gave a wrong answer, so its speed would mean nothing."""
 
 
 class Reference:
-    """A request to check has this `prompt`, and is forced to answer `token` FORCED times."""
+    """The log-probabilities that transformers gives for the base and for each adapter.
+
+    A request to check must send `prompt`, and be forced to answer `token` FORCED times.
+    """
 
     def __init__(
         self, rig: Rig, adapters: Iterable[RandomAdapter], deployment: Deployment | None = None
@@ -39,7 +42,7 @@ class Reference:
             torch.cuda.empty_cache()
 
     def check(self, answers: Iterable[tuple[RandomAdapter | None, Sequence[float]]]) -> float:
-        """Returns the largest error, as a part of the adapter's effect."""
+        """Returns the largest error as a fraction of the adapter's effect, or raises."""
         base, worst = self._scores[None], 0.0
         effects = {row: (scores - base).abs().mean() for row, scores in self._scores.items() if row}
         for adapter, found in answers:
@@ -59,6 +62,7 @@ class Reference:
 def _score(
     deployment: Deployment, device: torch.device, rows: list[RandomAdapter | None], ids: list[int]
 ) -> Tensor:
+    """Returns the log-probabilities of `ids`, with a row for each adapter. None is the base."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(deployment.files.folder())

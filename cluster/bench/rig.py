@@ -1,4 +1,4 @@
-"""What every level works with: the model, the device, the sizes of the method, and the figures."""
+"""Defines what every level works with: the model, the device, the sizes and the figures."""
 
 import itertools
 import random
@@ -17,6 +17,8 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Method:
+    """The sizes of the loads that are timed. docs/performance.md describes the defaults."""
+
     prompt: int = 256
     long: int = 128  # tokens generated; a step is (long run - short run) / (long - short)
     short: int = 16
@@ -36,6 +38,8 @@ QUICK = Method(16, 8, 2, 1, (1, 2, 4, 8), 4, 200, 60, 50.0)
 
 @dataclass(frozen=True)
 class Rig:
+    """What a level is given to measure with. `work` is a temporary folder of its own."""
+
     deployment: Deployment
     device: torch.device
     method: Method
@@ -48,7 +52,7 @@ class Rig:
         return [draw.choices(tokens, k=length or self.method.prompt) for _ in range(count)]
 
     def bandwidth(self) -> float:
-        """Bytes a second, in a sum over a tensor that no cache holds."""
+        """Measures the device's bytes a second, by summing a tensor that no cache holds."""
         from torch.utils.benchmark import Timer
 
         data = torch.ones(1 << (30 if self.device.type == "cuda" else 24), device=self.device)
@@ -58,4 +62,5 @@ class Rig:
 
 
 def spread(items: Sequence[_T], count: int) -> list[_T]:
+    """Returns `count` items, repeating the given ones in turn."""
     return list(itertools.islice(itertools.cycle(items), count))

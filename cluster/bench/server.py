@@ -1,4 +1,4 @@
-"""A whole cluster as a child process on loopback, and a client that streams from it."""
+"""Runs a whole cluster as a child process on loopback, with a client that streams from it."""
 
 import asyncio
 import contextlib
@@ -27,17 +27,22 @@ _START_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Timing:
+    """How long a streamed answer took. Dividing one by another gives the two ratios."""
+
     first: float  # seconds to the first token
     each: float  # and to each later one
 
     def __truediv__(self, other: "Timing") -> "Timing":
-        """A short answer may arrive in one piece, with no time between its tokens."""
+        """Divides the times. A short answer may arrive at once, with no time between tokens."""
         return Timing(self.first / other.first, self.each / other.each if other.each else math.inf)
 
 
 @contextlib.asynccontextmanager
 async def serving(rig: Rig, *flags: str, **values: object) -> AsyncIterator["Server"]:
-    """All of a run's clusters share one state folder, and so their adapters."""
+    """Runs `lorafleet serve` with these flags until the block ends.
+
+    All of a level's clusters use one state folder, so adapters need registering only once.
+    """
     rig.doing("Starting a cluster")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -72,6 +77,8 @@ async def serving(rig: Rig, *flags: str, **values: object) -> AsyncIterator["Ser
 
 
 class Server:
+    """A client of a running cluster, which raises WrongOutput for any call that fails."""
+
     def __init__(
         self, rig: Rig, session: aiohttp.ClientSession, process: subprocess.Popen[bytes], log: Path
     ) -> None:
@@ -90,7 +97,7 @@ class Server:
         raise SetupError(f"The cluster did not start:\n{self._log.read_text()[-4000:]}")
 
     def logged(self, pattern: str) -> list[str]:
-        """Fails if the stages' lines do not reach the log, where none could then be found."""
+        """Returns the pattern's matches in the log, which must hold the stages' lines."""
         text = self._log.read_text()
         if "Stage 0 holds" not in text:
             raise WrongOutput(f"The stages' lines are missing from the log:\n{text[-4000:]}")
@@ -110,7 +117,7 @@ class Server:
         await asyncio.gather(*map(one, adapters))
 
     async def check(self, reference: Reference, models: Mapping[str, RandomAdapter]) -> float:
-        """Runs the base and all these models together."""
+        """Checks the base and these models in one batch, and returns the largest error."""
         options = {"max_tokens": FORCED, "logit_bias": {reference.token: 100}, "ignore_eos": True}
 
         async def scores(model: str) -> list[float]:

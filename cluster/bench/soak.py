@@ -1,4 +1,4 @@
-"""The HTTP level under a mixed workload: does anything compile, or does memory grow?"""
+"""Runs a long mixed workload in the level `http`, to see if kernels compile or memory grows."""
 
 import asyncio
 import random

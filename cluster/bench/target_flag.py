@@ -1,7 +1,7 @@
-"""An o_proj adapter with and without --lora-target-modules, on two engines without CUDA graphs.
+"""The level `flag` times an o_proj adapter with and without --lora-target-modules, eagerly.
 
-Such steps are bound by the host, whose speed drifts too much for clusters that run one after the
-other. These engines take turns at every request, so the card must have room for both.
+Without CUDA graphs a step is bound by the host, whose speed drifts too much for clusters that run
+one after the other. So two engines take turns, and the card must have room for both.
 """
 
 import statistics
@@ -39,5 +39,5 @@ def measure(rig: Rig) -> None:
     for name, pairs in (("first token", firsts), ("a token", steps)):
         for label, own in zip(engines, zip(*pairs, strict=True), strict=True):
             add(f"eager, {label}, {name}, ms", 1000 * statistics.median(own))
-        share = statistics.median(without / flagged for without, flagged in pairs)
-        add(f"eager, {name}, % more without the flag", 100 * (share - 1))
+        ratio = statistics.median(without / flagged for without, flagged in pairs)
+        add(f"eager, {name}, % more without the flag", 100 * (ratio - 1))

@@ -1,4 +1,4 @@
-"""Narrow adapters against --lora-target-modules, through HTTP, with and without CUDA graphs."""
+"""The level `modules` times narrow adapters with and without --lora-target-modules, over HTTP."""
 
 import asyncio
 import random
@@ -48,13 +48,13 @@ async def _measure(rig: Rig, modes: tuple[str, ...]) -> None:
                 pairs = _pairs(rig, mode, served)
                 flagged = await _time(rig, server, full.name, f"{name}, flag", pairs)
                 for how, without in unflagged[served].items():
-                    share = without / flagged[how]
-                    add(f"{name}, {how}% later first token", 100 * (share.first - 1))
-                    add(f"{name}, {how}% slower tokens", 100 * (share.each - 1))
+                    ratio = without / flagged[how]
+                    add(f"{name}, {how}% later first token", 100 * (ratio.first - 1))
+                    add(f"{name}, {how}% slower tokens", 100 * (ratio.each - 1))
 
 
 def _pairs(rig: Rig, mode: str, adapter: RandomAdapter) -> int:
-    """Timing alone takes long, so it is kept for the narrowest adapter, which has a target."""
+    """Returns how many pairs `_alone` times. That is slow, so only o_proj's adapter gets any."""
     return _ALONE_PAIRS[mode] * rig.method.repeats if adapter.modules == ("o_proj",) else 0
 
 
@@ -73,7 +73,7 @@ async def _time(rig: Rig, server: Server, model: str, name: str, pairs: int) -> 
 
 
 async def _arriving(rig: Rig, server: Server, model: str) -> Timing:
-    """Means over requests that arrive at random, at the same moments in every cell."""
+    """Returns mean times of requests that arrive at random, at the same moments in every run."""
     method, draw = rig.method, random.Random(0)
     moments = [draw.uniform(0, method.slots / method.arrivals) for _ in range(method.slots)]
 
@@ -86,16 +86,16 @@ async def _arriving(rig: Rig, server: Server, model: str) -> Timing:
 
 
 async def _alone(rig: Rig, server: Server, model: str, pairs: int) -> Timing:
-    """Lone requests, as multiples of the base's, with which they take turns.
+    """Returns the times of lone requests, as multiples of the base's, with which they take turns.
 
     That removes what blurs two clusters' arrivals by a few percent: the wait for a running step,
     and drift in the machine's speed.
     """
-    shares = []
+    ratios = []
     for prompt in rig.prompts(pairs):
         own, base = [await server.stream(each, prompt, _ALONE_TOKENS) for each in (model, BASE)]
-        shares.append(own / base)
-    return _over_all(statistics.median, shares)
+        ratios.append(own / base)
+    return _over_all(statistics.median, ratios)
 
 
 def _over_all(average: Callable[[list[float]], float], timings: list[Timing]) -> Timing:

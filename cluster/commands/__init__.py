@@ -1,1 +1,1 @@
-"""The commands that call a deployment's REST API. They import neither torch nor Ray."""
+"""The commands beside `serve` and `bench`. Those that call the REST API import no torch or Ray."""

@@ -1,4 +1,4 @@
-"""`lorafleet adapters`."""
+"""`lorafleet adapters` registers, lists, verifies and changes adapters through the REST API."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -80,6 +80,10 @@ def main(argv: Sequence[str]) -> int:
 
 
 def push(client: Client, arguments: _Arguments, nameless: bool = False) -> int:
+    """Registers an adapter and prints its verdict.
+
+    `nameless` is for `check --url`, whose dry run has a made-up name that the output leaves out.
+    """
     query = {key: True for key in ("dry_run", "strict") if getattr(arguments, key)}
     if arguments.activate is not None:
         query["activate"] = arguments.activate
@@ -178,7 +182,7 @@ def _rollback(client: Client, arguments: _Arguments) -> int:
 
 
 def _entry(client: Client, name: str) -> dict[str, Any]:
-    """From the list, which answers even if the version in service is damaged."""
+    """Finds an adapter in the list, which answers even if the version in service is damaged."""
     for entry in client.pages("/v1/adapters", after=name[:-1]):
         if entry["name"] == name:
             return entry
@@ -188,8 +192,8 @@ def _entry(client: Client, name: str) -> dict[str, Any]:
 
 
 def earlier_version(entry: dict[str, Any]) -> str | None:
-    """During a canary, the version that it was to replace."""
-    traffic = {int(number): share for number, share in entry["traffic"].items()}
+    """Returns the version that a rollback goes to. In a canary, it is the one being replaced."""
+    traffic = {int(number): weight for number, weight in entry["traffic"].items()}
     earlier = [v["version"] for v in entry["versions"] if v["version"] < max(traffic, default=0)]
     return str(max(earlier, key=lambda n: (traffic.get(n, 0), n))) if earlier else None
 
@@ -197,10 +201,10 @@ def earlier_version(entry: dict[str, Any]) -> str | None:
 def _set(client: Client, arguments: _Arguments) -> int:
     changes: dict[str, Any] = {}
     for entry in arguments.traffic or ():
-        number, _, share = entry.removeprefix("@").removesuffix("%").partition("=")
-        if not (number.isdecimal() and share.isdecimal()) or number in changes.get("traffic", ()):
+        number, _, weight = entry.removeprefix("@").removesuffix("%").partition("=")
+        if not (number.isdecimal() and weight.isdecimal()) or number in changes.get("traffic", ()):
             raise SetupError(f"--traffic {brief(entry)}: give VERSION=WEIGHT, once for a version.")
-        changes.setdefault("traffic", {})[number] = int(share)
+        changes.setdefault("traffic", {})[number] = int(weight)
     if arguments.pinned is not None:
         changes["pinned"] = arguments.pinned
     if (keep := arguments.keep_versions) is not None:

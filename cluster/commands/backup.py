@@ -1,4 +1,4 @@
-"""`lorafleet backup` and `lorafleet restore`."""
+"""`lorafleet backup` and `lorafleet restore` copy a catalogue and its store, without the API."""
 
 import asyncio
 import sys
@@ -18,6 +18,7 @@ _EXITS = "Exits with 0, with 1 if it left damaged uploads out, and with 2 if it 
 
 
 def main(argv: Sequence[str]) -> int:
+    """Runs either command. Unlike other commands' `argv`, this one begins with its name."""
     command, *rest = argv
     parser = command_parser(command, _PURPOSES[command], _EXITS)
     parser.add_argument("place", metavar="PLACE", help="A folder, or an fsspec URL such as s3://…")

@@ -1,4 +1,4 @@
-"""`lorafleet check`: the verdict that a cluster gives, without one or from the one at --url."""
+"""`lorafleet check` gives a cluster's verdict on an adapter: locally, or from the one at --url."""
 
 import argparse
 import contextlib
@@ -63,6 +63,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def check(adapter: str, settings: Settings, as_json: bool) -> int:
+    """Plans the adapter in this process as a server would, and returns 1 if it is refused."""
     # These import torch, which --url and --help do without.
     from lorafleet.cluster.config.blueprint import describe, wants_gpu
     from lorafleet.registry.management.intake import take_in
@@ -93,6 +94,7 @@ def check(adapter: str, settings: Settings, as_json: bool) -> int:
 
 
 def _fetched(space: Scratch) -> int:
+    """Returns how many bytes have been downloaded so far."""
     total = 0
     for file in space.path.glob("*/*"):
         with contextlib.suppress(FileNotFoundError):  # an archive, once it is unpacked

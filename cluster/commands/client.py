@@ -1,4 +1,4 @@
-"""The REST API for a command: where it is, its errors, and the exit status that each one means."""
+"""The commands' client of the REST API, with the exit status that each error stands for."""
 
 import argparse
 import json
@@ -23,11 +23,11 @@ _SLOW_SECONDS = 3600  # a server may take half an hour to fetch a source, and th
 
 
 class OutOfReach(Exception):
-    pass
+    """The server does not answer, or what answers is not lorafleet."""
 
 
 class Declined(Exception):
-    """An error in the API's own shape."""
+    """The server answered with one of the API's errors, whose JSON is in `body`."""
 
     def __init__(self, status: int, body: dict[str, Any]) -> None:
         self.status, self.body = status, body
@@ -43,6 +43,8 @@ class Declined(Exception):
 
 
 class Client:
+    """A connection to one deployment with one API key. The admin may act for `tenant`."""
+
     def __init__(self, url: str | None, key: str | None, tenant: str | None = None) -> None:
         self.url = (url or os.environ.get("LORAFLEET_URL") or DEFAULT_URL).strip().rstrip("/")
         self.url = self.url.removesuffix("/v1")  # as an OpenAI client is given it
@@ -67,7 +69,7 @@ class Client:
     def send(
         self, method: str, path: str, slow: bool = False, **options: Any
     ) -> tuple[int, dict[str, Any]]:
-        """Returns a success's status and body."""
+        """Returns a success's status and body. `slow` is for calls that may fetch or plan."""
         timeout = httpx.Timeout(_SLOW_SECONDS if slow else _QUICK_SECONDS, connect=5)
         if "json" in options:  # as ASCII, since an argument may hold bytes that are no UTF-8
             options["content"] = json.dumps(options.pop("json"))
@@ -93,6 +95,7 @@ class Client:
         return self.send(method, path, **options)[1]
 
     def pages(self, path: str, cursor: str = "name", **query: Any) -> Iterator[dict[str, Any]]:
+        """Yields every entry of a paged list. `cursor` is the field that `after` refers to."""
         query["limit"] = 1000
         while True:
             page = self.call("GET", path, params=query)
@@ -107,7 +110,10 @@ class Client:
 
 
 def adapter_path(reference: str, versioned: bool = True) -> str:
-    """Checked here, since `a/../b` or `a?b` in a URL would reach another adapter."""
+    """Returns the URL path of NAME or NAME@VERSION.
+
+    The name is checked here, since `a/../b` or `a?b` in a URL would reach another adapter.
+    """
     name, at, version = reference.partition("@")
     if not is_name(name) or (at and not versioned):
         raise SetupError(f"{brief(reference)} is no adapter name. {NAME_RULE}")
@@ -117,6 +123,7 @@ def adapter_path(reference: str, versioned: bool = True) -> str:
 
 
 def tenant_name(text: str) -> str:
+    """Returns the text if it can be a tenant's name, and so is safe in a path or a header."""
     if not is_name(text) or "/" in text:
         raise SetupError(f"{brief(text)} is no tenant's name.")
     return text
@@ -134,7 +141,10 @@ def run(
     arguments: argparse.Namespace,
     as_admin: bool = False,
 ) -> int:
-    """Keys come from variables alone, since every user of a machine can read a command line."""
+    """Runs a command with a client, prints any error, and returns the exit status.
+
+    API keys come from variables alone, since every user of a machine can read a command line.
+    """
     tenant = getattr(arguments, "tenant", None)
     keys = [os.environ.get(f"LORAFLEET_{kind}_KEY", "").strip() for kind in ("API", "ADMIN")]
     key = next(filter(None, reversed(keys) if as_admin or tenant else keys), None)
@@ -160,7 +170,7 @@ def complain(message: str) -> None:
 
 
 def confirm(arguments: argparse.Namespace, question: str) -> bool:
-    """Only a person is asked."""
+    """Asks a yes-or-no question at a terminal. A script is not asked, and gets True."""
     if arguments.yes or arguments.json or not (sys.stdin.isatty() and sys.stdout.isatty()):
         return True
     try:

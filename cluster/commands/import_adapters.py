@@ -1,4 +1,4 @@
-"""`lorafleet adapters import`: a whole folder of adapters, each named by its path in it."""
+"""`lorafleet adapters import` registers a folder of adapters, each named by its path in it."""
 
 import argparse
 import os
@@ -81,6 +81,7 @@ def command(client: Client, arguments: argparse.Namespace) -> int:
 def _register(
     client: Client, name: str, source: str, known: bool, arguments: argparse.Namespace
 ) -> dict[str, Any]:
+    """Registers one adapter and returns its result. An error that would hit them all is raised."""
     query = {"strict": arguments.strict}
     try:
         # Known content is not sent for good: that would give it all traffic, and undo a rollback.
@@ -118,7 +119,10 @@ def _line(result: dict[str, Any]) -> Text:
 
 
 def find_adapters(files: Iterable[str]) -> list[tuple[str, str]]:
-    """Names and relative paths. A folder with no adapter in it counts too, to get its verdict."""
+    """Returns the name and relative path of each adapter among these files.
+
+    A folder with no adapter in it is returned too, so that it is reported and not passed over.
+    """
     paths = [
         path
         for path in map(PurePosixPath, files)
@@ -138,6 +142,7 @@ def find_adapters(files: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _list_local(top: str) -> Iterator[str]:
+    """Lists the files under a folder, without looking into an adapter's own subfolders."""
     if not os.path.isdir(top):
         raise SetupError(f"There is no folder {brief(top)}.")
 
@@ -161,7 +166,7 @@ def _list_local(top: str) -> Iterator[str]:
 
 
 def _list_remote(prefix: str) -> list[str]:
-    """The server fetches each, so it must have the prefix under an --adapter-root."""
+    """Lists the files under a prefix. The server fetches them, so it needs an --adapter-root."""
     import fsspec
 
     if not prefix.startswith(("s3://", "hf://")):

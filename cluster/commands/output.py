@@ -1,4 +1,4 @@
-"""What a command prints: lines and tables for people, JSON for scripts."""
+"""Prints a command's results: lines and tables for people, JSON for scripts."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from rich.text import Text
 
 
 def printable(text: object) -> str:
-    """A server's text may hold escape sequences, which a terminal would obey."""
+    """Escapes control characters, since a terminal would obey those in a server's text."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
@@ -26,6 +26,7 @@ def show(*parts: RenderableType) -> None:
 
 
 def answer(arguments: argparse.Namespace, body: dict[str, Any], *parts: RenderableType) -> int:
+    """Prints `body` under --json and `parts` otherwise. It returns the exit status 0."""
     if arguments.json:
         print(json.dumps(body))
     else:
@@ -34,6 +35,7 @@ def answer(arguments: argparse.Namespace, body: dict[str, Any], *parts: Renderab
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> RenderableType:
+    """Returns a table of the rows, or the text `empty` if there are none."""
     made = Table(box=None, pad_edge=False, header_style="dim")
     for heading in headings:
         made.add_column(heading.upper(), overflow="fold")
@@ -47,9 +49,10 @@ def when(seconds: float) -> str:
 
 
 def shares(traffic: dict[str, int]) -> str:
+    """Describes how traffic is split, as in `@2 90%, @3 10%`."""
     return ", ".join(f"@{number} {percent(traffic, number)}" for number in traffic) or "none"
 
 
 def percent(traffic: dict[str, int], number: object) -> str:
-    """Traffic is in weights, which need not add up to 100."""
+    """Returns a version's percentage of the traffic, whose weights need not add up to 100."""
     return f"{100 * traffic.get(str(number), 0) / (sum(traffic.values()) or 1):.3g}%"

@@ -1,4 +1,4 @@
-"""`lorafleet replan --dry-run`: what a start with new flags would do to the stored adapters."""
+"""`lorafleet replan --dry-run` lists what a start with new flags would do to stored adapters."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Plans every stored version under other flags, in a folder of its own: nothing is written."""
+"""Plans every stored version under other flags, and writes nothing to the catalogue or store."""
 
 import asyncio
 import contextlib
@@ -26,15 +26,15 @@ from lorafleet.registry.uploads.scratch import scratch
 
 
 def forecast(settings: Settings) -> list[dict[str, Any]]:
-    """A row for each version. Its `effect` is none, changed or refused."""
+    """Returns a row for each stored version, whose `effect` is none, changed or refused.
+
+    The state is open only while the records are read, since that may keep a server from starting.
+    """
     deployment = describe(settings, wants_gpu(settings))
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         try:
-            with open_state(settings) as (
-                url,
-                store,
-            ):  # briefly, as it may keep a server from starting
+            with open_state(settings) as (url, store):
                 registry = Registry(deployment, Catalogue(url), store, root)
                 records = asyncio.run(_read(registry))
         except (RedisError, ValueError) as error:
@@ -71,6 +71,7 @@ async def _read(registry: Registry) -> dict[tuple[str, str], Record]:
 
 
 def _effect(registry: Registry, sandbox: Sandbox, tenant: str, version: Version) -> dict[str, str]:
+    """Plans one version again from its upload, and compares that with what its owner agreed to."""
     key, store = adapter_key(tenant, version.digest), registry.store
     with scratch(registry.scratch_root, floor=0) as space:
         try:

@@ -1,4 +1,4 @@
-"""`lorafleet tenants`."""
+"""`lorafleet tenants` manages tenants, their API keys and quotas, and shows usage and audits."""
 
 import argparse
 import re
@@ -87,6 +87,7 @@ def _given(arguments: _Arguments, *names: str) -> dict[str, Any]:
 
 
 def _terms(arguments: _Arguments) -> dict[str, Any]:
+    """Returns the weight and the quotas that the flags set, as the API takes them."""
     from pydantic import ByteSize, TypeAdapter
 
     terms = _given(arguments, "weight")
@@ -177,13 +178,14 @@ def _new_key(arguments: _Arguments, body: dict[str, Any], what: str) -> int:
     return answer(arguments, body, printable(f"{what} is shown only this once:"), key)
 
 
-def _account(arguments: _Arguments) -> str:
+def _tenant_root(arguments: _Arguments) -> str:
+    """Returns the path above `usage` and `audit`: the named tenant's, or the caller's own."""
     return "/v1" if arguments.name is None else _path(arguments)
 
 
 def _usage(client: Client, arguments: _Arguments) -> int:
     period = _given(arguments, "start", "end", "generation")
-    body = client.call("GET", f"{_account(arguments)}/usage", params=period)
+    body = client.call("GET", f"{_tenant_root(arguments)}/usage", params=period)
     rows = [
         [
             row["day"],
@@ -199,7 +201,7 @@ def _usage(client: Client, arguments: _Arguments) -> int:
 
 def _audit(client: Client, arguments: _Arguments) -> int:
     events = list(
-        client.pages(f"{_account(arguments)}/audit", "id", **_given(arguments, "generation"))
+        client.pages(f"{_tenant_root(arguments)}/audit", "id", **_given(arguments, "generation"))
     )
 
     def row(event: dict[str, Any]) -> list[object]:

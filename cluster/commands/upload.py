@@ -24,7 +24,7 @@ _NO_PARTS = {
 
 
 def is_remote(source: str) -> bool:
-    """A URL or a hub id, which the server fetches."""
+    """Says whether the source is a URL or a hub id, which the server fetches itself."""
     hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?", source, re.ASCII)
     return "://" in source or (bool(hub_id) and not os.path.exists(source.partition("/")[0]))
 
@@ -32,7 +32,7 @@ def is_remote(source: str) -> bool:
 def register(
     client: Client, name: str, source: str, query: dict[str, bool], bars: Progress | None = None
 ) -> tuple[bool, dict[str, Any]]:
-    """Returns whether the version is new, and its report."""
+    """Sends an adapter to the server, and returns whether its version is new, and its report."""
     path = adapter_path(name, versioned=False)
     with contextlib.ExitStack() as stack:
         if is_remote(source):
@@ -67,8 +67,11 @@ def _multipart(
 
 
 def choose(top: Path, needed: Collection[str]) -> dict[str, Path | None]:
-    """Each part's name and file. Of a folder that is no whole adapter, names go without content:
-    they are what the server needs to say what is wrong."""
+    """Returns the files to upload, by the names that they are sent under.
+
+    If the folder is no whole adapter, most names go with None, for no content: the server needs
+    only the names to say what is wrong.
+    """
     if top.is_file():
         return {top.name: top}
     seen: list[Path] = []

@@ -1,4 +1,4 @@
-"""A report as a picture for the terminal: a row for each kind of module, a column a layer."""
+"""Draws a verdict in the terminal, with a row for each kind of module and a column a layer."""
 
 import textwrap
 from typing import Any
@@ -13,7 +13,7 @@ _BORDER = "│"
 
 
 def picture(report: dict[str, Any], refusal: dict[str, Any] | None = None) -> Text:
-    """`refusal` has a code and a message."""
+    """Draws an adapter's report. `refusal`, if it was refused, has a code and a message."""
     coverage, drawn = report["coverage"], report["map"]
     lines = [
         Text(printable(f"Refused: {refusal['code']}"), "bold red")

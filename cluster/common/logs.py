@@ -1,4 +1,4 @@
-"""Where lorafleet's own log lines go, in the launcher and in every replica."""
+"""Formats lorafleet's own log lines and says where they go, in the launcher and every replica."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ request_facts: ContextVar[dict[str, Any] | None] = ContextVar("request_facts", d
 
 
 def note(**facts: Any) -> None:
-    """Adds to the log lines of the present request. Never pass a prompt, a reply or a key."""
+    """Adds facts to the present request's log lines. Never pass a prompt, a reply or an API key."""
     if (known := request_facts.get()) is not None:
         known.update((name, value) for name, value in facts.items() if value is not None)
 
@@ -48,6 +48,7 @@ def _handler(file: Path | None) -> logging.Handler:
 
 
 def configure_logs(settings: Settings | None = None) -> None:
+    """Sets up the `lorafleet` logger, once in a process. Other libraries' loggers are untouched."""
     log = logging.getLogger("lorafleet")
     if not log.handlers:
         handler = _handler(settings.log_file if settings else None)

@@ -1,4 +1,4 @@
-"""Progress bars. They go to stderr, and only if that is a terminal."""
+"""Draws progress bars on standard error, and only if that is a terminal."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from rich.console import Console
 
 @contextlib.contextmanager
 def bars(*figures: progress.ProgressColumn) -> Iterator[progress.Progress]:
-    """Log lines appear above the bars meanwhile."""
+    """Yields a display with these extra columns. Meanwhile, log lines appear above its bars."""
     shown = progress.Progress(
         progress.SpinnerColumn(),
         progress.TextColumn("{task.description}", markup=False),

@@ -1,4 +1,4 @@
-"""Settings, resolved once by the launcher into what every replica is given."""
+"""The blueprint: the settings, resolved once at start into what every replica is given."""
 
 import os
 from dataclasses import dataclass, fields
@@ -19,13 +19,14 @@ from lorafleet.replicas.options import EngineOptions
 
 
 def wants_gpu(settings: Settings) -> bool:
-    """As far as this machine can tell; a Ray cluster is asked for its own."""
+    """Says whether to run on GPUs, judging by this machine. With --ray-address, Ray is asked."""
     return settings.device == "cuda" or (
         settings.device == "auto" and torch.cuda.device_count() > 0
     )
 
 
 def describe(settings: Settings, on_gpu: bool) -> Deployment:
+    """Reads the model's config, and returns it with the settings that decide a verdict."""
     files = ModelFiles.find(settings.model, settings.revision)
     spec = read_spec(files.folder())
     dtype = settings.dtype if settings.dtype != "auto" else spec.dtype if on_gpu else "float32"
@@ -48,12 +49,17 @@ def describe(settings: Settings, on_gpu: bool) -> Deployment:
 
 
 def absolute(location: str) -> str:
-    """Replicas have another working folder, and another home."""
+    """Makes a local path absolute, since replicas have another working folder and another home."""
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """Everything that a replica needs to start. It is pickled, and is the same for all of them.
+
+    `device_share` is the fraction of a GPU, or of the CPUs, that one stage may use.
+    """
+
     cluster: str  # names this start's live state in Redis, which another start may share
     settings: Settings
     deployment: Deployment
@@ -68,10 +74,12 @@ class Blueprint:
         return self.settings.state_dir / "scratch"
 
     def engine_options(self) -> EngineOptions:
+        """Returns the settings that a stage reads, which have the same names in EngineOptions."""
         names = [field.name for field in fields(EngineOptions) if field.name != "device_share"]
         chosen = {name: getattr(self.settings, name) for name in names}
         return EngineOptions(device_share=self.device_share, **chosen)
 
     def registry(self) -> Registry:
+        """Opens a new registry, with its own connections to Redis. The caller closes it."""
         catalogue, slots = Catalogue(self.redis_url), self.settings.max_loras
         return Registry(self.deployment, catalogue, self.store, self.scratch_root, slots)

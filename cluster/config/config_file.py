@@ -1,4 +1,7 @@
-"""The --config file. Scalars stay text until a setting's type reads them, so `0123` keeps its 0."""
+"""Reads the --config file, which is YAML with flags as its keys.
+
+Scalars stay text until a setting's type reads them, so an API key such as `0123` keeps its 0.
+"""
 
 import difflib
 from collections.abc import Collection
@@ -14,6 +17,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
+    """Returns the file's values by setting name. An unknown or repeated name is a SetupError."""
     try:
         root = yaml.compose(decode(path.read_bytes()), yaml.SafeLoader)
         document = {} if root is None else _plain(root)
@@ -43,6 +47,7 @@ def read_config_file(path: Path, known: Collection[str]) -> dict[str, Any]:
 
 
 def _plain(node: yaml.Node) -> Any:
+    """Turns a YAML node into lists, dicts and text. PyYAML would let a repeated name pass."""
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):

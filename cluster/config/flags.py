@@ -1,4 +1,4 @@
-"""Settings as a command's flags."""
+"""Turns the fields of Settings into a command's flags, and parsed flags back into Settings."""
 
 import argparse
 from collections.abc import Iterable
@@ -16,12 +16,17 @@ VERDICT_FLAGS = (
 
 
 def command_parser(name: str, description: str, epilog: str = "") -> argparse.ArgumentParser:
+    """Makes a command's parser. It takes no abbreviations, which a later flag could break."""
     return argparse.ArgumentParser(
         f"lorafleet {name}", description=description, epilog=epilog, allow_abbrev=False
     )
 
 
 def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    """Adds --config and a flag for each named setting.
+
+    The flags have no defaults, so that one left out does not hide a variable or the file.
+    """
     parser.add_argument("--config", metavar="FILE", help="YAML with these flags as its keys")
     for name in names:
         field = Settings.model_fields[name]
@@ -49,6 +54,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def serve_settings(arguments: argparse.Namespace) -> Settings:
+    """Reads the settings of `serve`, where the model may be positional or given by --model."""
     if arguments.named is not None:
         if arguments.model not in (None, arguments.named):
             raise SetupError("MODEL and --model differ. Give one.")
@@ -61,6 +67,7 @@ def as_flag(name: str) -> str:
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the settings that the command line sets, without the command's other arguments."""
     return {
         name: value
         for name, value in vars(arguments).items()

@@ -1,4 +1,4 @@
-"""Every setting, once: as a flag, a LORAFLEET_* variable and a key of the --config file."""
+"""Defines each setting once. It is a flag, a LORAFLEET_* variable and a key of --config."""
 
 import ipaddress
 import json
@@ -28,6 +28,8 @@ def _flag(default: Any, description: str, **limits: Any) -> Any:
 
 
 class Settings(BaseSettings):
+    """The settings of a deployment. A field's description is its flag's help."""
+
     model_config = SettingsConfigDict(
         env_prefix="LORAFLEET_", allow_inf_nan=False, str_min_length=1
     )
@@ -115,6 +117,7 @@ class Settings(BaseSettings):
     @field_validator("lora_target_modules", "adapter_root", "allowed_media_domains", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
+        """Reads a list from a variable, which holds either words or a JSON array."""
         if isinstance(value, str):
             return json.loads(value) if value.startswith("[") else value.split()
         return value
@@ -122,11 +125,13 @@ class Settings(BaseSettings):
     @field_validator("enable_lora", "enable_auto_tool_choice", mode="before")
     @classmethod
     def _true(cls, value: object) -> object:
+        """Reads text as a boolean, which pydantic does not do for a Literal."""
         return str(value).lower() in ("true", "1", "yes", "on")
 
     @field_validator("lora_modules", mode="before")
     @classmethod
     def _name_sources(cls, value: Any) -> object:
+        """Reads --lora-modules, in any of vLLM's and SGLang's forms, as sources by name."""
         if isinstance(value, str):
             value = (
                 json.loads(value) if value.startswith("[") else re.findall(r"\{.*?\}|\S+", value)
@@ -143,6 +148,7 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _fit_together(self) -> "Settings":
+        """Refuses settings that contradict each other, and makes the paths absolute."""
         if self.tensor_parallel_size > 1:
             raise ValueError(
                 "lorafleet splits a model by layers: use --pipeline-parallel-size in place of "
@@ -169,6 +175,7 @@ class Settings(BaseSettings):
 
     @property
     def base_name(self) -> str:
+        """The name by which requests ask for the base model."""
         return self.served_model_name or self.model
 
     @property
@@ -192,6 +199,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _name_and_source(entry: Any) -> tuple[str, str]:
+    """Reads one entry of --lora-modules: NAME=SOURCE, a hub id, or a JSON object."""
     if isinstance(entry, str) and not entry.startswith("{"):
         name, _, source = entry.partition("=")
         # As in SGLang, a hub id alone is also the name.
@@ -212,7 +220,10 @@ def _name_and_source(entry: Any) -> tuple[str, str]:
 
 
 def load_settings(flags: dict[str, Any], config: str | None = None) -> Settings:
-    """A flag beats a variable, which beats the file."""
+    """Merges the sources of settings: a flag beats a variable, which beats the file.
+
+    An error names the flag, variable or line of the file that the wrong value came from.
+    """
     config = config or os.environ.get("LORAFLEET_CONFIG")
     names = [*Settings.model_fields, *ALIASES]
     from_file = read_config_file(Path(config), names) if config else {}

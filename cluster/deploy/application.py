@@ -1,4 +1,4 @@
-"""The Serve application: routers, and gangs of stages."""
+"""Builds and runs the Serve application: the routers, and a gang of stages for each pipeline."""
 
 import contextlib
 import logging
@@ -31,6 +31,7 @@ _HEALTH_SECONDS = 6  # Serve replaces a replica that misses three checks in a ro
 
 
 def build(blueprint: Blueprint) -> serve.Application:
+    """Returns the application, for the launcher or KubeRay to deploy."""
     settings, stages = blueprint.settings, blueprint.deployment.stages
     stage = serve.deployment(StageReplica).options(
         **_count(blueprint),
@@ -60,6 +61,7 @@ def build(blueprint: Blueprint) -> serve.Application:
 
 
 def _count(blueprint: Blueprint) -> dict[str, Any]:
+    """Returns Serve's options for the number of stage replicas: fixed, or autoscaled."""
     settings, stages = blueprint.settings, blueprint.deployment.stages
     if settings.most_pipelines == settings.pipelines:
         return {"num_replicas": settings.pipelines * stages}
@@ -77,7 +79,10 @@ def _count(blueprint: Blueprint) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def running(blueprint: Blueprint) -> Iterator[None]:
-    """Enters when every router sees every pipeline. Drains the routers before the stages go."""
+    """Deploys the application, and enters the block once every router sees every pipeline.
+
+    On leaving, it drains the routers before the stages go, so that running requests can finish.
+    """
     name = f"lorafleet-{blueprint.cluster}"
     # Serve's proxy buffers a request's body without limit, so each router listens for itself.
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
@@ -102,6 +107,7 @@ def running(blueprint: Blueprint) -> Iterator[None]:
 
 
 def _wait_until_running(blueprint: Blueprint, name: str, routers: DeploymentHandle[Router]) -> None:
+    """Waits for the application. A replica's failure to start is raised as a SetupError."""
     with Redis.from_url(blueprint.redis_url, protocol=2, decode_responses=True) as client:
         while True:
             if message := client.get(discovery.fatal_key(blueprint.cluster)):

@@ -1,4 +1,7 @@
-"""How many pipelines the queued work calls for. Serve's own policy counts calls and replicas."""
+"""Decides how many pipelines the queued work calls for.
+
+Serve's own policy counts the calls made through its handles, which our requests do not use.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +13,7 @@ _COMFORTABLE = 0.6  # how full the remaining pipelines may be, for one to be spa
 
 
 def stats(counters: Counters) -> dict[str, float]:
-    """`used` is the part that is taken of lanes, slots or pages, whichever is fullest."""
+    """Returns a pipeline's load. `used` is the fullest of its lanes, slots and pages, 0 to 1."""
     used = max(
         counters.running / counters.lanes,
         counters.slots_leased / counters.slots,
@@ -20,7 +23,10 @@ def stats(counters: Counters) -> dict[str, float]:
 
 
 def pipelines_wanted(totals: Mapping[str, float], target: int) -> int:
-    """`totals` are `stats`, averaged over the last seconds and summed over the pipelines."""
+    """Returns how many pipelines there should be, given that `target` are wanted now.
+
+    `totals` are the values of `stats`, averaged over the last seconds and summed over pipelines.
+    """
     if not (count := round(totals.get("pipelines", 0))):
         return target
     running, waiting = totals["running"], totals["waiting"]
@@ -31,7 +37,7 @@ def pipelines_wanted(totals: Mapping[str, float], target: int) -> int:
 
 
 class Policy:
-    """Serve adds the delays and the bounds."""
+    """The autoscaling policy that Serve calls. Serve adds the delays and the bounds."""
 
     def __init__(self, stages: int) -> None:
         self._stages = stages

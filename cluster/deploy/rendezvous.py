@@ -1,4 +1,4 @@
-"""Where a pipeline's stages exchange addresses: a torch.distributed store, kept in Redis.
+"""Lets a pipeline's stages exchange addresses, through a torch.distributed store in Redis.
 
 torch's own TCPStore asks the name server about its peer, even on loopback.
 """
@@ -14,6 +14,8 @@ from lorafleet.replicas.pipeline.ring import JOIN_TIMEOUT
 
 
 class RedisRendezvous(Store):
+    """The methods of torch's Store that gloo and NCCL call. Its Redis keys expire by themselves."""
+
     def __init__(self, url: str, prefix: str) -> None:
         super().__init__()
         self._redis, self._prefix = Redis.from_url(url, protocol=2, socket_timeout=10), prefix

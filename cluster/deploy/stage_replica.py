@@ -1,4 +1,4 @@
-"""A stage as a Serve replica. Routers ask stage 0 for its address, and link to it."""
+"""Runs a stage as a Serve replica. Routers ask stage 0 for its address, and connect to it."""
 
 import asyncio
 import gc
@@ -28,13 +28,18 @@ DRAIN_SECONDS = 300  # that a pipeline has for its last requests, when it is no 
 
 
 class StageReplica:
+    """One stage of a pipeline. Its rank in Serve's gang decides which layers it holds.
+
+    Stage 0 runs the engine and serves the routers. Every other stage follows its steps.
+    """
+
     async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
         configure_logs(blueprint.settings)
         context = serve.get_replica_context()
         gang = context.gang_context
         self._rank = gang.rank if gang else 0
         self._pipeline = gang.gang_id if gang else context.replica_id.unique_id
-        self._reception: PipelineServer | None = None
+        self._server: PipelineServer | None = None
         self._worker: Worker | None = None
         self._healthy = True
         self._redis = Catalogue(blueprint.redis_url).redis
@@ -46,9 +51,9 @@ class StageReplica:
         gc.collect()
         gc.freeze()  # or each full collection walks all that was imported, and stalls the streams
         if isinstance(self._worker, Engine):
-            reception = PipelineServer(self._worker, blueprint.settings.max_queued_requests)
-            self._address = await reception.open(ray.util.get_node_ip_address())
-            self._reception = reception
+            server = PipelineServer(self._worker, blueprint.settings.max_queued_requests)
+            self._address = await server.open(ray.util.get_node_ip_address())
+            self._server = server
             self._announcing = repeat(
                 "Announcing the pipeline",
                 discovery.ANNOUNCE_SECONDS,
@@ -56,6 +61,7 @@ class StageReplica:
             )
 
     async def _start(self, blueprint: Blueprint) -> Worker:
+        """Loads the stage, joins the other stages, and starts the thread that runs the steps."""
         device = torch.device("cuda", 0) if blueprint.on_gpu else torch.device("cpu")
         torch.set_num_threads(_threads(blueprint))
         with startup_progress.reporting(blueprint):
@@ -71,8 +77,8 @@ class StageReplica:
         loop = asyncio.get_running_loop()
 
         def emit(outputs: list[Output]) -> None:
-            if self._reception:
-                loop.call_soon_threadsafe(self._reception.distribute, outputs)
+            if self._server:
+                loop.call_soon_threadsafe(self._server.distribute, outputs)
 
         worker = Follower(stage, ring) if self._rank else Engine(stage, ring, emit)
         await asyncio.to_thread(worker.start)
@@ -86,33 +92,39 @@ class StageReplica:
         )
 
     async def record_replica_metadata(self) -> dict[str, str]:
+        """Tells Serve which pipeline this replica leads, for GangRouter to read."""
         return {"leads": self._pipeline if self._rank == 0 else ""}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return autoscaling.stats(self._reception.counters()) if self._reception else {}
+        return autoscaling.stats(self._server.counters()) if self._server else {}
 
     async def check_health(self) -> None:
+        """Raises if the worker has failed, and remembers that, so that it is not drained."""
         if self._worker:
             self._healthy = False
             self._worker.check_health()
             self._healthy = True
 
     async def __del__(self) -> None:
+        """Lets running requests finish, then stops. Serve calls it before it ends the replica."""
         if isinstance(self._worker, Engine):
-            if self._reception:
+            if self._server:
                 self._announcing.cancel()
-                await self._reception.drain(DRAIN_SECONDS if self._healthy else 0)
+                await self._server.drain(DRAIN_SECONDS if self._healthy else 0)
             await asyncio.to_thread(self._worker.stop)
         elif self._worker:  # Serve calls this early on a follower, which looks idle to it
             await asyncio.to_thread(self._worker.join)
 
     async def address(self, pipeline: str) -> Address | None:
-        """None if this replica does not lead that pipeline."""
-        return self._address if pipeline == self._pipeline and self._reception else None
+        """Returns where routers connect, or None if this replica does not lead that pipeline."""
+        return self._address if pipeline == self._pipeline and self._server else None
 
 
 def _threads(blueprint: Blueprint) -> int:
-    """In a pod the affinity shows the node's cores, so whole CPUs from Ray come first."""
+    """Returns how many threads torch may use in this stage.
+
+    In a pod the affinity shows all the node's cores, so whole CPUs that Ray assigned come first.
+    """
     if blueprint.on_gpu:
         return 1
     given = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)

@@ -1,4 +1,7 @@
-"""How far the base's weights are read: by the launcher, which hashes them, and by the stages."""
+"""Progress bars for reading the base's weights: the launcher hashes them, and stages load them.
+
+The stages are other processes, so they count what they have read in Redis.
+"""
 
 import contextlib
 import logging
@@ -19,6 +22,7 @@ _EXPIRY = 600
 
 @contextlib.contextmanager
 def hashing_bar(blueprint: Blueprint) -> Iterator[None]:
+    """Downloads the weights if they are missing, then shows how much of them the block reads."""
     deployment = blueprint.deployment
     if not deployment.random_weights:
         deployment.files.folder(WEIGHT_FILES)  # the hub's client draws its own bars
@@ -30,7 +34,7 @@ def hashing_bar(blueprint: Blueprint) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stages_bar(blueprint: Blueprint) -> Iterator[None]:
-    """Shows what the stages say through `reporting`."""
+    """Shows, on a terminal, how much the stages have counted through `reporting`."""
     if not sys.stderr.isatty():
         yield
         return
@@ -39,7 +43,7 @@ def stages_bar(blueprint: Blueprint) -> Iterator[None]:
         task = shown.add_task("Starting the stages", total=total)
 
         def look() -> None:
-            with _unhindered():
+            with _despite_redis_errors():
                 if read := int(redis.get(_key(blueprint)) or 0):
                     doing = "Loading the model" if read < total else "Warming up"
                     shown.update(task, description=doing, completed=min(read, total - 1))
@@ -50,13 +54,13 @@ def stages_bar(blueprint: Blueprint) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reporting(blueprint: Blueprint) -> Iterator[None]:
-    """For a stage, while it loads."""
+    """Counts in Redis the weights that a stage reads during the block, for `stages_bar`."""
     counts: list[int] = []
     with _redis(blueprint) as redis:
 
         def tell() -> None:
             if count := sum(counts.pop() for _ in range(len(counts))):
-                with _unhindered():
+                with _despite_redis_errors():
                     key = _key(blueprint)
                     redis.pipeline().incrby(key, count).expire(key, _EXPIRY).execute()
 
@@ -67,6 +71,7 @@ def reporting(blueprint: Blueprint) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _counting(base: BaseWeights, add: Callable[[int], None]) -> Iterator[None]:
+    """Calls `add` with the number of elements of each tensor that is read during the block."""
     base.on_read = lambda name: add(math.prod(base.shapes[name]))
     try:
         yield
@@ -75,7 +80,8 @@ def _counting(base: BaseWeights, add: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unhindered() -> Iterator[None]:
+def _despite_redis_errors() -> Iterator[None]:
+    """Logs an error of Redis and goes on, since a progress bar must not fail a start."""
     try:
         yield
     except RedisError as error:

@@ -1,4 +1,4 @@
-"""What one start holds for itself alone: the state folder, a folder for sockets, and the port."""
+"""What one start of the server holds for itself: the state folder, a run folder and the port."""
 
 import contextlib
 import fcntl
@@ -19,7 +19,7 @@ UNREAD_SECONDS = 30.0  # a client that takes nothing for this long has hung up
 
 @contextlib.contextmanager
 def lock_state(folder: Path) -> Iterator[int]:
-    """Yields the descriptor that holds the lock."""
+    """Locks the state folder against a second server, and yields the lock's file descriptor."""
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -44,7 +44,10 @@ def lock_state(folder: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def private_run_dir(state: Path) -> Iterator[Path]:
-    """It lies outside the state folder, since a socket's path has room for only 107 bytes."""
+    """Yields a temporary folder for sockets and Ray's files, which `state/run` links to.
+
+    It lies outside the state folder, since a socket's path has room for only 107 bytes.
+    """
     link = state / "run"
     if link.is_symlink():  # left by a start that was killed
         if link.resolve().name.startswith(_RUN_PREFIX):
@@ -61,7 +64,7 @@ def private_run_dir(state: Path) -> Iterator[Path]:
 
 
 def bind(host: str, port: int, shared: bool) -> socket.socket:
-    """Routers share the port, so the launcher first binds it unshared, to see that it is free."""
+    """Returns a socket bound to the address. With `shared`, several routers can bind it at once."""
     family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     bound = socket.socket(family, kind, socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only then
     try:
@@ -75,7 +78,11 @@ def bind(host: str, port: int, shared: bool) -> socket.socket:
     return bound
 
 
-def claim_port(host: str, port: int) -> socket.socket:
+def hold_port(host: str, port: int) -> socket.socket:
+    """Checks that the port is free, and returns a socket that holds it until the routers bind it.
+
+    The check binds it unshared, since a shared bind would also succeed beside another server.
+    """
     try:
         with bind(host, port, shared=False) as probe:
             port = probe.getsockname()[1]

@@ -29,6 +29,7 @@ _KEPT_FROM_HOME = (".aws", ".cache", ".config", ".local", ".netrc", ".triton")
 
 @contextlib.contextmanager
 def connect_ray(address: str | None, home: Path, run_dir: Path) -> Iterator[None]:
+    """Connects to the Ray at `address`, or with None starts a private one, until the block ends."""
     assert "ray" not in sys.modules, "Ray reads these variables when it is imported"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a stray call after shutdown starts another
     os.environ.update(_DEFAULTS | dict(os.environ))
@@ -60,7 +61,7 @@ def connect_ray(address: str | None, home: Path, run_dir: Path) -> Iterator[None
 
 
 def ray_fault() -> str | None:
-    """Says so if the private Ray has lost a process that it cannot do without."""
+    """Returns a message if the private Ray has lost a process that it cannot do without."""
     from ray._private import worker
 
     node: Any = worker._global_node
@@ -72,7 +73,11 @@ def ray_fault() -> str | None:
 
 @contextlib.contextmanager
 def _home(home: Path) -> Iterator[None]:
-    """A Ray head asks cloud metadata addresses where it is, unless it finds this file at home."""
+    """Sets HOME to a folder of ours while Ray starts, so that Ray's processes inherit it.
+
+    A Ray head queries cloud metadata addresses unless it finds ray_bootstrap_config.yaml at home.
+    Credentials and caches are linked from the real home, since replicas need them.
+    """
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     real = Path.home()

@@ -1,6 +1,6 @@
-"""A process that ends the launcher's descendants when the launcher is gone, however it went.
+"""The reaper is a process that kills the launcher's descendants once the launcher is gone.
 
-Left alone, some of Ray's agents take a minute to notice.
+It works even if the launcher was killed. Left alone, some of Ray's agents take a minute to notice.
 """
 
 import contextlib
@@ -15,12 +15,14 @@ import psutil
 
 @contextlib.contextmanager
 def reaped() -> Iterator[None]:
+    """Runs the reaper beside this process. When the block ends, no descendant is left."""
     command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield  # leaving closes its input, as dying would, and waits for it
 
 
 def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
+    """Returns those of the processes that still run, and all their descendants."""
     found = {process for process in processes if process.is_running()}  # also if its id was reused
     pids = {process.pid for process in found}
     for process in list(found):
@@ -31,6 +33,7 @@ def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
 
 
 def _watch(launcher: psutil.Process) -> None:
+    """Keeps a list of the launcher's descendants until standard input closes, then kills them."""
     family = _with_descendants({launcher})
     while not select.select([sys.stdin], [], [], 0.5)[0]:
         family = _with_descendants(family)  # orphans can no longer be found from the launcher

@@ -14,7 +14,7 @@ from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.config.blueprint import Blueprint, wants_gpu
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.deploy import startup_progress
-from lorafleet.cluster.host.locks import claim_port, lock_state, private_run_dir
+from lorafleet.cluster.host.locks import hold_port, lock_state, private_run_dir
 from lorafleet.cluster.host.private_ray import connect_ray, ray_fault
 from lorafleet.cluster.host.private_redis import private_redis
 from lorafleet.cluster.host.reaper import reaped
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings) -> int:
+    """Runs a cluster until a signal or a fault, and returns the exit status: 0 or 1."""
     configure_logs(settings)
     if settings.log_format == "json":  # Ray would put the replica's name before each of its lines
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
@@ -38,6 +39,8 @@ def serve(settings: Settings) -> int:
 
 
 def _stop_on_signals() -> None:
+    """Makes SIGINT and SIGTERM raise KeyboardInterrupt, so that the cluster drains."""
+
     def stop(number: int, frame: object) -> None:
         for name in (signal.SIGINT, signal.SIGTERM):  # a second one ends it at once
             signal.signal(name, signal.SIG_DFL)
@@ -48,14 +51,14 @@ def _stop_on_signals() -> None:
 
 
 def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
+    """Starts each component on `stack`, then watches them. It returns only after a fault."""
     state = settings.state_dir
     lock = stack.enter_context(lock_state(state))
     run_dir = stack.enter_context(private_run_dir(state))
     stack.enter_context(reaped())
     if not settings.ray_address:  # there, routers may run on any node
-        settings.port = stack.enter_context(claim_port(settings.host, settings.port)).getsockname()[
-            1
-        ]
+        holder = stack.enter_context(hold_port(settings.host, settings.port))
+        settings.port = holder.getsockname()[1]
     redis_url, redis_process = settings.redis_url, None
     if redis_url is None:
         redis_url, redis_process = stack.enter_context(
@@ -111,7 +114,7 @@ def _gpus() -> int:
 
 
 def _share(blueprint: Blueprint) -> float:
-    """With fewer devices than stages, they share; Ray takes fractions to four places."""
+    """Returns the fraction of a device for each stage, to the four places that Ray takes."""
     settings = blueprint.settings
     stages, devices = settings.most_pipelines * settings.pipeline_parallel_size, 1
     if blueprint.on_gpu:

@@ -1,4 +1,4 @@
-"""The catalogue and the store that some settings name, whether or not their server is running."""
+"""Opens a deployment's catalogue and store for a command, whether or not its server is running."""
 
 import contextlib
 import socket
@@ -15,7 +15,7 @@ from lorafleet.registry.storage.store import Store
 
 @contextlib.contextmanager
 def open_state(settings: Settings, create: bool = False) -> Iterator[tuple[str, Store]]:
-    """Yields Redis's URL and the store. With no server, it runs the private Redis meanwhile."""
+    """Yields Redis's URL and the store. If no server runs, it starts the private Redis itself."""
     state = settings.state_dir
     store = Store(absolute(settings.store or str(state / "store")))
     running = (state / "run").resolve() / "redis.sock"

@@ -1,4 +1,4 @@
-"""All that is checked and stored before any replica starts, whoever then starts them."""
+"""The checks and registrations that precede any replica, under the launcher and KubeRay alike."""
 
 import asyncio
 import logging
@@ -28,7 +28,11 @@ log = logging.getLogger(__name__)
 
 
 def prepare(settings: Settings, redis_url: str, on_gpu: bool) -> Blueprint:
-    """Raises SetupError for a wrong setting or a refused adapter. Each stage has a whole device."""
+    """Checks the settings against the model, registers --lora-modules, and returns the blueprint.
+
+    It raises SetupError for a wrong setting or a refused adapter. The blueprint gives each stage a
+    whole device, which the launcher lowers if stages outnumber devices.
+    """
     settings.adapter_root = [absolute(root) for root in settings.adapter_root]
     blueprint = Blueprint(
         uuid.uuid4().hex[:12],
@@ -54,6 +58,7 @@ def prepare(settings: Settings, redis_url: str, on_gpu: bool) -> Blueprint:
 
 
 def _read_template(given: str | None) -> str | None:
+    """Returns the text of --chat-template, which is a file's path or the template itself."""
     if given is None:
         return None
     try:
@@ -69,6 +74,7 @@ def _read_template(given: str | None) -> str | None:
 
 
 async def _prepare_registry(blueprint: Blueprint) -> None:
+    """Checks that the catalogue, the store and the base belong together, then preloads adapters."""
     settings = blueprint.settings
     try:
         registry = blueprint.registry()
@@ -90,7 +96,10 @@ async def _prepare_registry(blueprint: Blueprint) -> None:
 
 
 async def _preload(registry: Registry, name: str, source: str) -> None:
-    """Content that the name has had before is left alone, or a restart would undo a rollback."""
+    """Registers an entry of --lora-modules for the default tenant.
+
+    Content that the name has had before is left alone, or a restart would undo a rollback.
+    """
     try:
         async with registry.workspace() as space:
             plan = await registry.inspect(resolve(source), space, pack=True)

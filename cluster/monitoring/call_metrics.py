@@ -1,4 +1,4 @@
-"""The meters' totals, as metric families: what tenants asked for, and how long they waited."""
+"""Turns the call counters' totals into metrics: what tenants asked for, and how long it took."""
 
 from collections.abc import Container, Iterator, Mapping
 
@@ -28,7 +28,10 @@ Totals = Mapping[Row, Mapping[str, float]]
 def outlived(
     totals: Totals, versions: Container[tuple[str, str, int]], tenants: Container[str]
 ) -> set[Row]:
-    """Rows of deleted versions and tenants, and those that have long been idle beside the rest."""
+    """Returns the rows to drop, so that the number of series stays bounded.
+
+    They are those of deleted versions and tenants, and those last used a day before the latest row.
+    """
     latest = max((counts["used"] for counts in totals.values()), default=0)
 
     def exists(tenant: str, adapter: str, version: str) -> bool:
@@ -44,6 +47,7 @@ def outlived(
 
 
 def families(totals: Totals) -> Iterator[Metric]:
+    """Yields counters for each tenant, adapter and version, and the cluster's histograms."""
     requests = CounterMetricFamily(
         "lorafleet_requests", "Generating calls that have ended.", labels=[*_LABELS, "outcome"]
     )

@@ -1,4 +1,7 @@
-"""/metrics, for the whole cluster: from the catalogue, the meters and every pipeline's stream."""
+"""Renders /metrics for the whole cluster, so that it does not matter which router is scraped.
+
+The figures come from the catalogue, the call counters, and the updates that pipelines send.
+"""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -17,7 +20,7 @@ from lorafleet.registry.planning.plan import Summary
 MAX_LISTED = 20_000  # adapter versions with series from their plans, besides those in slots
 _VERSION = ["tenant", "adapter", "version"]
 
-Version = tuple[str, str, int, str, Summary | None]  # tenant, name, number, key, and its plan
+Version = tuple[str, str, int, str, Summary | None]  # tenant, name, number, adapter key, plan
 
 
 @dataclass
@@ -29,7 +32,11 @@ class _Families(Collector):
 
 
 async def exposition(fleet: FleetContext) -> bytes:
-    """Counters are left out while Redis is away: one router's own could be behind another's."""
+    """Returns the body of /metrics.
+
+    Counters are left out while Redis is away, since this router's own could be behind another's,
+    and Prometheus would read that as a reset.
+    """
     pipelines, settings = fleet.pipelines.ready, fleet.settings
     families = [
         GaugeMetricFamily("lorafleet_pipelines_ready", "Pipelines that answer.", len(pipelines)),
@@ -66,10 +73,11 @@ async def exposition(fleet: FleetContext) -> bytes:
 async def _from_redis(
     fleet: FleetContext, pipelines: list[Pipeline]
 ) -> tuple[list[Metric], list[Version]]:
-    catalogue, meters = fleet.registry.catalogue, fleet.meters
+    """Returns the counters and every stored version, and drops counters that are outlived."""
+    catalogue, calls = fleet.registry.catalogue, fleet.meters
     async with fleet.mirror.patience():
-        totals = await meters.totals()  # first, or a new adapter would be taken for a deleted one
-        counters = await pipeline_metrics.counters(catalogue.redis, meters.prefix, pipelines)
+        totals = await calls.totals()  # first, or a new adapter would be taken for a deleted one
+        counters = await pipeline_metrics.counters(catalogue.redis, calls.prefix, pipelines)
         refused = await catalogue.rejections()
     versions: list[Version] = []
     pages = catalogue.census(fleet.deployment.fingerprint)
@@ -82,7 +90,7 @@ async def _from_redis(
     tenants = {name for name in named if await fleet.mirror.tenant(name)}
     over = call_metrics.outlived(totals, {version[:3] for version in versions}, tenants)
     async with fleet.mirror.patience():
-        await meters.drop(over)
+        await calls.drop(over)
     counters += call_metrics.families({r: of for r, of in totals.items() if r not in over})
     rejections = CounterMetricFamily(
         "lorafleet_adapter_rejections", "Registrations refused.", labels=["tenant", "code"]
@@ -95,14 +103,21 @@ async def _from_redis(
 def listed_versions(
     versions: list[Version], in_slots: list[Version], limit: int = MAX_LISTED
 ) -> list[Version]:
-    """Those in slots are always listed, so that what was loaded can be compared with its plan."""
+    """Returns the versions that get series: the first `limit`, and all that are in slots.
+
+    Those in slots are always listed, so that what was loaded can be compared with its plan.
+    """
     if len(versions) <= limit:
         return versions
     return list({version[:3]: version for version in versions[:limit] + in_slots}.values())
 
 
 def plan_lines(versions: list[Version], stage_layers: list[range]) -> Iterator[str]:
-    """Written directly, as there can be 100,000. Tenants' and adapters' names need no escaping."""
+    """Yields the series of what each version's plan applies and skips, in the text format.
+
+    There can be 100,000, too many for prometheus_client to render in time. The names of tenants and
+    adapters hold no character that needs escaping.
+    """
     planned = [
         (f'adapter="{name}",tenant="{tenant}",version="{number}"', summary)
         for tenant, name, number, _, summary in versions

@@ -1,4 +1,4 @@
-"""Each pipeline's own figures, as metric families. They go when the pipeline does."""
+"""Turns each pipeline's own figures into metrics. Its series end when the pipeline does."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -51,7 +51,11 @@ def gauges(pipelines: Sequence[Pipeline]) -> Iterator[Metric]:
 
 
 async def counters(redis: Any, prefix: str, pipelines: Sequence[Pipeline]) -> list[Metric]:
-    """Routers hear a pipeline at different moments, so each shows the most that any has shown."""
+    """Returns the pipelines' counters and histograms, which never go back between scrapes.
+
+    Routers hear from a pipeline at different moments, so Redis keeps the highest value that any of
+    them has shown.
+    """
     batch = redis.pipeline()
     for pipeline in pipelines:
         key = f"{prefix}:pipeline:{pipeline.id}"
@@ -64,7 +68,7 @@ async def counters(redis: Any, prefix: str, pipelines: Sequence[Pipeline]) -> li
 def add_durations(
     family: HistogramMetricFamily, labels: list[str], counts: Mapping[str, float], name: str
 ) -> None:
-    """Reads what `flatten_durations` wrote."""
+    """Adds to a histogram the buckets that `flatten_durations` stored under `name`."""
     bounds = [*map(floatToGoString, BOUNDS), "+Inf"]
     below = accumulate(counts.get(f"{name} {bucket}", 0) for bucket in range(len(bounds)))
     family.add_metric(labels, [*zip(bounds, below, strict=True)], counts.get(f"{name} seconds", 0))

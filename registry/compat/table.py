@@ -155,7 +155,11 @@ MOVED = {
 # What a module in MOVED had, and its successor lacks under that name. A value is the present name
 # in the same module or class, or else MODULE:NAME. `Class.member` is a method or an attribute.
 RENAMED = {
-    "cluster.claims": {"claim_state": "lock_state", "claim_run_dir": "private_run_dir"},
+    "cluster.claims": {
+        "claim_state": "lock_state",
+        "claim_run_dir": "private_run_dir",
+        "claim_port": "hold_port",
+    },
     "cluster.fleet": {"Fleet": "FleetContext"},
     "cluster.grammars": {"Shape": "OutputFormat", "Outliner.shaped": "formatted"},
     "cluster.guidance": {"guidance": "grammar_for"},
