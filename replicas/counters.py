@@ -8,7 +8,10 @@ BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10
 
 
 class Durations(Struct):
-    """`counts[i]` lie above BOUNDS[i - 1] and up to BOUNDS[i] seconds. The last has the rest."""
+    """A histogram of seconds.
+
+    `counts[i]` lie above BOUNDS[i - 1] and up to BOUNDS[i]. The last count has the rest.
+    """
 
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
     seconds: float = 0.0
@@ -19,13 +22,18 @@ class Durations(Struct):
 
 
 class StageCounters(Struct):
+    """The adapter loads of one stage, by where the adapter came from."""
+
     host_loads: Durations = field(default_factory=Durations)  # hits of the host cache
     store_loads: Durations = field(default_factory=Durations)
     failed_loads: int = 0
 
 
 class Counters(Struct):
-    """Stage 0 decides slots and pages for every stage, so only loads differ by stage."""
+    """A pipeline's gauges and totals, which stage 0 reports to the routers.
+
+    Stage 0 decides slots and pages for every stage, so only loads differ by stage.
+    """
 
     running: int = 0
     waiting: int = 0

@@ -1,4 +1,4 @@
-"""The words that routers, the scheduler and the stages share. All of it is plain data."""
+"""The messages that routers, the scheduler and the stages exchange. All are plain data."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ LATEST = -1  # in place of a token that was sampled on the device and has not co
 
 
 class AdapterRef(Struct, frozen=True, array_like=True):
+    """Names one stored adapter, with what a pipeline must know of it before it reads its files."""
+
     key: str  # tenant and digest
     counts: tuple[int, ...]  # the modules that the plan gives each stage
     wide: bool = False
@@ -15,6 +17,8 @@ class AdapterRef(Struct, frozen=True, array_like=True):
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How a request's tokens are chosen, when it stops, and which scores it gets back."""
+
     max_tokens: int = 16
     min_tokens: int = 0
     temperature: float = 0.0
@@ -43,11 +47,12 @@ Coordinates = tuple[int, int, int, int]  # time, height, width, and whether it s
 
 
 def text_coordinates(start: int, count: int) -> list[Coordinates]:
+    """Returns the RoPE coordinates of text tokens, which are the same on all three axes."""
     return [(i, i, i, 0) for i in range(start, start + count)]
 
 
 class Image(Struct, array_like=True):
-    """As the model's image processor left it."""
+    """One image of a prompt, as the model's image processor left it."""
 
     digest: bytes
     positions: list[int]  # of the prompt's tokens that stand for it
@@ -58,6 +63,8 @@ class Image(Struct, array_like=True):
 
 
 class Request(Struct, array_like=True):
+    """One sequence for a pipeline to compute. Each choice of a call is a request of its own."""
+
     id: str
     tenant: str
     prompt: list[int]
@@ -65,7 +72,7 @@ class Request(Struct, array_like=True):
     adapter: AdapterRef | None = None
     images: list[Image] = []
     coordinates: list[Coordinates] = []  # of the prompt, if it has images
-    weight: float = 1.0  # the tenant's share of a busy pipeline, against the other tenants'
+    weight: float = 1.0  # the tenant's weight, by which a busy pipeline divides its tokens
 
 
 class Scored(Struct, array_like=True):
@@ -76,6 +83,8 @@ class Scored(Struct, array_like=True):
 
 
 class Failure(Struct, frozen=True, array_like=True):
+    """Why a request ended early: a stable code for programs, and a sentence for people."""
+
     code: str
     message: str
 
@@ -84,13 +93,15 @@ PIPELINE_DOWN = Failure("pipeline_down", "The pipeline stopped before the reques
 
 
 class Residency(Struct):
+    """Which adapters a pipeline holds, and where. Routers send requests where they are held."""
+
     slots: dict[str, list[int]] = {}  # adapter key → the modules that each stage wrote
     host: set[str] = set()  # in stage 0's host cache
     pinned: list[str] = []
 
 
 class Output(Struct, omit_defaults=True):
-    """News of one request. The last has `finish` or `failure`."""
+    """What one step produced for one request. Its last output has `finish` or `failure`."""
 
     id: str
     token: int | None = None
@@ -133,6 +144,8 @@ class Step(Struct, tag=True, array_like=True):
 
 
 class ChunkResult(Struct, array_like=True):
+    """What the last stage made of one chunk. A chunk inside a prompt has no token."""
+
     finite: bool = True
     token: int | None = None
     scored: Scored | None = None
@@ -142,16 +155,22 @@ class ChunkResult(Struct, array_like=True):
 
 
 class StepResult(Struct, tag=True, array_like=True):
+    """The results of a step's chunks, in their order. The last stage sends it to stage 0."""
+
     chunks: list[ChunkResult]
 
 
 class Load(Struct, tag=True, array_like=True):
+    """Tells every stage to put its share of an adapter into a slot."""
+
     slot: int
     adapter: AdapterRef
-    beside_steps: bool = False  # so it must spare the GIL and the CUDA driver
+    beside_steps: bool = False  # steps are running, so it must spare the GIL and the CUDA driver
 
 
 class Loaded(Struct, tag=True, array_like=True):
+    """One stage's answer to a Load. The slot can be used once every stage has answered."""
+
     slot: int
     stage: int
     modules: int  # counted while the slot was filled
@@ -161,25 +180,25 @@ class Loaded(Struct, tag=True, array_like=True):
 
 
 class Fetch(Struct, tag=True, array_like=True):
-    """Reads an adapter into the host caches, ahead of its load."""
+    """Tells every stage to read an adapter into its host cache, ahead of its load."""
 
     key: str
 
 
 class Forget(Struct, tag=True, array_like=True):
-    """Drops an adapter from the host caches."""
+    """Tells every stage to drop an adapter from its host cache."""
 
     key: str
 
 
 class Pages(Struct, tag=True, array_like=True):
-    """Goes round twice at start: to find the smallest page count, then to announce it."""
+    """A count of KV pages. It goes round twice at start: to find the least, then announce it."""
 
     count: int
 
 
 class Stop(Struct, tag=True, array_like=True):
-    pass
+    """Tells every stage to end, once it has passed this on."""
 
 
 Message = Step | StepResult | Load | Loaded | Fetch | Forget | Pages | Stop

@@ -1,10 +1,12 @@
-"""How a pipeline is sized. What adapters may be is in registry.deployment."""
+"""The options that size a pipeline. Those that limit adapters are in registry.models.deployment."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """What the operator asked for. A None is worked out at start, as its comment says."""
+
     max_model_len: int | None = None  # the model's, or as much of it as the KV cache holds
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None  # by device
@@ -15,14 +17,17 @@ class EngineOptions:
     kv_cache_tokens: int | None = None  # by the device's memory
     enforce_eager: bool = False
     enable_prefix_caching: bool = True
-    device_share: float = 1.0  # this stage's part of a device that several stages use
+    device_share: float = 1.0  # this stage's fraction of a device that several stages use
 
     def step_tokens(self, on_gpu: bool) -> int:
+        """Returns the token budget of one step."""
         return self.max_num_batched_tokens or (2048 if on_gpu else 512)
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The bounds that the scheduler keeps to, once every stage has measured its memory."""
+
     max_len: int
     max_sequences: int
     max_tokens: int  # in one step

@@ -10,12 +10,13 @@ _T = TypeVar("_T")
 
 
 def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Starts to copy these values to the device, and returns the tensor that will hold them."""
     host = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
     return host.to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> Tensor:
-    """Not to be read before a Pending that was made afterwards is ready."""
+    """Starts to copy a tensor to the host. Read it only once a later Pending is ready."""
     return tensor.to("cpu", non_blocking=True)
 
 

@@ -205,7 +205,7 @@ RENAMED = {
     "replicas.decoder": {"Sight": "ImageFeatures"},
     "replicas.fairness": {"Account": "TenantAccount", "Accounts": "TenantAccounts"},
     "replicas.guide": {"Guide": "GrammarMatcher", "Guidance": "GrammarSpec"},
-    "replicas.guides": {"Guides": "GrammarMasks"},
+    "replicas.guides": {"Guides": "GrammarMasks", "Guided": "GrammarLane"},
     "replicas.layers": {"Pass": "ForwardPass"},
     "replicas.leasing": {"Leasing": "SlotPolicy"},
     "replicas.results": {"Finisher": "StepOutputs"},

@@ -21,6 +21,8 @@ _locker = ThreadPoolExecutor(1, "locker")
 
 
 class GpuCopier:
+    """Copies bytes to one GPU: directly from locked memory, and otherwise through its buffers."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._threads = ThreadPoolExecutor(_COPIERS, "copier")
@@ -62,7 +64,7 @@ class GpuCopier:
 
 
 def lock_pages(data: Tensor) -> None:
-    """Until the tensor is freed. It must have its pages to itself."""
+    """Page-locks a tensor's memory until it is freed. No other data may lie on its pages."""
     _locker.submit(_lock, data).result()
 
 

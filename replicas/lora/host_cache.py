@@ -30,18 +30,25 @@ class BadShare(Exception):
 
 @dataclass(frozen=True, eq=False)
 class AdapterShare:
+    """One stage's piece of an adapter: its packed sites, and their bytes in one run."""
+
     sites: list[packed.PackedSite]
     data: torch.Tensor  # bytes, from the first site's offset on
     vocab: int
 
     @cached_property
     def description(self) -> str:
+        """The kinds of module that it adapts, for the log."""
         return kinds([site.path for site in self.sites]) or "nothing"
 
 
 def read_share(
     store: Store, deployment: Deployment, layers: range, key: str, readers: int = 1
 ) -> AdapterShare:
+    """Reads the sites in `layers` from the store, on `readers` threads.
+
+    It checks every shape and checksum, and raises BadShare before anything reaches the device.
+    """
     folder = packed_folder(key, deployment.fingerprint)
     try:
         manifest = msgspec.json.decode(
@@ -65,7 +72,7 @@ def read_share(
 
 
 def _own_pages(size: int) -> torch.Tensor:
-    """Huge ones, which are the quickest to fault in and to lock."""
+    """Allocates bytes on their own memory pages: huge ones, the quickest to fault in and lock."""
     if not size:
         return torch.empty(0, dtype=torch.uint8)
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -102,6 +109,7 @@ def _read_run(store: Store, path: str, sites: list[packed.PackedSite], view: mem
 
 
 def _check_site(stored: packed.PackedSite, deployment: Deployment, vocab: int) -> None:
+    """Raises BadShare unless a stored site has the tensors and shapes that this stage expects."""
     site = deployment.served.get(stored.path)
     if site is None or site.layer != stored.layer:
         raise BadShare(f"{stored.path} is no site of this stage")
@@ -124,7 +132,7 @@ def _check_site(stored: packed.PackedSite, deployment: Deployment, vocab: int) -
 
 
 class HostCache:
-    """Shares by adapter key. The one used least recently goes first."""
+    """Keeps shares in host memory, by adapter key. The one used least recently goes first."""
 
     def __init__(self, most_bytes: float, most_shares: int | None) -> None:
         self.bytes = 0

@@ -19,6 +19,8 @@ _READERS, _READERS_BESIDE_STEPS = 8, 2  # threads for one adapter
 
 
 class Loader:
+    """Carries out one stage's loads and reads ahead on threads, so that no step waits for one."""
+
     def __init__(
         self, deployment: Deployment, stage: int, store: Store, pool: SlotPool, cache: HostCache
     ) -> None:
@@ -37,6 +39,7 @@ class Loader:
         return bool(self._unfinished)
 
     def start(self, load: Load, done: Callable[[Loaded], None]) -> None:
+        """Begins a load. `done` is called from another thread, also when the load fails."""
         self._track(self._threads.submit(lambda: done(self._try(load))))
 
     def fetch(self, key: str) -> None:
@@ -44,7 +47,7 @@ class Loader:
         self._track(self._ahead.submit(self._fetch, key))
 
     def rest(self) -> None:
-        """The stage is idle. Until wake(), shares get their pages locked, for quicker loads."""
+        """Uses an idle spell, until `wake`, to page-lock cached shares, which then load faster."""
         if self.to_lock and not self.busy:
             self._resting = True
             self._track(self._ahead.submit(self._lock, list(self.to_lock)))
@@ -81,6 +84,7 @@ class Loader:
             log.warning("Stage %d cannot read %s ahead: %r", self._stage, key, error)
 
     def _try(self, load: Load) -> Loaded:
+        """Loads, and turns any error into a failure that the request can be told."""
         try:
             return self._load(load)
         except BadShare as error:
@@ -121,6 +125,7 @@ class Loader:
         return share
 
     def _fill(self, load: Load, share: AdapterShare) -> int:
+        """Writes a share into its slot, and checks the count of modules against the plan's."""
         planned = load.adapter.counts[self._stage]
         if len(share.sites) != planned:
             raise BadShare(f"it holds {len(share.sites)} modules where the plan has {planned}")

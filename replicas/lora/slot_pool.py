@@ -39,6 +39,7 @@ class Mode(enum.IntEnum):
 
 
 def _needs(site: Site, part: Part) -> Mode:
+    """Returns the lowest mode whose kernels apply this tensor of a site."""
     # The embedding's kernel reads every part in any mode, and the others run outside the graphs.
     if site.is_end or site.tower:
         return Mode.BASE
@@ -49,6 +50,8 @@ def _needs(site: Site, part: Part) -> Mode:
 
 @dataclass
 class Contents:
+    """What the adapter in a slot adapts, from which a step knows which kernels to launch."""
+
     mode: Mode = Mode.BASE
     touched: int = 0  # a bit for each of the pool's sites
     # By path, the parts of the sites that run outside the graphs: the head and the vision tower.
@@ -57,7 +60,7 @@ class Contents:
 
 @dataclass
 class _Map:
-    """What is the same about a share in every slot."""
+    """Where a share's tensors lie within it. It is worked out once, and serves for any slot."""
 
     table: np.ndarray  # with offsets in bytes, from the start of the share
     mode: Mode = Mode.BASE
@@ -66,7 +69,7 @@ class _Map:
 
 
 def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
-    """The bytes of each slot. The first few are wide, with room for a saved head and embedding."""
+    """Returns each slot's bytes. The first few are wide: they fit a saved head and embedding."""
     vocab = deployment.spec.vocab + deployment.extra_vocab
 
     def size(wide: bool) -> int:
@@ -87,6 +90,8 @@ def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
 
 
 class SlotPool:
+    """Owns a stage's arena of slots, and the table by which kernels find each site's tensors."""
+
     def __init__(
         self, deployment: Deployment, layers: range, slots: int, device: torch.device
     ) -> None:
@@ -111,11 +116,14 @@ class SlotPool:
         )
 
     def bits(self, wanted: Callable[[Site], object]) -> int:
-        """As in Contents.touched."""
+        """Returns a mask with a bit set for each wanted site, to match `Contents.touched`."""
         return sum(1 << place for place, site in enumerate(self.sites) if wanted(site))
 
     def fill(self, slot: int, share: AdapterShare, copy: Copy = torch.Tensor.copy_) -> int:
-        """Returns how many modules it wrote. No step in flight may use this slot."""
+        """Writes a share into a slot, and returns how many modules it wrote.
+
+        No step in flight may use the slot.
+        """
         start = self._starts[slot]
         if len(share.data) > self._starts[slot + 1] - start:
             raise BadShare("it is larger than its slot")

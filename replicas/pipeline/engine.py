@@ -1,7 +1,4 @@
-"""Stage 0: takes requests, schedules steps for the whole pipeline, and reports what comes of them.
-
-Its public methods may be called from any thread.
-"""
+"""Stage 0's loop: it takes requests, schedules the whole pipeline, and reports the results."""
 
 import bisect
 import time
@@ -40,6 +37,11 @@ _LEAD_SECONDS = 0.003  # several times what planning and launching a small step 
 
 
 class Engine(Worker):
+    """The worker of stage 0. It hands outputs to `emit`, on its own thread.
+
+    Its public methods may be called from any thread, since they only post to the inbox.
+    """
+
     scheduler: Scheduler
 
     def __init__(
@@ -47,7 +49,7 @@ class Engine(Worker):
     ) -> None:
         super().__init__(stage, ring)
         self.residency = Residency()  # replaced, never changed
-        self.host_changes: deque[tuple[str, bool]] = deque(maxlen=1 << 16)  # key, and if it is held
+        self.host_changes: deque[tuple[str, bool]] = deque(maxlen=1 << 16)  # adapter key, is held
         stage.loader.cache.on_change = lambda key, held: self.host_changes.append((key, held))
         self._emit = emit
         self._local: deque[Pending[StepResult]] = deque()  # steps in flight, with a single stage
@@ -58,7 +60,7 @@ class Engine(Worker):
         self._plan_at = 0.0
 
     def submit(self, *requests: Request) -> None:
-        """The same step sees all of them."""
+        """Queues requests together, so that the same step sees all of them."""
 
         def submit_all() -> None:
             for request in requests:
@@ -72,6 +74,7 @@ class Engine(Worker):
         self._inbox.put(lambda: self.scheduler.abort(request_id))
 
     def forget(self, key: str) -> None:
+        """Frees every copy of the adapter with this key, once no request holds it."""
         self._inbox.put(lambda: self.scheduler.slots.forget(key))
 
     def pin(self, key: str, pinned: bool) -> None:
@@ -94,6 +97,7 @@ class Engine(Worker):
             self.ring.send(Stop())
 
     def _prepare(self) -> None:
+        """Agrees with the other stages on a count of pages, and builds the scheduler."""
         stage, options, stages = self.stage, self.stage.options, self.stage.deployment.stages
         pages = self._round_trip(Pages(stage.most_pages)).count
         stage.prepare(pages)
@@ -122,6 +126,7 @@ class Engine(Worker):
         return delivery.message
 
     def _turn(self, depth: int) -> None:
+        """Takes in messages, launches a step unless `depth` are in flight, and retires one."""
         scheduler = self.scheduler
         self._await_arrivals()
         for _ in range(self._inbox.qsize()):
@@ -147,9 +152,11 @@ class Engine(Worker):
             self._receive(self._next(0.1))  # not for long: waiting requests age
 
     def _await_arrivals(self) -> None:
-        """The next step is planned late, or a request that comes meanwhile would wait for two.
+        """Sleeps until the running step is nearly over, so that a request that comes meanwhile is
+        in the next step and not the one after.
 
-        Not beside a loader, whose Python can hold up a launch for longer than the lead.
+        It does not sleep beside a loader, whose Python can hold up a launch for longer than the
+        lead.
         """
         if time.monotonic() < self._plan_at and not self.stage.loader.busy:
             self._report()
@@ -164,7 +171,10 @@ class Engine(Worker):
         self._retire(result)
 
     def _features(self) -> Tensor | None:
-        """Of the images in the newest step. One that the step ends inside is kept for the next."""
+        """Returns the features of the image tokens in the newest step.
+
+        An image that the step ends inside is kept for the next, so that it is encoded once.
+        """
         if (tower := self.stage.tower) is None:
             return None
         rows = []
@@ -206,6 +216,7 @@ class Engine(Worker):
                 self.ring.send(order)
 
     def _report(self) -> None:
+        """Publishes the slots' contents if they have changed, and emits the outputs."""
         scheduler, slots = self.scheduler, self.scheduler.slots
         if slots.changes != self._changes_seen:
             self._changes_seen = slots.changes
@@ -218,6 +229,7 @@ class Engine(Worker):
             self._emit(outputs)
 
     def _ended(self) -> None:
+        """Fails every unfinished request, so that its router can try another pipeline."""
         self._stopping = True
         if hasattr(self, "scheduler"):
             while not self._inbox.empty():  # so that requests still in it fail too

@@ -1,4 +1,4 @@
-"""A stage after the first. It decides nothing: it does what comes round, and passes it on."""
+"""The loop of each stage after the first."""
 
 import time
 
@@ -9,6 +9,8 @@ from lorafleet.replicas.pipeline.worker import Worker
 
 
 class Follower(Worker):
+    """The worker of a later stage. It decides nothing: it obeys each message and passes it on."""
+
     def _work(self) -> None:
         stage, ring, counted = self.stage, self.ring, False
         assert ring is not None

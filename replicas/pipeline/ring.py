@@ -26,15 +26,19 @@ _HEARTBEAT_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Delivery:
+    """A message, with a step's hidden states if they travel beside it."""
+
     message: Message
     hidden: Tensor | None = None
 
 
 class Ring:
+    """One stage's links to its two neighbours, with a thread that sends and one that receives."""
+
     def __init__(
         self, store: c10d.Store, rank: int, size: int, host: str, device: torch.device
     ) -> None:
-        """Returns when both neighbours have joined. `host` is this stage's own address."""
+        """Joins both neighbours, and returns when they have. `host` is this stage's own address."""
         self._store, self._device = store, device
         card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
         store.set(f"card/{rank}", card)
@@ -53,6 +57,8 @@ class Ring:
         self._patience = JOIN_TIMEOUT
 
     def start(self, deliver: Callable[[Delivery | Exception], None]) -> None:
+        """Starts both threads. `deliver` gets each message, or the error that broke a link."""
+
         def guarded(loop: Callable[[], None]) -> None:
             try:
                 loop()
@@ -68,7 +74,7 @@ class Ring:
         self._patience = _SILENCE
 
     def join(self) -> None:
-        """Both threads end once a Stop has passed them."""
+        """Waits for both threads, which end once a Stop has passed them."""
         for thread in self._threads:
             thread.join(10)
 
@@ -87,7 +93,7 @@ class Ring:
             self._outbox.put(Pending(self._device, lambda: Delivery(step, copy)))
 
     def hidden_of(self, delivery: Delivery, width: int, dtype: torch.dtype) -> Tensor:
-        """To be called once for each step, in order."""
+        """Returns a step's incoming hidden states. Call it once for each step, in order."""
         if delivery.hidden is not None:
             return delivery.hidden.view(dtype).view(-1, width)
         assert isinstance(delivery.message, Step)
@@ -106,11 +112,11 @@ class Ring:
                 continue
             delivery = item if isinstance(item, Delivery) else item.wait()
             encoded = bytearray(msgspec.msgpack.encode(delivery.message))
-            parts = [torch.frombuffer(encoded, dtype=torch.uint8)]
+            tensors = [torch.frombuffer(encoded, dtype=torch.uint8)]
             if delivery.hidden is not None:
-                parts.append(delivery.hidden.flatten().view(torch.uint8))
-            sizes = torch.tensor([len(encoded), sum(map(len, parts[1:]))])
-            for work in [gloo.send([part], 1, 0) for part in (sizes, *parts)]:
+                tensors.append(delivery.hidden.flatten().view(torch.uint8))
+            sizes = torch.tensor([len(encoded), sum(map(len, tensors[1:]))])
+            for work in [gloo.send([each], 1, 0) for each in (sizes, *tensors)]:
                 work.wait(self._patience)
             if isinstance(delivery.message, Stop):
                 return
@@ -128,11 +134,8 @@ class Ring:
             if size:  # or else a heartbeat
                 message = decoder.decode(receive(size, torch.uint8).numpy().data)
                 pin = self._device.type == "cuda"
-                deliver(
-                    Delivery(
-                        message, receive(hidden_size, torch.uint8, pin) if hidden_size else None
-                    )
-                )
+                hidden = receive(hidden_size, torch.uint8, pin) if hidden_size else None
+                deliver(Delivery(message, hidden))
                 if isinstance(message, Stop):
                     return
 

@@ -1,4 +1,4 @@
-"""What the lead and the followers share: a thread that works through an inbox, and its health."""
+"""What all stages have in common: a thread that works through an inbox, and its health check."""
 
 import logging
 import queue
@@ -23,6 +23,8 @@ Item = Delivery | Exception | Callable[[], None]
 
 
 class Worker(ABC):
+    """Runs one stage on a thread of its own, which alone touches the stage's state."""
+
     def __init__(self, stage: Stage, ring: Ring | None) -> None:
         self.stage, self.ring = stage, ring
         self.error: BaseException | None = None
@@ -42,12 +44,14 @@ class Worker(ABC):
 
     @property
     def stalled_seconds(self) -> float:
+        """The time since the stage last finished a step or found itself idle."""
         return time.monotonic() - self._beat if self._thread.is_alive() else 0.0
 
     def join(self, seconds: float | None = None) -> None:
         self._thread.join(seconds)
 
     def check_health(self) -> None:
+        """Raises if the stage has failed or is stuck, so that Serve replaces its pipeline."""
         if self.error:
             raise RuntimeError(f"Stage {self.stage.index} failed: {self.error}") from self.error
         if self.stalled_seconds > (_STALL_WITH_GRAPHS if self.stage.has_graphs else _STALL_WITHOUT):
@@ -71,7 +75,9 @@ class Worker(ABC):
             self._ended()
 
     def _next(self, seconds: float) -> Delivery | None:
-        """Runs or returns the next item, or waits this long for one."""
+        """Takes one item from the inbox, waiting up to `seconds`. It runs a call, and returns a
+        delivery.
+        """
         try:
             item = self._inbox.get(timeout=seconds) if seconds else self._inbox.get_nowait()
         except queue.Empty:

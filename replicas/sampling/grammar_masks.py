@@ -1,6 +1,6 @@
-"""The last stage's grammars. Masks are made beside the steps, in threads that one tenant owns.
+"""The last stage's grammars. Masks are made beside the steps, on threads that one tenant owns.
 
-A step does not wait for a slow one: that row gets no token, and the scheduler runs it again.
+A step does not wait for a slow mask: that row gets no token, and the scheduler runs it again.
 """
 
 import logging
@@ -35,12 +35,13 @@ GIVE_UP_SECONDS = 30.0  # for one mask, with its wait behind the tenant's others
 _THREADS = 2  # for each tenant
 _ROWS_A_JOB = 16
 # llguidance recurses over a grammar, and an overflow would end the stage. This is far more than
-# the router's sandbox had for the same grammar, and only the part in use takes memory.
+# the router's sandbox had for the same grammar, and only what is in use takes memory.
 _STACK_BYTES = 256 << 20
 _starting = threading.Lock()  # the size of new stacks is the whole process's
 
 
 def _run(threads: ThreadPoolExecutor, job: Callable[[], None]) -> None:
+    """Submits a job so that any thread which it starts has a large stack."""
     with _starting:
         usual = threading.stack_size(_STACK_BYTES)
         try:
@@ -50,8 +51,8 @@ def _run(threads: ThreadPoolExecutor, job: Callable[[], None]) -> None:
 
 
 @dataclass
-class Guided:
-    """A lane with a grammar."""
+class GrammarLane:
+    """A lane whose request has a grammar: its matcher, and the mask for its next token."""
 
     threads: ThreadPoolExecutor
     first: Sample | None  # kept until it is sampled, since its history starts the penalties
@@ -73,8 +74,10 @@ class Guided:
 
 
 class GrammarMasks:
+    """Keeps a matcher for each lane with a grammar, and has its next mask computed in time."""
+
     def __init__(self, deployment: Deployment) -> None:
-        self._lanes: dict[int, Guided] = {}
+        self._lanes: dict[int, GrammarLane] = {}
         self._threads: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()
         self._compiled = lru_cache(32)(self._compile)
         self._table: LLTokenizer | str
@@ -84,8 +87,11 @@ class GrammarMasks:
             self._table = f"this model's tokenizer is not supported ({error})"
             log.warning("Requests with a grammar will be refused: %s.", self._table)
 
-    def gather(self, chunks: Sequence[Chunk]) -> list[Guided]:
-        """Of chunks that sample under a grammar. A mask that was late once is not waited for."""
+    def gather(self, chunks: Sequence[Chunk]) -> list[GrammarLane]:
+        """Returns the lanes of chunks that sample under a grammar, after a short wait for masks.
+
+        A mask that has been late once is not waited for again.
+        """
         for chunk in chunks:
             if chunk.sample and chunk.sample.history:
                 self._lanes[chunk.lane] = self._start(chunk.sample, chunk.sample.history[1])
@@ -96,9 +102,9 @@ class GrammarMasks:
                 lane.late = True
         return lanes
 
-    def advance(self, chosen: Iterable[tuple[Guided, int]]) -> None:
-        """To be called as soon as the host knows the tokens, from any thread."""
-        jobs: defaultdict[ThreadPoolExecutor, list[tuple[Guided, int]]] = defaultdict(list)
+    def advance(self, chosen: Iterable[tuple[GrammarLane, int]]) -> None:
+        """Starts on each lane's next mask. Call it, from any thread, once its token is known."""
+        jobs: defaultdict[ThreadPoolExecutor, list[tuple[GrammarLane, int]]] = defaultdict(list)
         for lane, token in chosen:
             lane.mask, lane.asked, lane.late = Future(), time.monotonic(), False
             jobs[lane.threads].append((lane, token))
@@ -109,19 +115,17 @@ class GrammarMasks:
     def release(self, lane: int) -> None:
         self._lanes.pop(lane, None)
 
-    def _start(self, sample: Sample, output: list[int]) -> Guided:
-        guidance = msgspec.json.decode(sample.sampling.grammar or "", type=GrammarSpec)
+    def _start(self, sample: Sample, output: list[int]) -> GrammarLane:
+        spec = msgspec.json.decode(sample.sampling.grammar or "", type=GrammarSpec)
         fresh = ThreadPoolExecutor(_THREADS, "grammar")  # its threads end with its last lane
-        lane = Guided(self._threads.setdefault(guidance.tenant, fresh), sample)
+        lane = GrammarLane(self._threads.setdefault(spec.tenant, fresh), sample)
 
         def begin() -> None:
             try:
                 if isinstance(table := self._table, str):
                     raise GrammarError(table)
-                matcher = self._compiled(table, guidance.tenant, guidance.grammar).deep_copy()
-                lane.guide = GrammarMatcher(
-                    matcher, table, guidance.added, sample.sampling.stop_ids
-                )
+                matcher = self._compiled(table, spec.tenant, spec.grammar).deep_copy()
+                lane.guide = GrammarMatcher(matcher, table, spec.added, sample.sampling.stop_ids)
                 lane.mask.set_result(lane.guide.advance(output))
             except BaseException as error:  # noqa: BLE001 (a Rust panic too fails the request)
                 lane.mask.set_exception(error)
@@ -131,11 +135,11 @@ class GrammarMasks:
 
     @staticmethod
     def _compile(table: LLTokenizer, tenant: str, grammar: str) -> LLMatcher:
-        """Cached by tenant too, so that timing tells none of another's grammars."""
+        """Compiles a grammar. It is cached by tenant, so that timing reveals nothing of others."""
         return LLMatcher(table, grammar, log_level=0, limits=LIMITS)
 
     @staticmethod
-    def _follow(rows: list[tuple[Guided, int]]) -> None:
+    def _follow(rows: list[tuple[GrammarLane, int]]) -> None:
         for lane, token in rows:
             try:
                 assert lane.guide is not None
@@ -145,7 +149,10 @@ class GrammarMasks:
 
 
 def _token_table(deployment: Deployment) -> LLTokenizer:
-    """Its end token is one past all others, since each request has stop tokens of its own."""
+    """Builds llguidance's table of the base's tokens.
+
+    Its end token is one past all others, since each request has stop tokens of its own.
+    """
     tokenizer = base_tokenizer(deployment).tokenizer
     if tokenizer.decoder is None:
         raise ValueError("it does not say how tokens are spelled")

@@ -1,4 +1,4 @@
-"""One request's way through its grammar: which tokens may come next."""
+"""Follows one request through its grammar, and says which tokens may come next."""
 
 import time
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Mask = NDArray[np.uint8]  # a bit for each token, the lowest bit first
 
 
 class GrammarSpec(Struct, frozen=True):
-    """`Sampling.grammar` is this, as JSON."""
+    """A grammar with what the last stage needs to follow it. `Sampling.grammar` is its JSON."""
 
     tenant: str
     grammar: str  # as llguidance takes it
@@ -23,12 +23,14 @@ class GrammarSpec(Struct, frozen=True):
 
 
 class GrammarError(Exception):
-    pass
+    """A grammar cannot be compiled or followed. It fails the one request."""
 
 
 class GrammarMatcher:
-    """All adapters share the base's token table, since building one holds the interpreter for a
-    second. An adapter's own tokens are therefore checked one by one, as the text they stand for.
+    """One request's position in its grammar.
+
+    All adapters use the base's token table, since building one holds the interpreter for a second.
+    An adapter's own tokens are therefore checked one by one, as the text they stand for.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class GrammarMatcher:
         self._spelled = {token: table.greedy_tokenize(text) for token, text in added.items()}
 
     def advance(self, tokens: Sequence[int]) -> Mask:
+        """Consumes these tokens, and returns the mask of those that may follow."""
         for token in tokens:
             spelled = self._spelled.get(token)
             self._matcher.consume_tokens(spelled if spelled and not self._named(token) else [token])

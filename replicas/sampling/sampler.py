@@ -16,6 +16,8 @@ _COLDEST = 1e-5  # below this temperature, sampling is greedy
 
 
 class Sampler:
+    """Applies biases, penalties and grammar masks to logits on the device, and draws tokens."""
+
     def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
         self._device, self._ops = device, ops_for(device)
         one = torch.ones((1, 1), device=device)
@@ -37,7 +39,10 @@ class Sampler:
     def choose(
         self, logits: Tensor, finite: Tensor, samples: Sequence[Sample], lanes: Sequence[int]
     ) -> Tensor:
-        """Changes `logits`. A row that is not finite gets token 0, so indices stay in range."""
+        """Returns a token for each row, and changes `logits` on the way.
+
+        A row that is not finite gets token 0, so that indices stay in range.
+        """
         self._bias(logits, samples)
         penalised = [i for i, sample in enumerate(samples) if sample.sampling.penalised]
         if penalised:
@@ -69,6 +74,7 @@ class Sampler:
             logits[rows, tokens] += upload([*changes.values()], torch.float32, self._device)
 
     def _recall(self, lane: int, sample: Sample) -> None:
+        """Rebuilds a lane's counts of seen tokens, when a request starts or resumes in it."""
         if sample.history:
             prompt, output = map(self._longs, sample.history)
             seen = self._seen[lane].zero_().index_fill_(0, prompt, 1)
@@ -108,5 +114,6 @@ class Sampler:
 
 
 def _uniform(sample: Sample) -> float:
+    """Returns the random number in [0, 1) for a draw, which depends only on its seed and index."""
     draw = xxhash.xxh3_64_intdigest(f"{sample.sampling.seed}:{sample.index}".encode())
     return (draw >> 40) / (1 << 24)

@@ -1,4 +1,4 @@
-"""The last stage's part of a step: from hidden states to tokens and log-probabilities."""
+"""What the last stage does after its layers: from hidden states to tokens and log-probabilities."""
 
 import itertools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 from lorafleet.replicas.lora.slot_pool import SlotPool
 from lorafleet.replicas.messages import Chunk, ChunkResult, Scored, Step, StepResult
 from lorafleet.replicas.model.head import head_logits
-from lorafleet.replicas.sampling.grammar_masks import GrammarMasks, Guided
+from lorafleet.replicas.sampling.grammar_masks import GrammarLane, GrammarMasks
 from lorafleet.replicas.sampling.sampler import Sampler
 from lorafleet.replicas.transfers import Pending, download, upload
 
@@ -19,6 +19,8 @@ _Fill = Callable[[list[ChunkResult]], None]  # writes into the results, once the
 
 
 class StepOutputs:
+    """Runs the head, scores prompts and samples, without making the host wait for the device."""
+
     def __init__(
         self,
         head: Tensor,
@@ -29,9 +31,10 @@ class StepOutputs:
         guides: GrammarMasks,
     ) -> None:
         self._head, self._pool, self._sampler, self._latest = head, pool, sampler, latest
-        self._device, self._scale, self._guides = head.device, scale, guides
+        self._device, self._scale, self._masks = head.device, scale, guides
 
     def finish(self, step: Step, hidden: Tensor) -> Pending[StepResult]:
+        """Launches that work for a step, and returns its result, to be read when it is ready."""
         ends = list(itertools.accumulate(len(chunk.tokens) for chunk in step.chunks))
         fills: list[_Fill] = []
         for i, chunk in enumerate(step.chunks):
@@ -40,11 +43,11 @@ class StepOutputs:
                 targets = chunk.targets[at : at + SCORED_AT_ONCE]
                 fills.append(self._score(i, chunk, hidden[first + at :][: len(targets)], targets))
         sampled: list[int] = []
-        guided: list[int] = []
+        confined: list[int] = []
         for i, chunk in enumerate(step.chunks):
             if chunk.sample:
-                (sampled if chunk.sample.sampling.grammar is None else guided).append(i)
-        ready = self._await_masks(guided, step, fills) if guided else {}
+                (sampled if chunk.sample.sampling.grammar is None else confined).append(i)
+        ready = self._await_masks(confined, step, fills) if confined else {}
         if sampled := sorted([*sampled, *ready]) if ready else sampled:
             if len(sampled) < ends[-1]:
                 hidden = hidden[upload([ends[i] - 1 for i in sampled], torch.long, self._device)]
@@ -60,9 +63,11 @@ class StepOutputs:
 
         return Pending(self._device, read)
 
-    def _await_masks(self, indices: list[int], step: Step, fills: list[_Fill]) -> dict[int, Guided]:
-        """Returns the chunks that can be sampled now."""
-        lanes = self._guides.gather([step.chunks[i] for i in indices])
+    def _await_masks(
+        self, indices: list[int], step: Step, fills: list[_Fill]
+    ) -> dict[int, GrammarLane]:
+        """Returns the chunks whose masks are ready, and fails those whose grammar has failed."""
+        lanes = self._masks.gather([step.chunks[i] for i in indices])
         pairs = list(zip(indices, lanes, strict=True))
         done = {i: lane for i, lane in pairs if lane.mask.done()}
         failures = {i: failure for i, lane in pairs if (failure := lane.failure)}
@@ -73,19 +78,22 @@ class StepOutputs:
 
         fills.append(fill)
         for i in failures:
-            self._guides.release(step.chunks[i].lane)
+            self._masks.release(step.chunks[i].lane)
         return {i: lane for i, lane in done.items() if i not in failures}
 
-    def _advance(self, ready: dict[int, Guided], step: Step, results: list[ChunkResult]) -> None:
+    def _advance(
+        self, ready: dict[int, GrammarLane], step: Step, results: list[ChunkResult]
+    ) -> None:
+        """Hands the sampled tokens to their matchers, and lets go of those that have ended."""
         going_on = []
         for i, lane in ready.items():
             sample, token = step.chunks[i].sample, results[i].token
             assert sample is not None and token is not None
             if token in sample.sampling.stop_ids or sample.index + 1 >= sample.sampling.max_tokens:
-                self._guides.release(step.chunks[i].lane)
+                self._masks.release(step.chunks[i].lane)
             else:
                 going_on.append((lane, token))
-        self._guides.advance(going_on)
+        self._masks.advance(going_on)
 
     def _score(self, index: int, chunk: Chunk, hidden: Tensor, targets: list[int]) -> _Fill:
         logits, finite = head_logits(
@@ -104,7 +112,7 @@ class StepOutputs:
         return fill
 
     def _sample(
-        self, indices: list[int], step: Step, hidden: Tensor, guided: dict[int, Guided]
+        self, indices: list[int], step: Step, hidden: Tensor, confined: dict[int, GrammarLane]
     ) -> _Fill:
         chunks = [step.chunks[i] for i in indices]
         samples = [chunk.sample for chunk in chunks if chunk.sample]
@@ -115,8 +123,8 @@ class StepOutputs:
         wanted = [s.sampling.logprobs for s in samples if s.sampling.logprobs is not None]
         raw = logits.log_softmax(1) if wanted else None
         probed = download(logits[0].clone()) if samples[0].sampling.probe else None
-        if guided:
-            rows = {row: guided[i] for row, i in enumerate(indices) if i in guided}
+        if confined:
+            rows = {row: confined[i] for row, i in enumerate(indices) if i in confined}
             self._sampler.confine(logits, {row: lane.mask.result() for row, lane in rows.items()})
             for row, lane in rows.items():
                 samples[row], lane.first = lane.first or samples[row], None

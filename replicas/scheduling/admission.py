@@ -1,4 +1,4 @@
-"""Which requests run. Lanes and pages go to the tenant that has had least."""
+"""Decides which requests run. Lanes and pages go to the tenant that has been served least."""
 
 import heapq
 import math
@@ -13,6 +13,8 @@ from lorafleet.replicas.scheduling.sequence import Sequence
 
 
 class Admission:
+    """Moves requests between the tenants' queues and the running list, with lanes and pages."""
+
     def __init__(
         self, limits: Limits, pages: PagePool, accounts: TenantAccounts, counters: Counters
     ) -> None:
@@ -22,7 +24,10 @@ class Admission:
         self._lanes = list(range(limits.max_sequences))
 
     def grow(self, run_ahead: bool) -> bool:
-        """Gives decoding requests their next page, at the cost of younger ones. False if short."""
+        """Gives decoding requests their next page, at the cost of younger ones.
+
+        It returns False if pages were short, and then no request should be admitted.
+        """
         enough = True
         for sequence in [s for s in self.running if s.scheduled >= len(s.pages) * PAGE]:
             if sequence.lane is None or not sequence.unscheduled(run_ahead):
@@ -35,6 +40,7 @@ class Admission:
         return enough
 
     def admit(self, now: float) -> None:
+        """Starts waiting requests, until those that go first have a step's worth of work."""
         if not self._accounts.waiting or not (self._lanes or self._accounts.shared):
             return
         backlog: Counter[TenantAccount] = Counter()
@@ -59,7 +65,10 @@ class Admission:
             heapq.heappush(turns, (served + count / account.weight, i, account, queue))
 
     def preempt(self, sequence: Sequence) -> None:
-        """It keeps its tokens, and what the prefix cache loses meanwhile is computed again."""
+        """Sends a running request back to its queue, once its steps in flight are back.
+
+        It keeps its tokens, and what the prefix cache loses meanwhile is computed again.
+        """
         sequence.yielding = sequence.in_flight > 0
         if not sequence.yielding:
             self.leave(sequence)
@@ -67,6 +76,7 @@ class Admission:
             self._counters.preemptions += 1
 
     def leave(self, sequence: Sequence) -> None:
+        """Takes a request off the running list, and gives back its lane and pages."""
         assert sequence.lane is not None
         self.running.remove(sequence)
         self._lanes.append(sequence.lane)
@@ -78,13 +88,14 @@ class Admission:
         """Preempts the youngest of the tenant with most pages, but never the oldest of all."""
         while not self._pages.free and not any(s.yielding for s in self.running):
             held = self._held(pages=True)
-            shares = {account: count / account.weight for account, count in held.items()}
-            victim = max(self.running[:0:-1], key=lambda s: shares[s.account], default=sequence)
+            weighed = {account: count / account.weight for account, count in held.items()}
+            victim = max(self.running[:0:-1], key=lambda s: weighed[s.account], default=sequence)
             if victim is sequence:
                 return
             self.preempt(victim)
 
     def _start(self, sequence: Sequence, now: float) -> bool:
+        """Gives a request a lane and the pages for its tokens, or returns False if it cannot."""
         if not self._lanes:
             return False
         pages, prompt = self._pages, len(sequence.request.prompt)

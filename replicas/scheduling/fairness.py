@@ -1,4 +1,4 @@
-"""Each tenant's queue, and how many tokens it has had for its weight."""
+"""Fair queuing between tenants: each one's queue, and how many tokens it has had for its weight."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,12 +10,16 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class TenantAccount:
+    """The scheduler's record of what one tenant has been served, with its waiting requests."""
+
     weight: float = 1.0
     served: float = 0.0  # tokens computed, over the weight. Whoever has least goes first
     waiting: list["Sequence"] = field(default_factory=list)
 
 
 class TenantAccounts:
+    """The accounts of all tenants that have sent a request since the pipeline was last idle."""
+
     def __init__(self) -> None:
         self.waiting = 0
         self.queued: dict[TenantAccount, None] = {}  # those with a request waiting
@@ -24,10 +28,14 @@ class TenantAccounts:
 
     @property
     def shared(self) -> bool:
+        """Whether more than one tenant uses the pipeline."""
         return len(self._by_tenant) > 1
 
     def open(self, tenant: str, weight: float) -> TenantAccount:
-        """A tenant with nothing waiting has had all that it asked for, so it brings no credit."""
+        """Returns a tenant's account, for a new request.
+
+        A tenant with nothing waiting is brought level with the others: idle time earns no credit.
+        """
         if (account := self._by_tenant.get(tenant)) is None:
             account = self._by_tenant[tenant] = TenantAccount()
         account.weight = weight
@@ -56,7 +64,7 @@ class TenantAccounts:
         self._level = max(self._level, sequence.account.served)
 
     def settle(self) -> None:
-        """Once the pipeline is idle, nobody owes anything."""
+        """Forgets all accounts. Once the pipeline is idle, nobody owes anything."""
         self._by_tenant.clear()
         self._level = 0.0
 
@@ -64,5 +72,8 @@ class TenantAccounts:
 def hoards(
     holder: TenantAccount, claimant: TenantAccount, held: Mapping[TenantAccount, int], wanted: int
 ) -> bool:
-    """Whether `holder` has twice what `claimant` would, by weight. Twice, so none is taken back."""
+    """Whether `holder` has, by weight, twice what `claimant` would have with `wanted` more.
+
+    The margin keeps two tenants from taking the same thing from each other in turn.
+    """
     return held[holder] / holder.weight >= 2 * (held[claimant] + wanted) / claimant.weight

@@ -10,12 +10,18 @@ from lorafleet.replicas.messages import Image
 
 
 def root_hash(tenant: str, adapter_key: str | None) -> bytes:
-    """Prefixes are shared by one tenant's requests on the same weights, and by no others."""
+    """Returns the hash from which a request's page hashes start.
+
+    It confines a cached prefix to one tenant's requests on the same weights.
+    """
     return hashlib.sha256(repr((tenant, adapter_key)).encode()).digest()
 
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int], images: Sequence[Image]) -> None:
-    """`hashes` starts with the root. Each further one names a whole page and all before it."""
+    """Appends to `hashes`, which starts with the root, a hash for each further whole page.
+
+    Each hash covers its page and all before it, with their images.
+    """
     for start in range((len(hashes) - 1) * PAGE, len(tokens) - PAGE + 1, PAGE):
         page = array("i", tokens[start : start + PAGE]).tobytes()
         page += b"".join(i.digest for i in images if start <= i.positions[0] < start + PAGE)
@@ -23,6 +29,11 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int], images: Sequence[I
 
 
 class PagePool:
+    """Hands out KV pages and counts their holders. It is also the prefix cache.
+
+    A published page keeps its content after its last holder has gone, until it is needed.
+    """
+
     def __init__(self, count: int) -> None:
         self.capacity = count - 1  # page 0 takes what padding rows write
         self._blank = list(range(count - 1, 0, -1))
@@ -36,6 +47,7 @@ class PagePool:
         return len(self._blank) + len(self._idle)
 
     def take(self, count: int) -> list[int]:
+        """Takes hold of free pages: blank ones first, then the cached ones idle longest."""
         pages = []
         for _ in range(count):
             page = self._blank.pop() if self._blank else self._idle.popitem(last=False)[0]
@@ -57,6 +69,7 @@ class PagePool:
         return pages
 
     def publish(self, page: int, digest: bytes) -> None:
+        """Lets other requests reuse a full page, under the hash of its prefix."""
         if digest not in self._page_of:
             self._page_of[digest], self._hash_of[page] = page, digest
 

@@ -38,6 +38,11 @@ _Work = list[tuple[Sequence, int]]  # with a count of tokens
 
 
 class Scheduler:
+    """Stage 0's record of every request, from which it plans the steps of the whole pipeline.
+
+    The engine calls `schedule` for a step and `retire` with its result, and sends on `outputs`.
+    """
+
     def __init__(
         self,
         limits: Limits,
@@ -56,7 +61,7 @@ class Scheduler:
         self._accounts = TenantAccounts()
         self._admission = Admission(limits, pages, self._accounts, self._counters)
         self.running = self._admission.running
-        self._leasing = SlotPolicy(
+        self._slot_policy = SlotPolicy(
             slots, self._accounts, self.running, self._admission.preempt, limits.slot_patience
         )
 
@@ -69,7 +74,7 @@ class Scheduler:
         return self._counters.preemptions
 
     def counters(self) -> Counters:
-        """Any thread may call this."""
+        """Returns a snapshot of the pipeline's counters. Any thread may call it."""
         table, pages = self.slots, self.pages
         return replace(
             self._counters,
@@ -101,7 +106,7 @@ class Scheduler:
         account = self._accounts.open(request.tenant, request.weight)
         self._by_id[request.id] = sequence = Sequence(request, account, self._clock())
         self._accounts.enqueue(sequence)
-        self._leasing.stale = True
+        self._slot_policy.stale = True
 
     def abort(self, request_id: str) -> None:
         if sequence := self._by_id.get(request_id):
@@ -109,12 +114,13 @@ class Scheduler:
 
     def pin(self, key: str, pinned: bool) -> None:
         self.slots.pin(key, pinned)
-        self._leasing.stale = True
+        self._slot_policy.stale = True
 
     def confirm(self, loaded: Loaded) -> None:
+        """Takes one stage's answer to a load. If it failed, so do the requests that wait for it."""
         slot, stage = self.slots.confirm(loaded), self._counters.stages[loaded.stage]
         slot.loaded_at = self._clock()
-        self._leasing.stale |= slot.idle
+        self._slot_policy.stale |= slot.idle
         if loaded.failure:
             stage.failed_loads += 1
         else:
@@ -124,10 +130,11 @@ class Scheduler:
                 self._fail(sequence, failure)
 
     def schedule(self) -> Step | None:
+        """Plans the next step, or returns None if no request can go on yet."""
         now, run_ahead = self._clock(), self.limits.stages == 1
         if now - self._swept >= 1:
             self._sweep(now)
-        self._leasing.review(now)
+        self._slot_policy.review(now)
         if self._admission.grow(run_ahead):
             self._admission.admit(now)
         ready = [
@@ -167,9 +174,10 @@ class Scheduler:
                     self.outputs.append(Output(sequence.request.id, prompt_scores=scores))
             if sequence.yielding:
                 self._admission.preempt(sequence)
-                self._leasing.stale = True
+                self._slot_policy.stale = True
 
     def _advance(self, sequence: Sequence, outcome: ChunkResult) -> None:
+        """Takes a sampled token, offers full pages to the prefix cache, and ends what is done."""
         assert outcome.token is not None
         sampling = sequence.sampling
         output = Output(
@@ -197,6 +205,7 @@ class Scheduler:
             self._end(sequence)
 
     def _sweep(self, now: float) -> None:
+        """Fails the requests that have waited too long to begin."""
         self._swept = now
         for sequence in self.waiting:
             if not sequence.started and now - sequence.arrived > self.limits.queue_seconds:
@@ -212,18 +221,21 @@ class Scheduler:
         self._free(sequence)
 
     def _free(self, sequence: Sequence) -> None:
-        """The one way out. It waits for the last step in flight, which still reads the slot."""
+        """Gives back all that an ended request holds, once no step in flight reads its slot."""
         if sequence.in_flight:
             return
         if sequence.lane is None:
             self._accounts.dequeue(sequence)
         else:
             self._admission.leave(sequence)
-        self._leasing.release(sequence)
+        self._slot_policy.release(sequence)
 
 
 def _fit(ready: _Work, budget: int) -> _Work:
-    """No prompt holds up decoding, unless decoding leaves no room for a tenant who has had less."""
+    """Cuts the work down to a step's token budget, with the tenant served least first.
+
+    Decoding goes before prompts, but leaves up to half the step to tenants who have had less.
+    """
     if sum(count for _, count in ready) <= budget:
         return ready
     ready.sort(key=lambda pair: pair[0].account.served)

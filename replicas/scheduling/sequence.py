@@ -10,7 +10,10 @@ from lorafleet.replicas.scheduling.slot_table import Slot
 
 
 class Sequence:
-    """Lengths, in order: published * PAGE <= scheduled <= len(tokens) + pending."""
+    """A request with its tokens so far, and the lane, pages and slot lease that it holds.
+
+    Its lengths keep this order: published * PAGE <= scheduled <= len(tokens) + pending.
+    """
 
     def __init__(self, request: Request, account: TenantAccount, now: float) -> None:
         self.request, self.sampling, self.account = request, request.sampling, account
@@ -42,15 +45,21 @@ class Sequence:
 
     @property
     def revocable(self) -> bool:
-        """It gains a token between two losses of its lease, or it might never end."""
+        """Whether its slot lease may be taken. It must gain a token between two such losses, or it
+        might never end.
+        """
         return len(self.tokens) > self.revoked_at
 
     @property
     def loaded(self) -> bool:
+        """Whether the weights that it needs are ready on every stage."""
         return self.slot.ready if self.slot else self.request.adapter is None
 
     def unscheduled(self, run_ahead: bool) -> int:
-        """With `run_ahead`, a token can be fed back on the device before the host has seen it."""
+        """Returns how many of its tokens a step could compute now.
+
+        With `run_ahead`, a token can be fed back on the device before the host has seen it.
+        """
         if self.done or self.yielding:
             return 0
         if self.generated + self.pending >= (self.sampling.max_tokens or 1):
@@ -66,6 +75,7 @@ class Sequence:
         return len(self.tokens) - 1 if self.scored == len(self.request.prompt) - 1 else self.scored
 
     def next_chunk(self, count: int) -> Chunk:
+        """Returns its next `count` tokens as a chunk, and charges its tenant's account for them."""
         assert self.lane is not None
         start, end = self.scheduled, self.scheduled + count
         tokens = [LATEST] if self.pending else self.tokens[start:end]

@@ -17,7 +17,7 @@ _Lacking = dict[TenantAccount, dict[str, Sequence]]  # the first in line for eac
 
 @dataclass(frozen=True)
 class _Claim:
-    """The slot takes no more requests, and then goes to this adapter."""
+    """A reservation of a busy slot: it takes no more requests, and then goes to this adapter."""
 
     key: str
     account: TenantAccount
@@ -25,6 +25,8 @@ class _Claim:
 
 
 class SlotPolicy:
+    """Leases slots to waiting requests, and claims busy slots for those that find none."""
+
     def __init__(
         self,
         slots: SlotTable,
@@ -40,6 +42,7 @@ class SlotPolicy:
         self._due: float | None = None
 
     def review(self, now: float) -> None:
+        """Looks at the waiting requests again, if anything has changed or some time has passed."""
         self.stale |= self._due is not None and now >= self._due
         while self.stale:
             self.stale = False
@@ -62,7 +65,10 @@ class SlotPolicy:
         sequence.slot, self.stale = None, True
 
     def _lease(self, now: float) -> _Lacking:
-        """All who wait for an adapter get it together, before its slot can be claimed again."""
+        """Leases what it can, and returns the adapters that still lack a slot.
+
+        All who wait for an adapter get it together, before its slot can be claimed again.
+        """
         slots, lacking = self._slots, defaultdict[TenantAccount, dict[str, Sequence]](dict)
         claimed = {claim.key: slot for slot, claim in self._claims.items()}
         idle = any(slot.idle for slot in slots.slots)
@@ -90,6 +96,7 @@ class SlotPolicy:
         return dict(holders)
 
     def _claim(self, lacking: _Lacking, holders: _Holders, now: float) -> None:
+        """Claims a slot for each lacking adapter: a hoarded one now, or another after a wait."""
         claims = self._claims
 
         def heir(slot: Slot) -> TenantAccount:
@@ -115,7 +122,7 @@ class SlotPolicy:
                     break  # those behind it are younger, and would find none either
 
     def _open(self, adapter: AdapterRef, holders: _Holders) -> dict[Slot, TenantAccount]:
-        """Busy slots that no tenant but their own has claimed, each with that tenant."""
+        """Returns busy slots that no tenant but their own has claimed, each with that tenant."""
         owners = {s: holders[s][0].account for s in self._slots.takeable(adapter) if s in holders}
         return {
             slot: owner
@@ -130,7 +137,10 @@ class SlotPolicy:
         holders: _Holders,
         held: Counter[TenantAccount],
     ) -> Slot | None:
-        """A tenant keeps one slot, that of its oldest request, so each request gets its turn."""
+        """Returns the youngest slot of a tenant that holds far more than `account`, if any.
+
+        A tenant keeps one slot, that of its oldest request, so each request gets its turn.
+        """
         return max(
             (
                 slot
@@ -149,7 +159,10 @@ class SlotPolicy:
         holders: _Holders,
         held: Counter[TenantAccount],
     ) -> Slot | None:
-        """The slot that would be free soonest. A tenant with some spares those who have fewer."""
+        """Returns the slot that would be free soonest if it took no more requests.
+
+        A tenant that has slots does not drain those of a tenant that has fewer.
+        """
         owners = self._open(adapter, holders)
         least = held[account] / account.weight if account in owners.values() else 0
         return min(
@@ -164,6 +177,7 @@ class SlotPolicy:
         )
 
     def _enforce(self, holders: _Holders) -> None:
+        """Preempts the requests in slots claimed by force, and ends the leases that must yield."""
         for slot, claim in self._claims.items():
             for sequence in holders.get(slot, ()):
                 if claim.forced and sequence.lane is not None:

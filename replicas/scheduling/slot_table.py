@@ -10,6 +10,8 @@ _HALF_LIFE = 32  # requests for each slot, after which a use of an adapter count
 
 @dataclass(eq=False)
 class Slot:
+    """A place for one adapter, the same on every stage. A wide one also fits saved modules."""
+
     index: int
     wide: bool
     key: str | None = None
@@ -26,10 +28,16 @@ class Slot:
 
     @property
     def idle(self) -> bool:
+        """Whether no request holds it and no stage is loading it, so that it can be given away."""
         return not self.leases and not self.unconfirmed
 
 
 class SlotTable:
+    """Tracks the slots' contents and leases, and evicts the adapter with the fewest recent uses.
+
+    It touches no weights: it leaves `orders` for the stages, and is told when they are done.
+    """
+
     def __init__(self, count: int, wide: int, stages: int) -> None:
         self.slots = [Slot(i + 1, i < wide) for i in range(count)]  # 0 is the base's
         self.orders: list[Load | Fetch | Forget] = []  # for the engine to pass to every stage
@@ -44,7 +52,11 @@ class SlotTable:
         return key in self._slot_of
 
     def lease(self, adapter: AdapterRef, closed: Collection[Slot] = ()) -> Slot | None:
-        """The adapter's slot, which may still be loading. None if it has to wait for one."""
+        """Leases the adapter's slot, and orders a load into an idle one if it has none.
+
+        The slot may still be loading. None means that the request must wait: all slots are busy or
+        `closed`.
+        """
         slot = self._slot_of.get(adapter.key)
         misplaced = adapter.pinned and slot and slot.idle and not self._may_pin(slot)
         if slot and misplaced and any(map(self._may_pin, self._idle(adapter, closed))):
@@ -77,10 +89,14 @@ class SlotTable:
         self._settle(slot)
 
     def takeable(self, adapter: AdapterRef) -> list[Slot]:
+        """Returns the slots that fit this adapter and are not pinned."""
         return [s for s in self.slots if not s.pinned and (s.wide or not adapter.wide)]
 
     def loss(self) -> float | None:
-        """The recent uses of the adapter that the next load would evict. Any thread may ask."""
+        """Returns the recent uses of the adapter that the next load would evict.
+
+        None means that no slot is idle. Routers weigh pipelines by it, and any thread may ask.
+        """
         worths = [self._worth(slot) for slot in self.slots if slot.idle and not slot.pinned]
         return max(0, min(worths)) / self._use if worths else None
 
@@ -111,14 +127,14 @@ class SlotTable:
         return [slot for slot in self.takeable(adapter) if slot.idle and slot not in closed]
 
     def _may_pin(self, slot: Slot) -> bool:
-        """Every adapter must still fit somewhere, so the last wide slot is a last slot too."""
+        """Whether every adapter would still fit in an unpinned slot, if this one were pinned."""
         return any(s is not slot and not s.pinned and s.wide >= slot.wide for s in self.slots)
 
     def _worth(self, slot: Slot) -> float:
         return self._uses.get(slot.key, 0) if slot.key else -1
 
     def _count_use(self, key: str) -> None:
-        """Each use counts for more than the last, which is how the earlier ones fade."""
+        """Counts a use. Each counts for more than the last, which is how earlier ones fade."""
         self._uses[key] = self._uses.get(key, 0) + self._use
         self._use *= self._growth
         if self._use >= 4:
@@ -126,6 +142,7 @@ class SlotTable:
             self._use = 1.0
 
     def _settle(self, slot: Slot) -> None:
+        """Empties an idle slot whose load has failed or whose adapter is to be forgotten."""
         if slot.idle and slot.key and (slot.failure or slot.key in self._forgetting):
             self._forgetting.discard(slot.key)
             self.orders.append(Forget(slot.key))
