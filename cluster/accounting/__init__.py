@@ -1,1 +1,1 @@
-"""What each call has used, and where that is counted: quotas, usage and call counters."""
+"""Counts what each call has used: against quotas, as usage, and in the call counters."""

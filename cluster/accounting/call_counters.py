@@ -1,15 +1,18 @@
-"""Counts of finished calls. Each router adds its own to totals in Redis, which only ever grow."""
+"""The call counters are the totals of finished calls that /metrics shows.
 
-import asyncio
-import uuid
+Each router adds its own to totals in Redis, so any router can answer a scrape for all.
+"""
+
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
 
+from lorafleet.cluster.accounting.batches import BatchWriter
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.common.logs import note
+from lorafleet.registry.storage import redis_keys
 from lorafleet.replicas.counters import Durations
 
 FLUSH_SECONDS = 1.0
@@ -20,30 +23,23 @@ EXPIRY_SECONDS = 3600
 Row = tuple[str, str, str]  # tenant, adapter and version; the last two are empty for the base
 CLUSTER: Row = ("", "", "")  # holds what is not counted by tenant
 
-# A batch whose reply was lost is sent again, and its number keeps it from counting twice.
-_ADD = """
-local totals, own, last = KEYS[1], KEYS[2], KEYS[3]
-local number, expiry, limit = ARGV[1], ARGV[2], tonumber(ARGV[3])
-if tonumber(redis.call('get', last) or 0) >= tonumber(number) then return end
-local now = tonumber(redis.call('time')[1])
-for _, entry in ipairs(cjson.decode(ARGV[4])) do
-    local row, overflow = entry[1], entry[2]
-    if row ~= overflow and redis.call('sismember', own, row) == 0 then
-        if redis.call('scard', own) < limit then redis.call('sadd', own, row)
-        else row = overflow end
-    end
-    local counts = cjson.decode(redis.call('hget', totals, row) or '{}')
-    for name, count in pairs(entry[3]) do counts[name] = (counts[name] or 0) + count end
-    counts.used = now
-    redis.call('hset', totals, row, cjson.encode(counts))
+_ADD_ROW = """
+local totals, own, field, overflow, limit = KEYS[2], KEYS[3], row[1], row[2], row[4]
+if field ~= overflow and redis.call('sismember', own, field) == 0 then
+    if redis.call('scard', own) < limit then redis.call('sadd', own, field)
+    else field = overflow end
 end
-redis.call('set', last, number, 'ex', expiry)
-redis.call('expire', totals, expiry)
-redis.call('expire', own, expiry)
+local counts = cjson.decode(redis.call('hget', totals, field) or '{}')
+for name, count in pairs(row[3]) do counts[name] = (counts[name] or 0) + count end
+counts.used = tonumber(redis.call('time')[1])
+redis.call('hset', totals, field, cjson.encode(counts))
+for _, key in ipairs({totals, own}) do redis.call('expire', key, ARGV[2]) end
 """
 
 
 class CallCounters:
+    """Collects one router's counts in memory, and adds them to the cluster's in batches."""
+
     def __init__(
         self,
         redis: Any,
@@ -54,16 +50,15 @@ class CallCounters:
         """`retries` gives this router's own count so far."""
         self._redis, self._limit = redis, limit
         self._retries, self._retries_counted = retries, 0
-        self.prefix = f"lorafleet:live:{cluster}:meters"
-        self._own_rows = f"{self.prefix}:adapters"
-        self._last_batch = f"{self.prefix}:router:{uuid.uuid4().hex}"
+        self.prefix = redis_keys.COUNTERS.format(cluster)
+        self._own_rows = self.prefix + redis_keys.OWN_ROWS
+        batches = self.prefix + redis_keys.COUNTERS_BATCH
+        self._writer = BatchWriter(redis, batches, EXPIRY_SECONDS, _ADD_ROW)
         self._counts: defaultdict[Row, Counter[str]] = defaultdict(Counter)
         self._durations: defaultdict[str, Durations] = defaultdict(Durations)
-        self._number, self._batch = 0, b""
-        self._flushing = asyncio.Lock()
 
     def record(self, tally: UsageTally, partial: bool = False) -> None:
-        """Call it once for each call, when that has ended. It does not wait for Redis."""
+        """Counts a call that has ended, and notes it in the request log, without asking Redis."""
         counts = self._counts[tally.tenant, tally.adapter or "", str(tally.version or "")]
         counts[f"requests {tally.outcome}"] += 1
         if partial:
@@ -82,18 +77,11 @@ class CallCounters:
         note(outcome=tally.outcome)
 
     async def flush(self) -> None:
-        """What Redis does not take is kept for the next time."""
-        async with self._flushing:
-            await self._send()
-            if more := self._retries() - self._retries_counted:
-                self._counts[CLUSTER]["retries"] += more
-                self._retries_counted += more
-            if self._counts:
-                self._number, self._batch = self._number + 1, self._take()
-                await self._send()
+        """Sends the new counts. What Redis does not take is kept for the next time."""
+        await self._writer.flush(self._take, self.prefix, self._own_rows)
 
     async def totals(self) -> dict[Row, dict[str, float]]:
-        """Every router's counts, by row. `used` is when the row last grew, on Redis's clock."""
+        """Returns all routers' counts by row. `used` is when a row last grew, on Redis's clock."""
         await self.flush()
         batch = self._redis.pipeline().hgetall(self.prefix).expire(self.prefix, EXPIRY_SECONDS)
         stored, *_ = await batch.expire(self._own_rows, EXPIRY_SECONDS).execute()
@@ -107,25 +95,20 @@ class CallCounters:
             batch = self._redis.pipeline().hdel(self.prefix, *fields)
             await batch.srem(self._own_rows, *fields).execute()
 
-    def _take(self) -> bytes:
+    def _take(self) -> list[Any]:
+        if more := self._retries() - self._retries_counted:
+            self._counts[CLUSTER]["retries"] += more
+            self._retries_counted += more
         rows: dict[Row, dict[str, float]] = {row: {**of} for row, of in self._counts.items()}
         for name, durations in self._durations.items():
             rows.setdefault(CLUSTER, {}).update(flatten_durations(name, durations))
         self._counts.clear()
         self._durations.clear()
-        return msgspec.json.encode(
-            [(_field(row), _field(_overflow(row)), counts) for row, counts in rows.items()]
-        )
-
-    async def _send(self) -> None:
-        if self._batch:
-            arguments = (self._number, EXPIRY_SECONDS, self._limit, self._batch)
-            keys = (self.prefix, self._own_rows, self._last_batch)
-            await self._redis.eval(_ADD, len(keys), *keys, *arguments)
-            self._batch = b""
+        return [(_field(row), _field(_overflow(row)), of, self._limit) for row, of in rows.items()]
 
 
 def flatten_durations(name: str, durations: Durations) -> dict[str, float]:
+    """Turns a histogram into named numbers, which Redis can add up."""
     buckets = {f"{name} {bucket}": count for bucket, count in enumerate(durations.counts)}
     return {f"{name} seconds": durations.seconds, **buckets}
 
@@ -135,5 +118,6 @@ def _field(row: Row) -> str:
 
 
 def _overflow(row: Row) -> Row:
+    """Returns the row that takes this one's counts when too many versions have their own."""
     tenant, adapter, _ = row
     return (tenant, OTHER, "") if adapter else row

@@ -1,7 +1,6 @@
-"""Limits on a tenant's running calls and its tokens a minute, shared by all routers.
+"""Quotas limit a tenant's running calls and its tokens a minute, across all routers.
 
-lorafleet:running:TENANT   sorted set: call → when it lapses, unless its router renews it
-lorafleet:bucket:TENANT    hash: the tokens left, and when. It fills within a minute
+Redis holds each tenant's running calls and a token bucket that fills within a minute.
 """
 
 import asyncio
@@ -16,6 +15,7 @@ from redis import RedisError
 
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.registry.storage import redis_keys
 from lorafleet.registry.storage.mirror import Mirror
 from lorafleet.registry.storage.tenant_record import Tenant
 
@@ -62,6 +62,8 @@ if tonumber(ARGV[5]) > 0 then spend(tonumber(ARGV[5])) end
 
 @dataclass(eq=False)
 class _Call:
+    """This is one running call. `charged` is how many of its tokens have been passed on."""
+
     tally: UsageTally
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     charged: int = 0
@@ -72,8 +74,8 @@ class _Call:
 
 
 @dataclass
-class _Account:
-    """What this router has yet to tell Redis about one tenant."""
+class _Unsettled:
+    """Holds what this router has yet to tell Redis about one tenant."""
 
     running: set[_Call] = field(default_factory=set)
     ended: list[str] = field(default_factory=list)
@@ -82,9 +84,14 @@ class _Account:
 
 
 class Quotas:
+    """Admits one router's calls under the shared quotas, and charges them as they run.
+
+    A running call lapses unless its router renews it, so a dead router holds no place for long.
+    """
+
     def __init__(self, redis: Any, mirror: Mirror) -> None:
         self._redis, self._mirror, self._admit = redis, mirror, redis.register_script(_ADMIT)
-        self._accounts: dict[str, _Account] = {}
+        self._unsettled: dict[str, _Unsettled] = {}
         self._woken = asyncio.Event()
 
     async def admit(self, tenant: Tenant, tally: UsageTally, stack: contextlib.ExitStack) -> None:
@@ -103,7 +110,7 @@ class Quotas:
         if wait:
             message = f"This tenant may use {rate} tokens a minute. Try again in {wait} s."
             raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait)
-        self._account(tenant.id).running.add(call)
+        self._of(tenant.id).running.add(call)
 
     async def follow(self) -> None:
         """Settles when a call ends, or after a second. Call it again and again."""
@@ -116,26 +123,27 @@ class Quotas:
     async def settle(self) -> None:
         """Renews the running calls, frees the ended ones, and charges the tokens made so far."""
         batch, told, now = self._redis.pipeline(transaction=False), [], time.monotonic()
-        for tenant_id, account in self._accounts.items():
-            if account.ended or now - account.renewed >= _RENEW_SECONDS / 2:
+        for tenant_id, own in self._unsettled.items():
+            if own.ended or now - own.renewed >= _RENEW_SECONDS / 2:
                 quota = self._mirror.known(tenant_id).quota
-                for call in account.running:
-                    account.owed += call.owed
+                for call in own.running:
+                    own.owed += call.owed
                     call.charged += call.owed
-                held = [call.id for call in account.running] if quota.concurrent_requests else []
+                held = [call.id for call in own.running] if quota.concurrent_requests else []
                 batch.eval(
                     *(_SETTLE, 2, *_places(tenant_id), LAPSE_SECONDS, quota.tokens_per_minute or 0),
-                    *(" ".join(held), " ".join(account.ended), account.owed),
+                    *(" ".join(held), " ".join(own.ended), own.owed),
                 )
-                told.append((tenant_id, account, len(account.ended), account.owed))
+                told.append((tenant_id, own, len(own.ended), own.owed))
         await batch.execute()
-        for tenant_id, account, ended, owed in told:
-            del account.ended[:ended]
-            account.owed, account.renewed = account.owed - owed, now
-            if not (account.running or account.ended or account.owed):
-                del self._accounts[tenant_id]
+        for tenant_id, own, ended, owed in told:
+            del own.ended[:ended]
+            own.owed, own.renewed = own.owed - owed, now
+            if not (own.running or own.ended or own.owed):
+                del self._unsettled[tenant_id]
 
     async def _ask(self, tenant: Tenant, call: _Call) -> int:
+        """Returns what _ADMIT does. While Redis is away, it judges by this router's calls alone."""
         most, rate = tenant.quota.concurrent_requests or 0, tenant.quota.tokens_per_minute or 0
         try:
             async with self._mirror.patience():
@@ -143,25 +151,25 @@ class Quotas:
                     _places(tenant.id), [LAPSE_SECONDS, rate, call.id, most, call.owed]
                 )
         except RedisError:  # each router then holds the tenant to its quota by itself
-            account = self._account(tenant.id)
-            spent = account.owed + sum(running.owed for running in account.running)
+            own = self._of(tenant.id)
+            spent = own.owed + sum(running.owed for running in own.running)
             if rate and spent and (short := spent + call.owed + 1 - rate) > 0:
                 return math.ceil(short / rate * 60)
-            return -1 if most and len(account.running) >= most else 0
+            return -1 if most and len(own.running) >= most else 0
         call.charged = call.owed * (wait == 0)
         return wait
 
     def _end(self, tenant_id: str, call: _Call) -> None:
-        account = self._account(tenant_id)
-        if call in account.running:
-            account.running.remove(call)
-            account.owed += call.owed
-        account.ended.append(call.id)
+        own = self._of(tenant_id)
+        if call in own.running:
+            own.running.remove(call)
+            own.owed += call.owed
+        own.ended.append(call.id)
         self._woken.set()
 
-    def _account(self, tenant_id: str) -> _Account:
-        return self._accounts.setdefault(tenant_id, _Account())
+    def _of(self, tenant_id: str) -> _Unsettled:
+        return self._unsettled.setdefault(tenant_id, _Unsettled())
 
 
 def _places(tenant_id: str) -> list[str]:
-    return [f"lorafleet:running:{tenant_id}", f"lorafleet:bucket:{tenant_id}"]
+    return [redis_keys.RUNNING + tenant_id, redis_keys.BUCKET + tenant_id]

@@ -1,4 +1,4 @@
-"""What one generating call has used so far, for quotas, usage and metrics."""
+"""A tally says what one call has used so far. Quotas, usage and metrics all read it."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ OK, CANCELLED = "ok", "cancelled"
 
 @dataclass
 class UsageTally:
-    """Times are those of time.monotonic."""
+    """Holds one call's tokens, times and outcome as it runs. Times are those of time.monotonic."""
 
     tenant: str
     adapter: str | None  # its name; None for the base

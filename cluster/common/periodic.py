@@ -1,4 +1,4 @@
-"""Work that repeats for as long as a replica lives."""
+"""A periodic task is work that repeats for as long as a replica lives."""
 
 import asyncio
 import logging
@@ -8,7 +8,10 @@ log = logging.getLogger(__name__)
 
 
 def repeat(what: str, seconds: float, chore: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-    """A failure is logged when it begins and when it ends, and the chore goes on being tried."""
+    """Starts a task that awaits `chore` again and again, `seconds` apart, until it is cancelled.
+
+    A failure does not end it. It is logged when it begins and when it ends, not at every try.
+    """
 
     stopping = asyncio.Event()
 
@@ -27,7 +30,7 @@ def repeat(what: str, seconds: float, chore: Callable[[], Awaitable[object]]) ->
             await asyncio.sleep(seconds)
 
     async def until_cancelled() -> None:
-        """Python 3.11's wait_for, which the Redis client uses, can swallow a cancellation."""
+        """Cancels the loop until it ends: on Python 3.11, the Redis client can miss one cancel."""
         looping = asyncio.create_task(loop())
         try:
             await asyncio.wait([looping])

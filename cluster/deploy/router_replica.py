@@ -1,4 +1,7 @@
-"""A router as a Serve replica: its own uvicorn on the public port, and its background chores."""
+"""A router is a Serve replica that runs its own uvicorn on the public port.
+
+Serve's proxy is not used, because it buffers request bodies without limit.
+"""
 
 import asyncio
 import gc
@@ -25,11 +28,14 @@ DRAIN_SECONDS = 60
 
 
 class Router:
+    """Serves HTTP, and runs the periodic tasks that keep the router in step with Redis."""
+
     async def __init__(self, blueprint: Blueprint, stages: Any) -> None:  # type: ignore[misc]
         configure_logs(blueprint.settings)
         sweep(blueprint.scratch_root)
         self._fleet = fleet = FleetContext(blueprint, stages)
         registry, catalogue = fleet.registry, fleet.registry.catalogue
+        fingerprint, in_use = blueprint.deployment.fingerprint, fleet.in_use
 
         async def meet_pipelines() -> None:
             fleet.pipelines.meet(await discovery.announced(catalogue.redis, blueprint.cluster))
@@ -43,25 +49,20 @@ class Router:
             if fleet.mirror.seconds_in_reach > maintenance.GRACE_SECONDS:
                 await maintenance.collect(registry)
 
-        async def claim_fingerprint() -> None:
-            await catalogue.claim_fingerprint(blueprint.deployment.fingerprint)
-
-        self._chores = [
+        self._tasks = [
             repeat("Following the catalogue", 0, fleet.mirror.follow),
             repeat("Settling quotas", 0, fleet.quotas.follow),
             repeat("Counting usage", usage.FLUSH_SECONDS, fleet.ledger.flush),
             repeat("Counting calls", call_counters.FLUSH_SECONDS, fleet.meters.flush),
             repeat("Looking for pipelines", 0.25, meet_pipelines),
-            repeat(
-                "Renewing leases",
-                1,
-                lambda: catalogue.lease(fleet.in_use, maintenance.LEASE_SECONDS),
-            ),
+            repeat("Leasing files", 1, lambda: catalogue.lease(in_use, maintenance.LEASE_SECONDS)),
             repeat("Freeing deleted adapters", 0.5, free_deleted),
             repeat("Planning stored adapters", 60, lambda: maintenance.plan_all(registry)),
             repeat("Keeping pins", 0.5, fleet.keep_pinned),
             repeat("Collecting unused files", 0.5, collect),
-            repeat("Claiming the packed forms", 60, claim_fingerprint),
+            repeat(
+                "Keeping the packed forms", 60, lambda: catalogue.renew_fingerprint(fingerprint)
+            ),
             repeat("Collecting packed forms", 3600, lambda: maintenance.collect_packed(registry)),
         ]
         config = uvicorn.Config(
@@ -84,6 +85,7 @@ class Router:
         return len(self._fleet.pipelines.ready)
 
     async def check_health(self) -> None:
+        """Has Serve replace this replica if its HTTP server has stopped unasked."""
         if self._serving.done() and not self._server.should_exit:
             raise RuntimeError("The HTTP server has stopped.") from self._serving.exception()
 
@@ -91,9 +93,9 @@ class Router:
         """Stops listening, lets running requests finish, then lets go of the pipelines."""
         self._server.should_exit = True
         await self._serving
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         fleet = self._fleet
         try:
             async with fleet.mirror.patience():

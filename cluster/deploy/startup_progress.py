@@ -15,6 +15,7 @@ from rich.progress import TaskProgressColumn
 from lorafleet.cluster.common.progress_bars import bars, polling
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.registry.models.weights import WEIGHT_FILES, BaseWeights
+from lorafleet.registry.storage import redis_keys
 
 log = logging.getLogger(__name__)
 _EXPIRY = 600
@@ -93,7 +94,7 @@ def _total(base: BaseWeights) -> int:
 
 
 def _key(blueprint: Blueprint) -> str:
-    return f"lorafleet:live:{blueprint.cluster}:weights-read"
+    return redis_keys.WEIGHTS_READ.format(blueprint.cluster)
 
 
 def _redis(blueprint: Blueprint) -> Redis:

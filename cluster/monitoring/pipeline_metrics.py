@@ -10,6 +10,7 @@ from prometheus_client.utils import floatToGoString
 
 from lorafleet.cluster.accounting.call_counters import flatten_durations
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline
+from lorafleet.registry.storage import redis_keys
 from lorafleet.replicas.counters import BOUNDS, Counters
 
 _EXPIRY_SECONDS = 60
@@ -58,7 +59,7 @@ async def counters(redis: Any, prefix: str, pipelines: Sequence[Pipeline]) -> li
     """
     batch = redis.pipeline()
     for pipeline in pipelines:
-        key = f"{prefix}:pipeline:{pipeline.id}"
+        key = prefix + redis_keys.PIPELINE_COUNTERS + pipeline.id
         batch.zadd(key, _flatten(pipeline.counters), gt=True).expire(key, _EXPIRY_SECONDS)
         batch.zrange(key, 0, -1, withscores=True)
     highest = [dict(pairs) for pairs in (await batch.execute())[2::3]]

@@ -1,1 +1,1 @@
-"""Operations on what is kept: registering adapters, managing tenants, backups."""
+"""Holds the operations on what is kept: registering adapters, managing tenants, backups."""

@@ -1,4 +1,4 @@
-"""The catalogue as lines of JSON, which any version of Redis can take back.
+"""A dump is the catalogue as lines of JSON, which any version of Redis can take back.
 
 Indexes are left out and built anew, so they agree with the records whenever those were read.
 """
@@ -9,29 +9,32 @@ from typing import Any
 
 import msgspec
 
-from lorafleet.registry.management.tenant_admin import write_account
-from lorafleet.registry.storage.catalogue import ACCOUNT, RECORD, Catalogue, write_record
+from lorafleet.registry.management.tenant_admin import write_tenant
+from lorafleet.registry.storage import redis_keys
+from lorafleet.registry.storage.catalogue import Catalogue, write_record
 from lorafleet.registry.storage.record import Record
 from lorafleet.registry.storage.store import adapter_key
 from lorafleet.registry.storage.tenant_record import Tenant, name_of
 
 _BATCH = 1000
+_PRIMARY = redis_keys.RECORD, redis_keys.TENANT
 
 
 async def dump(catalogue: Catalogue) -> bytes:
+    """Returns the tenants, records, usage and audit trails, each as a line [kind, place, value]."""
     redis = catalogue.redis
-    records, accounts = await _strings(redis, RECORD), await _strings(redis, ACCOUNT)
-    rows: list[tuple[str, str, Any]] = [("tenant", *account) for account in accounts.items()]
+    records, tenants = [await _strings(redis, prefix) for prefix in _PRIMARY]
+    rows: list[tuple[str, str, Any]] = [("tenant", *tenant) for tenant in tenants.items()]
     for place, record in records.items():
         tenant_id = place.partition(":")[0]
-        owner = Tenant.decode(accounts.get(name_of(tenant_id)), name_of(tenant_id))
+        owner = Tenant.decode(tenants.get(name_of(tenant_id)), name_of(tenant_id))
         if owner.id == tenant_id and not owner.deleted:
             rows.append(("record", place, record))
-    for place in ["lorafleet:rejections", *await _places(redis, "lorafleet:usage:")]:
+    for place in [redis_keys.REJECTIONS, *await _places(redis, redis_keys.USAGE)]:
         rows.append(("counts", place, await redis.hgetall(place)))
-    for place in await _places(redis, "lorafleet:days:"):
+    for place in await _places(redis, redis_keys.DAYS):
         rows.append(("days", place, await redis.zrange(place, 0, -1)))
-    for place in await _places(redis, "lorafleet:audit:"):
+    for place in await _places(redis, redis_keys.AUDIT):
         entries: list[Any] = []
         while page := await redis.xrange(
             place, f"({entries[-1][0]}" if entries else "-", "+", _BATCH
@@ -42,15 +45,15 @@ async def dump(catalogue: Catalogue) -> bytes:
 
 
 async def load(catalogue: Catalogue, lines: bytes) -> None:
-    """Loading the same lines again changes nothing."""
+    """Writes a dump into the catalogue. Loading the same lines again changes nothing."""
     batch = catalogue.redis.pipeline()
     for kind, place, value in _rows(lines):
         if kind == "tenant":
-            write_account(batch, Tenant.decode(value, place))
+            write_tenant(batch, Tenant.decode(value, place))
         elif kind == "record":
             tenant_id, _, name = place.partition(":")
             write_record(batch, tenant_id, name, Record(), Record.decode(value), 0)
-            batch.delete(f"lorafleet:bytes:{tenant_id}")  # it is counted on first need
+            batch.delete(redis_keys.BYTES + tenant_id)  # it is counted on first need
         elif kind == "days":
             batch.zadd(place, dict.fromkeys(value, 0))
         elif kind == "trail":
@@ -65,7 +68,7 @@ async def load(catalogue: Catalogue, lines: bytes) -> None:
 
 
 def used_keys(lines: bytes) -> dict[str, list[str]]:
-    """The key of every upload that the lines need, with the versions that have it."""
+    """Returns the adapter key of every upload that a dump needs, with the versions that have it."""
     users = defaultdict(list)
     for kind, place, value in _rows(lines):
         if kind == "record":
@@ -78,7 +81,8 @@ def used_keys(lines: bytes) -> dict[str, list[str]]:
 
 
 async def is_blank(catalogue: Catalogue) -> bool:
-    return not (await _places(catalogue.redis, RECORD) or await _places(catalogue.redis, ACCOUNT))
+    """Says whether the catalogue has neither records nor tenants."""
+    return not any([await _places(catalogue.redis, prefix) for prefix in _PRIMARY])
 
 
 def _rows(lines: bytes) -> Iterator[tuple[str, str, Any]]:

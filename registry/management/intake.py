@@ -23,7 +23,10 @@ def take_in(
     deployment: Deployment,
     pack: bool,
 ) -> Plan:
-    """Leaves the files in the scratch folder `upload`; with `pack`, the packed form in `packed`."""
+    """Fetches an adapter and plans it. A refusal comes back as a refused plan.
+
+    It leaves the files in the scratch folder `upload`, and with `pack` the packed form in `packed`.
+    """
     seconds = limits.FETCH_SECONDS
     if isinstance(source, UploadedFiles):
         size = sum(part.stat().st_size for part in scratch.folder("parts").iterdir())
@@ -44,7 +47,11 @@ def take_in(
 
 
 def plan_upload(sandbox: Sandbox, scratch: Scratch, deployment: Deployment, pack: bool) -> Plan:
-    """Raises a Refusal only for a limit of time, memory or disk, which may not recur."""
+    """Plans the files in the scratch folder `upload`, under limits that grow with their size.
+
+    It raises a Refusal only for a limit of time, memory or disk, which may not recur. A fault of
+    the adapter itself is in the plan.
+    """
     upload = scratch.folder("upload")
     size = sum(file.stat().st_size for file in upload.iterdir())
     base = [math.prod(shape) for shape in deployment.base.shapes.values()]

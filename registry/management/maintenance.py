@@ -1,4 +1,4 @@
-"""The registry's background work: planning stored adapters anew, and freeing what is unused."""
+"""In the background, the registry plans stored adapters anew and frees unused files."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The plans of stored adapters: read from the store, or made again from the upload."""
+"""The plan of a stored adapter is read from the store, or made again from its upload."""
 
 import asyncio
 import logging
@@ -25,6 +25,11 @@ _DAMAGED = "The adapter's stored files are missing or damaged. Upload it again."
 
 
 class PlanCache:
+    """Gives the plans of stored adapters under this deployment's flags, by adapter key.
+
+    It keeps the latest in memory, since every call on an adapter needs its plan.
+    """
+
     def __init__(
         self,
         deployment: Deployment,
@@ -38,7 +43,11 @@ class PlanCache:
         self._cache: LRUCache[tuple[str, int], tuple[Plan, TextSettings]] = LRUCache(PLANS_CACHED)
 
     async def get(self, key: str, stored: int) -> tuple[Plan, TextSettings]:
-        """`stored` is the version's: files that were removed and written anew are read anew."""
+        """Returns an adapter's plan and text settings, planning it again if the store has none.
+
+        `stored` is the version's own, so that files that were removed and written anew are read
+        anew.
+        """
         found = self._cache.get((key, stored)) or await asyncio.to_thread(self._read, key)
         if found is None:
             async with self._catalogue.locked(key):
@@ -55,7 +64,7 @@ class PlanCache:
                 await self._catalogue.set_summary(key, self._deployment.fingerprint, plan.summary())
 
     async def put(self, key: str, plan: Plan, space: Scratch) -> None:
-        """The caller holds the key's lock."""
+        """Stores the packed form in `space`, and its summary. The caller holds the files' lock."""
         fingerprint, folder = self._deployment.fingerprint, space.folder("packed")
 
         def write() -> None:
@@ -66,6 +75,7 @@ class PlanCache:
         await self._catalogue.set_summary(key, fingerprint, plan.summary())
 
     def _read(self, key: str) -> tuple[Plan, TextSettings] | None:
+        """Returns what the store has, or None if that is missing or damaged."""
         folder = packed_folder(key, self._deployment.fingerprint)
         try:
             stored = self._store.read(f"{folder}/{PLAN}")

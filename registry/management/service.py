@@ -1,4 +1,4 @@
-"""Registering, changing and deleting adapters: the catalogue and the store, kept in step."""
+"""The registry registers, changes and deletes adapters, keeping catalogue and store in step."""
 
 import asyncio
 import contextlib
@@ -35,6 +35,8 @@ _UPLOADS_AT_ONCE = 2  # of one tenant: the next arrives while one is checked
 
 @dataclass(frozen=True)
 class Outcome:
+    """Says how a registration ended: with a refusal, or with a version, new or known."""
+
     plan: Plan
     refusal: Refusal | None = None
     version: int | None = None
@@ -43,6 +45,12 @@ class Outcome:
 
 
 class Registry:
+    """This is the way in to a deployment's adapters. Every `tenant` is a tenant's id.
+
+    A registration takes a `workspace`, lets `inspect` plan the adapter there, and ends in
+    `register`. Files are durable before the catalogue names them, so a crash leaves only garbage.
+    """
+
     def __init__(
         self,
         deployment: Deployment,
@@ -64,7 +72,11 @@ class Registry:
 
     @contextlib.asynccontextmanager
     async def workspace(self, tenant: str = DEFAULT_TENANT) -> AsyncIterator[Scratch]:
-        """A tenant other than the operator's own gets a few, and so cannot reserve all the disk."""
+        """Yields a scratch folder for one upload.
+
+        A tenant other than the operator's own gets a few at once, and so cannot reserve all the
+        disk.
+        """
         turn = self._uploads.setdefault(tenant, asyncio.Semaphore(_UPLOADS_AT_ONCE))
         async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
             stack = contextlib.ExitStack()
@@ -95,7 +107,7 @@ class Registry:
                 async with self.workspace() as space:
                     self.store.set_identity(identity, space.folder("mark"))
             await self.catalogue.set_meta(identity, base)
-            await self.catalogue.claim_fingerprint(self.deployment.fingerprint)
+            await self.catalogue.renew_fingerprint(self.deployment.fingerprint)
 
     async def inspect(
         self,
@@ -104,7 +116,10 @@ class Registry:
         pack: bool,
         tenant: str = DEFAULT_TENANT,
     ) -> Plan:
-        """A tenant other than the operator's own gets one sandbox, and so cannot take all."""
+        """Fetches and plans an adapter in `space`, and with `pack` makes its packed form.
+
+        A tenant other than the operator's own gets one sandbox, and so cannot take all.
+        """
         turn = self._turns.setdefault(tenant, asyncio.Lock())
         async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
             return await self.sandboxes.run(take_in, source, space, self.deployment, pack)
@@ -162,6 +177,8 @@ class Registry:
         return Outcome(plan, refusal)
 
     async def amend(self, tenant: str, name: str, amendment: RecordPatch, actor: str) -> Record:
+        """Applies a patch to a name. It gives no traffic to a version that cannot be served."""
+
         async def change(record: Record) -> Record:
             had_traffic, was_pinned = set(record.traffic), record.pinned
             amendment.apply(name, record)
@@ -177,7 +194,7 @@ class Registry:
         return await self.catalogue.update(tenant, name, change, deed, self.slots - 1)
 
     async def delete(self, tenant: str, name: str, number: int | None, actor: str) -> None:
-        """One version, or all. It touches no file, so it works on a full or damaged store."""
+        """Deletes one version, or all. It touches no file, so a full or damaged store is no bar."""
 
         async def change(record: Record) -> None:
             if not record.versions:
@@ -193,7 +210,7 @@ class Registry:
         await self.catalogue.update(tenant, name, change, AuditedAction(actor, "delete"))
 
     def objection(self, plan: Plan, version: Version) -> Refusal | None:
-        """Why a stored version cannot be served by today's deployment, if it cannot."""
+        """Says why today's deployment cannot serve a stored version, or returns None if it can."""
         if refusal := plan.verdict(self.deployment.strict):
             return refusal
         if version.allows(plan.lost) or not (shortfall := plan.shortfall()):
@@ -202,7 +219,7 @@ class Registry:
         return Refusal(shortfall.code, f"{shortfall} {advice} activate=true.")
 
     async def plan(self, key: str, stored: int = 0) -> tuple[Plan, TextSettings]:
-        """The plan under today's flags, made again from the upload if there is none yet."""
+        """Returns the plan under today's flags, made again from the upload if there is none yet."""
         return await self.plans.get(key, stored)
 
     async def plan_of(self, tenant: str, version: Version) -> tuple[Plan, TextSettings]:
@@ -210,7 +227,7 @@ class Registry:
 
     @contextlib.asynccontextmanager
     async def _storing(self, key: str, plan: Plan, space: Scratch) -> AsyncIterator[None]:
-        """Inside it the files are durable, and safe from the collector."""
+        """Stores an adapter's files, and keeps the collector off them while the block commits."""
         async with self.catalogue.locked(key) as confirm_lock:
             await self.catalogue.mark(key)
             await asyncio.to_thread(self.store.put, space.folder("upload"), upload_folder(key))
@@ -229,6 +246,10 @@ class Registry:
         pinned: bool | None,
         record: Record,
     ) -> Outcome:
+        """Puts the content into `record` as a version, and decides whether it gets the traffic.
+
+        Unless `activate` says, it does, except where it would replace full coverage with less.
+        """
         assert plan.digest is not None
         digest, lost = plan.digest, plan.lost
         number = known = record.find(digest)
@@ -251,6 +272,7 @@ class Registry:
         return Outcome(plan, None, number, known is None, active)
 
     async def _serves_in_full(self, tenant: str, record: Record, other_than: str) -> bool:
+        """Says whether the name's traffic goes to some other content that applies in full."""
         for version in (record.versions[number] for number in record.traffic):
             if version.digest != other_than:
                 with contextlib.suppress(StoreDamage):  # then it serves nothing
@@ -259,6 +281,7 @@ class Registry:
         return False
 
     async def _leave_a_wide_slot(self, plan: Plan) -> None:
+        """Refuses a pin that would take the last slot for adapters with saved modules."""
         if plan.wide:
             taken = 1
             for key in await self.catalogue.pinned():

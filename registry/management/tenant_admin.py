@@ -1,25 +1,18 @@
-"""Making, changing and deleting tenants.
-
-lorafleet:accounts        sorted set of the names of the tenants that exist
-lorafleet:account:NAME    a Tenant, as JSON
-lorafleet:purging         set of the ids of deleted tenants that may still have adapters
-"""
+"""The admin makes, changes and deletes tenants and their API keys through this module."""
 
 import asyncio
-import contextlib
 import re
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
-from redis.exceptions import WatchError
 
 from lorafleet.registry.errors import Denied, brief
-from lorafleet.registry.storage.catalogue import ACCOUNT, RECORD, Catalogue, keys_of
+from lorafleet.registry.storage import redis_keys
+from lorafleet.registry.storage.catalogue import Catalogue, keys_of
 from lorafleet.registry.storage.change_feed import AuditedAction, audit, publish
 from lorafleet.registry.storage.mirror import TRUST_SECONDS
-from lorafleet.registry.storage.storage_quota import PINS
 from lorafleet.registry.storage.tenant_record import (
     DEFAULT_TENANT,
     TENANT_NAME,
@@ -39,22 +32,24 @@ def no_tenant(name: str) -> Denied:
 
 
 class TenantAdmin:
-    """When a call returns, every router that reaches Redis knows of its change."""
+    """Manages tenants by name. When a call returns, every router in reach obeys its change."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue, self._redis = catalogue, catalogue.redis
 
     async def get(self, name: str, deleted_too: bool = False) -> Tenant:
-        stored = await self._redis.get(ACCOUNT + name) if re.fullmatch(TENANT_NAME, name) else None
+        stored = re.fullmatch(TENANT_NAME, name) and await self._redis.get(redis_keys.TENANT + name)
         return _existing(stored, name, deleted_too)
 
     async def page(self, after: str, limit: int) -> list[Tenant]:
-        names = await self._redis.zrangebylex("lorafleet:accounts", f"({after}", "+", 0, limit)
+        names = await self._redis.zrangebylex(redis_keys.TENANT_NAMES, f"({after}", "+", 0, limit)
         names = sorted(name for name in {*names, DEFAULT_TENANT} if name > after)[:limit]
-        stored = names and await self._redis.mget([ACCOUNT + name for name in names])
+        stored = names and await self._redis.mget([redis_keys.TENANT + name for name in names])
         return [Tenant.decode(*pair) for pair in zip(stored, names, strict=True)]
 
     async def create(self, name: str, weight: float, quota: Quota) -> tuple[Tenant, str]:
+        """Makes a tenant, and returns it with the secret of its first API key."""
+
         def make(stored: str | None) -> tuple[Tenant, tuple[Tenant, str]]:
             last = Tenant.decode(stored, name)
             if name == DEFAULT_TENANT or (stored and not last.deleted):
@@ -101,22 +96,27 @@ class TenantAdmin:
 
     async def purge(self) -> None:
         """Hands deleted tenants' files to the collector. Their usage and audit trail stay."""
-        for tenant in await self._redis.smembers("lorafleet:purging"):
+        for tenant in await self._redis.smembers(redis_keys.PURGING):
             async for page in self._catalogue.pages(tenant):
                 now, batch = await self._catalogue.now(), self._redis.pipeline()
-                batch.zrem(f"lorafleet:names:{tenant}", *page)
-                batch.hdel(PINS, *(f"{tenant}:{name}" for name in page))
+                batch.zrem(redis_keys.NAMES + tenant, *page)
+                batch.hdel(redis_keys.PINS, *(f"{tenant}:{name}" for name in page))
                 for key in {key for record in page.values() for key in keys_of(tenant, record)}:
-                    batch.delete(f"lorafleet:users:{key}").zadd("lorafleet:garbage", {key: now})
+                    batch.delete(redis_keys.USERS + key).zadd(redis_keys.GARBAGE, {key: now})
                 await batch.execute()
-            places = [p async for p in self._redis.scan_iter(f"{RECORD}{tenant}:*", 10_000)]
-            batch = self._redis.pipeline().unlink(f"lorafleet:bytes:{tenant}", *places)
-            await batch.srem("lorafleet:purging", tenant).execute()
+            places = [
+                p async for p in self._redis.scan_iter(redis_keys.record(tenant, "*"), 10_000)
+            ]
+            batch = self._redis.pipeline().unlink(redis_keys.BYTES + tenant, *places)
+            await batch.srem(redis_keys.PURGING, tenant).execute()
 
     async def _change(
         self, name: str, action: str, change: Callable[[Tenant], _T], wait: bool = True
     ) -> _T:
-        """Routers ask Redis about keys that they do not know, so a new key needs no wait."""
+        """Lets `change` edit a tenant, and with `wait` returns once no mirror has the old one.
+
+        Routers ask Redis about API keys that they do not know, so a new one needs no wait.
+        """
 
         def apply(stored: str | None) -> tuple[Tenant, _T]:
             tenant = _existing(stored, name)
@@ -131,32 +131,37 @@ class TenantAdmin:
     async def _write(
         self, name: str, action: str, make: Callable[[str | None], tuple[Tenant, _T]]
     ) -> _T:
-        while True:
-            async with self._redis.pipeline() as transaction:
-                with contextlib.suppress(WatchError):
-                    await transaction.watch(ACCOUNT + name)
-                    stored = await transaction.get(ACCOUNT + name)
-                    tenant, result = make(stored)
-                    rejections = await transaction.hkeys("lorafleet:rejections")
-                    transaction.multi()
-                    write_account(transaction, tenant)
-                    if tenant.deleted:
-                        transaction.srem("lorafleet:tenants", tenant.id)
-                        transaction.sadd("lorafleet:purging", tenant.id)
-                        if own := [field for field in rejections if field.startswith(f"{name}:")]:
-                            transaction.hdel("lorafleet:rejections", *own)
-                    facts = _difference(Tenant.decode(stored, name), tenant)
-                    audit(transaction, tenant.id, AuditedAction(ADMIN, action), facts)
-                    await transaction.execute()
-                    return result
+        """Commits the tenant that `make` builds from the stored one, with an audit entry.
+
+        `make` runs again if another writer came between.
+        """
+
+        async def write(transaction: Any) -> _T:
+            stored = await transaction.get(redis_keys.TENANT + name)
+            tenant, result = make(stored)
+            rejections = await transaction.hkeys(redis_keys.REJECTIONS)
+            transaction.multi()
+            write_tenant(transaction, tenant)
+            if tenant.deleted:
+                transaction.srem(redis_keys.OWNERS, tenant.id)
+                transaction.sadd(redis_keys.PURGING, tenant.id)
+                if own := [field for field in rejections if field.startswith(f"{name}:")]:
+                    transaction.hdel(redis_keys.REJECTIONS, *own)
+            facts = _difference(Tenant.decode(stored, name), tenant)
+            audit(transaction, tenant.id, AuditedAction(ADMIN, action), facts)
+            return result
+
+        place = redis_keys.TENANT + name
+        return cast(_T, await self._redis.transaction(write, place, value_from_callable=True))
 
 
-def write_account(transaction: Any, tenant: Tenant) -> None:
-    publish(transaction, ACCOUNT + tenant.name, msgspec.json.encode(tenant))
+def write_tenant(transaction: Any, tenant: Tenant) -> None:
+    """Queues a tenant's write in `transaction`, with its place in the list of names."""
+    publish(transaction, redis_keys.TENANT + tenant.name, msgspec.json.encode(tenant))
     if tenant.deleted:
-        transaction.zrem("lorafleet:accounts", tenant.name)
+        transaction.zrem(redis_keys.TENANT_NAMES, tenant.name)
     else:
-        transaction.zadd("lorafleet:accounts", {tenant.name: 0})
+        transaction.zadd(redis_keys.TENANT_NAMES, {tenant.name: 0})
 
 
 def _existing(stored: str | None, name: str, deleted_too: bool = False) -> Tenant:

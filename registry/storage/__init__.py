@@ -1,1 +1,1 @@
-"""What is kept: the catalogue in Redis, and the adapters' files in the store."""
+"""Holds what is kept: the catalogue in Redis, and the adapters' files in the store."""

@@ -1,15 +1,6 @@
-"""The catalogue in Redis. It keeps to the commands of Redis 6.2.
+"""The catalogue is the record, in Redis, of every tenant's adapter names and their versions.
 
-    lorafleet:meta                   hash: format, id, base
-    lorafleet:tenants                set of the ids of the tenants that have had adapters
-    lorafleet:names:TENANT           sorted set of the names that have versions
-    lorafleet:record:TENANT:NAME     a Record, as JSON
-    lorafleet:bytes:TENANT           the size of the uploads of all its versions
-    lorafleet:pins                   hash: TENANT:NAME → the KEY of its current version
-    lorafleet:summaries:KEY          hash: fingerprint → Summary, as JSON
-    lorafleet:rejections             hash: TENANT:CODE → count
-
-TENANT is an id, and KEY is TENANT/DIGEST. `custody`, `accounts` and `changes` hold the rest.
+It keeps to the commands of Redis 6.2, which is the embedded one. `redis_keys` has the layout.
 """
 
 import contextlib
@@ -23,35 +14,29 @@ from redis.exceptions import ResponseError, WatchError
 
 from lorafleet.registry.errors import SetupError, StoreDamage
 from lorafleet.registry.planning.plan import Summary
-from lorafleet.registry.storage.change_feed import (
-    OPERATOR,
-    AuditedAction,
-    audit,
-    difference,
-    publish,
-)
+from lorafleet.registry.storage import change_feed, redis_keys
+from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.file_leases import FileLeases
 from lorafleet.registry.storage.record import Record
-from lorafleet.registry.storage.storage_quota import PINS, check_actor, check_limits
+from lorafleet.registry.storage.storage_quota import check_actor, check_limits
 from lorafleet.registry.storage.store import adapter_key
 from lorafleet.registry.storage.tenant_record import Tenant, name_of
 
 FORMAT = 1
-RECORD, ACCOUNT = "lorafleet:record:", "lorafleet:account:"
 _T = TypeVar("_T")
 _SAFE = {"maxmemory-policy": "noeviction", "appendonly": "yes", "appendfsync": "always"}
 _UNASKED = AuditedAction(OPERATOR, "update")
 
-# One JSON text for a page, since the client takes longer over 3,000 replies than Redis does.
-_CENSUS = """
-local tenant, after, fingerprint, rows = ARGV[1], ARGV[2], ARGV[3], {}
-local names = redis.call('zrangebylex', 'lorafleet:names:' .. tenant, after, '+', 'limit', 0, 1000)
-for _, name in ipairs(names) do
-    local record = cjson.decode(redis.call('get', 'lorafleet:record:' .. tenant .. ':' .. name))
+# Returns a page as one JSON text: the client takes longer over 3,000 replies than Redis does.
+_CENSUS = f"""
+local tenant, after, fingerprint, rows = ARGV[1], ARGV[2], ARGV[3], {{}}
+local names = '{redis_keys.NAMES}' .. tenant
+for _, name in ipairs(redis.call('zrangebylex', names, after, '+', 'limit', 0, 1000)) do
+    local record = cjson.decode(redis.call('get', '{redis_keys.RECORD}' .. tenant .. ':' .. name))
     for number, version in pairs(record.versions) do
         local key = tenant .. '/' .. string.sub(version.digest, 8)
-        local summary = redis.call('hget', 'lorafleet:summaries:' .. key, fingerprint)
-        rows[#rows + 1] = {name, tonumber(number), key, summary or ''}
+        local summary = redis.call('hget', '{redis_keys.SUMMARIES}' .. key, fingerprint)
+        rows[#rows + 1] = {{name, tonumber(number), key, summary or ''}}
     end
 end
 return #rows > 0 and cjson.encode(rows)
@@ -59,23 +44,18 @@ return #rows > 0 and cjson.encode(rows)
 
 
 class Catalogue(FileLeases):
+    """Reads and changes the catalogue. Every `tenant` is an id, and a `key` an adapter key."""
+
     def __init__(self, url: str) -> None:
-        super().__init__(
-            Redis.from_url(
-                url,
-                decode_responses=True,
-                socket_timeout=10,
-                socket_connect_timeout=3,
-                protocol=2,
-                max_connections=10_000,
-            )
-        )
+        limits: Any = {"socket_timeout": 10, "socket_connect_timeout": 3, "max_connections": 10_000}
+        super().__init__(Redis.from_url(url, decode_responses=True, protocol=2, **limits))
 
     async def close(self) -> None:
         await self.redis.aclose()
 
     async def meta(self) -> dict[str, str]:
-        meta: dict[str, str] = await self.redis.hgetall("lorafleet:meta")
+        """Returns the format, id and base, or nothing if no server has started on this Redis."""
+        meta: dict[str, str] = await self.redis.hgetall(redis_keys.META)
         if meta and meta["format"] != str(FORMAT):
             raise SetupError(
                 f"The catalogue has format {meta['format']}; this release reads {FORMAT}."
@@ -84,10 +64,10 @@ class Catalogue(FileLeases):
 
     async def set_meta(self, identity: str, base: str) -> None:
         meta = {"format": FORMAT, "id": identity, "base": base}
-        await self.redis.hset("lorafleet:meta", mapping=meta)
+        await self.redis.hset(redis_keys.META, mapping=meta)
 
     async def risks(self) -> list[str]:
-        """The settings under which this Redis can lose what it has acknowledged."""
+        """Lists the settings under which this Redis can lose what it has acknowledged."""
         found = []
         for name, safe in _SAFE.items():
             try:
@@ -99,13 +79,12 @@ class Catalogue(FileLeases):
         return found
 
     async def record(self, tenant: str, name: str) -> Record:
-        return Record.decode(await self.redis.get(f"{RECORD}{tenant}:{name}"))
+        return Record.decode(await self.redis.get(redis_keys.record(tenant, name)))
 
     async def page(self, tenant: str, after: str = "", limit: int = 1000) -> dict[str, Record]:
-        names = await self.redis.zrangebylex(
-            f"lorafleet:names:{tenant}", f"({after}", "+", 0, limit
-        )
-        stored = names and await self.redis.mget([f"{RECORD}{tenant}:{n}" for n in names])
+        """Returns the records of a tenant's first `limit` names that sort after `after`."""
+        names = await self.redis.zrangebylex(redis_keys.NAMES + tenant, f"({after}", "+", 0, limit)
+        stored = names and await self.redis.mget([redis_keys.record(tenant, n) for n in names])
         return dict(zip(names, map(Record.decode, stored), strict=True))
 
     async def pages(self, tenant: str) -> AsyncIterator[dict[str, Record]]:
@@ -115,12 +94,17 @@ class Catalogue(FileLeases):
             after = max(page)
 
     async def tenants(self) -> list[str]:
-        return sorted(await self.redis.smembers("lorafleet:tenants"))
+        """Returns the ids of the tenants that have had adapters."""
+        return sorted(await self.redis.smembers(redis_keys.OWNERS))
 
     async def census(
         self, fingerprint: str
     ) -> AsyncIterator[list[tuple[str, str, int, str, Summary | None]]]:
-        """Every version, in pages: its tenant's name, its own, its number, key and summary."""
+        """Yields every stored version, a page at a time.
+
+        A row has the tenant's name, the adapter's name, the version's number, its adapter key, and
+        the summary of its plan under `fingerprint` if it has one.
+        """
         summary = functools.cache(_summary)
         for tenant in await self.tenants():
             after, owner = "", name_of(tenant)
@@ -130,11 +114,13 @@ class Catalogue(FileLeases):
                 after = rows[-1][0]
 
     async def storage(self, tenant: str) -> dict[str, int]:
-        names = await self.redis.zcard(f"lorafleet:names:{tenant}")
+        """Returns what a tenant uses of its `adapters` and `bytes` quotas."""
+        names = await self.redis.zcard(redis_keys.NAMES + tenant)
         return {"adapters": names, "bytes": await self._upload_bytes(tenant)}
 
     async def pinned(self) -> set[str]:
-        return set(await self.redis.hvals(PINS))
+        """Returns the adapter keys of all pinned versions."""
+        return set(await self.redis.hvals(redis_keys.PINS))
 
     async def update(
         self,
@@ -145,18 +131,19 @@ class Catalogue(FileLeases):
         most_pins: int = 0,
         rehearse: bool = False,
     ) -> _T:
-        """Applies `change` in one transaction. It runs again if another writer came between.
+        """Lets `change` edit a name's record, and commits it with its audit entry.
 
-        A rehearsal raises what the change would, and writes nothing.
+        The API key and the quotas are checked in the same transaction, and `change` runs again if
+        another writer came between. A rehearsal raises what the change would, and writes nothing.
         """
-        places = f"{RECORD}{tenant}:{name}", f"{ACCOUNT}{name_of(tenant)}"
+        places = redis_keys.record(tenant, name), redis_keys.TENANT + name_of(tenant)
         await self._upload_bytes(tenant)
         while True:
             async with self.redis.pipeline() as transaction:
                 with contextlib.suppress(WatchError):
                     await transaction.watch(*places)
-                    stored, account = await transaction.mget(places)
-                    owner = Tenant.decode(account, name_of(tenant))
+                    stored, stored_owner = await transaction.mget(places)
+                    owner = Tenant.decode(stored_owner, name_of(tenant))
                     check_actor(owner, tenant, deed.actor)
                     before, record = Record.decode(stored), Record.decode(stored)
                     try:
@@ -172,35 +159,37 @@ class Catalogue(FileLeases):
                     now = await self.now()
                     transaction.multi()
                     write_record(transaction, tenant, name, before, record, now)
-                    audit(transaction, tenant, deed, {"adapter": name} | difference(before, record))
+                    facts = {"adapter": name} | change_feed.difference(before, record)
+                    change_feed.audit(transaction, tenant, deed, facts)
                     await transaction.execute()
                     return result
 
     async def set_summary(self, key: str, fingerprint: str, summary: Summary) -> None:
-        await self.redis.hset(
-            f"lorafleet:summaries:{key}", fingerprint, msgspec.json.encode(summary)
-        )
+        await self.redis.hset(redis_keys.SUMMARIES + key, fingerprint, msgspec.json.encode(summary))
 
     async def drop_summary(self, key: str, fingerprint: str) -> None:
-        await self.redis.hdel(f"lorafleet:summaries:{key}", fingerprint)
+        await self.redis.hdel(redis_keys.SUMMARIES + key, fingerprint)
 
     async def summaries(self, keys: Iterable[str], fingerprint: str) -> list[Summary | None]:
         batch = self.redis.pipeline(transaction=False)
         for key in keys:
-            batch.hget(f"lorafleet:summaries:{key}", fingerprint)
+            batch.hget(redis_keys.SUMMARIES + key, fingerprint)
         return [_summary(stored) for stored in await batch.execute()]
 
     async def count_rejection(self, tenant: str, code: str) -> None:
-        await self.redis.hincrby("lorafleet:rejections", f"{name_of(tenant)}:{code}")
+        await self.redis.hincrby(redis_keys.REJECTIONS, f"{name_of(tenant)}:{code}")
 
     async def rejections(self) -> dict[tuple[str, ...], int]:
-        """By the tenant's name and the code."""
-        counts = await self.redis.hgetall("lorafleet:rejections")
+        """Returns how many uploads were refused, by the tenant's name and the refusal's code."""
+        counts = await self.redis.hgetall(redis_keys.REJECTIONS)
         return {tuple(field.rsplit(":", 1)): int(count) for field, count in counts.items()}
 
     async def _upload_bytes(self, tenant: str) -> int:
-        """Counted on first need. Writers come here first, so the count that wins misses none."""
-        place = f"lorafleet:bytes:{tenant}"
+        """Returns the size of a tenant's uploads, adding up its records if Redis has no total.
+
+        Every writer calls this before it changes the total, so the first sum stored misses nothing.
+        """
+        place = redis_keys.BYTES + tenant
         if (held := await self.redis.get(place)) is None:
             sizes = [r.upload_bytes async for page in self.pages(tenant) for r in page.values()]
             _, held = await self.redis.pipeline().setnx(place, sum(sizes)).get(place).execute()
@@ -210,26 +199,27 @@ class Catalogue(FileLeases):
 def write_record(
     transaction: Any, tenant: str, name: str, before: Record, after: Record, now: float
 ) -> None:
-    """Queues a record, and all that is derived from it."""
-    publish(transaction, f"{RECORD}{tenant}:{name}", msgspec.json.encode(after))
-    transaction.incrby(f"lorafleet:bytes:{tenant}", after.upload_bytes - before.upload_bytes)
+    """Queues a record's write in `transaction`, with every index that is derived from it."""
+    change_feed.publish(transaction, redis_keys.record(tenant, name), msgspec.json.encode(after))
+    transaction.incrby(redis_keys.BYTES + tenant, after.upload_bytes - before.upload_bytes)
     if after.versions:
-        transaction.sadd("lorafleet:tenants", tenant).zadd(f"lorafleet:names:{tenant}", {name: 0})
+        transaction.sadd(redis_keys.OWNERS, tenant).zadd(redis_keys.NAMES + tenant, {name: 0})
     else:
-        transaction.zrem(f"lorafleet:names:{tenant}", name)
+        transaction.zrem(redis_keys.NAMES + tenant, name)
     if after.pinned and after.current:
         key = adapter_key(tenant, after.versions[after.current].digest)
-        transaction.hset(PINS, f"{tenant}:{name}", key)
+        transaction.hset(redis_keys.PINS, f"{tenant}:{name}", key)
     elif before.pinned:
-        transaction.hdel(PINS, f"{tenant}:{name}")
+        transaction.hdel(redis_keys.PINS, f"{tenant}:{name}")
     had, has = keys_of(tenant, before), keys_of(tenant, after)
     for key in has - had:
-        transaction.sadd(f"lorafleet:users:{key}", name)
+        transaction.sadd(redis_keys.USERS + key, name)
     for key in had - has:
-        transaction.srem(f"lorafleet:users:{key}", name).zadd("lorafleet:garbage", {key: now})
+        transaction.srem(redis_keys.USERS + key, name).zadd(redis_keys.GARBAGE, {key: now})
 
 
 def keys_of(tenant: str, record: Record) -> set[str]:
+    """Returns the adapter keys of a record's versions."""
     return {adapter_key(tenant, version.digest) for version in record.versions.values()}
 
 

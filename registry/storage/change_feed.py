@@ -1,13 +1,16 @@
-"""What a write tells others, in its own transaction: routers' mirrors, and the audit trail."""
+"""A write to the catalogue is also told to the routers' mirrors and to the audit trail.
+
+Both happen in the write's own transaction, so neither can miss a change or invent one.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from lorafleet.registry.storage import redis_keys
 from lorafleet.registry.storage.record import Record
 
-CHANGES = "lorafleet:changes"
 CHANGES_KEPT = 256  # a router that falls further behind reads everything anew
 AUDIT_KEPT = 100_000  # entries of each tenant
 
@@ -16,22 +19,26 @@ OPERATOR = "operator"  # the actor of what no request asked for, such as --lora-
 
 @dataclass(frozen=True)
 class AuditedAction:
+    """Says who does what, for the audit trail. The actor is an API key's id, or a role."""
+
     actor: str
     action: str
 
 
 def publish(transaction: Any, place: str, value: bytes) -> None:
-    """Sets a key that routers mirror."""
+    """Queues the write of a Redis key that routers mirror, and its entry in the change feed."""
     transaction.set(place, value)
-    transaction.xadd(CHANGES, {"place": place, "value": value}, maxlen=CHANGES_KEPT)
+    transaction.xadd(redis_keys.CHANGES, {"place": place, "value": value}, maxlen=CHANGES_KEPT)
 
 
 def audit(transaction: Any, tenant_id: str, deed: AuditedAction, facts: dict[str, Any]) -> None:
+    """Queues an entry in a tenant's audit trail."""
     entry = msgspec.json.encode({"actor": deed.actor, "action": deed.action} | facts)
-    transaction.xadd(f"lorafleet:audit:{tenant_id}", {"entry": entry}, maxlen=AUDIT_KEPT)
+    transaction.xadd(redis_keys.AUDIT + tenant_id, {"entry": entry}, maxlen=AUDIT_KEPT)
 
 
 def difference(before: Record, after: Record) -> dict[str, Any]:
+    """Describes, for the audit trail, what changed between two states of a record."""
     facts: dict[str, Any] = {}
     for number, version in after.versions.items():
         if version != before.versions.get(number):
@@ -47,9 +54,9 @@ def difference(before: Record, after: Record) -> dict[str, Any]:
 async def audit_trail(
     redis: Any, tenant_id: str, after: str | None, limit: int
 ) -> list[dict[str, Any]]:
-    """Oldest first."""
+    """Returns a tenant's audit entries that follow the id `after`, oldest first."""
     start = f"({after}" if after else "-"
-    entries = await redis.xrange(f"lorafleet:audit:{tenant_id}", start, "+", limit)
+    entries = await redis.xrange(redis_keys.AUDIT + tenant_id, start, "+", limit)
     return [
         {"id": at, "time": int(at.partition("-")[0]) / 1000} | msgspec.json.decode(fields["entry"])
         for at, fields in entries

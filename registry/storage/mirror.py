@@ -1,8 +1,8 @@
-"""A router's copy of every tenant and of the records that it has met, fed by the changes.
+"""The mirror is a router's copy of every tenant, and of the records that it has met.
 
-Tenants are read from the copy. It is trusted for TRUST_SECONDS after it was last seen to be
-whole, and whoever revokes a key waits that long. Records are read from Redis, and from the copy
-only while Redis is away.
+API keys are checked against the copy. It is trusted for TRUST_SECONDS after it was last known to be
+current, and whoever revokes an API key waits that long. Records are read from Redis, and from the
+copy only while Redis is away, so that calls are served for AWAY_SECONDS of an outage.
 """
 
 import asyncio
@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 from redis import RedisError
 
-from lorafleet.registry.storage.catalogue import ACCOUNT, RECORD
-from lorafleet.registry.storage.change_feed import CHANGES, CHANGES_KEPT
+from lorafleet.registry.storage import redis_keys
+from lorafleet.registry.storage.change_feed import CHANGES_KEPT
 from lorafleet.registry.storage.record import Record
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, ApiKey, Tenant, name_of
 
@@ -32,6 +32,8 @@ _T = TypeVar("_T")
 
 
 class Mirror:
+    """Keeps the copy current from the change feed, and knows whether Redis is in reach."""
+
     def __init__(self, redis: Any) -> None:
         self._redis = redis
         self._tenants: dict[str, Tenant] = {}
@@ -44,16 +46,20 @@ class Mirror:
 
     @property
     def usable(self) -> bool:
-        """Whether Redis is in reach, or was so lately that the copy still serves."""
+        """Says whether Redis is in reach, or was so lately that the copy still serves."""
         return time.monotonic() - self._whole_at < AWAY_SECONDS + TRUST_SECONDS
 
     @property
     def seconds_in_reach(self) -> float:
+        """Says for how long Redis has answered without a break."""
         return 0 if self._back_since is None else time.monotonic() - self._back_since
 
     @contextlib.asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
-        """Keeps a frozen Redis from holding up a request. It is still asked: it may be back."""
+        """Puts a deadline on a block that asks Redis, so that a frozen one holds up no request.
+
+        The deadline is short while Redis is known to be away. It is still asked, as it may be back.
+        """
         seconds = _PATIENCE_WHEN_AWAY if self._back_since is None else _PATIENCE
         try:
             async with asyncio.timeout(seconds):
@@ -76,12 +82,14 @@ class Mirror:
         self._back_since = self._back_since or time.monotonic()
 
     async def catch_up(self) -> None:
+        """Applies every change that has been made so far."""
         async with self.patience():
             whole = await self._read_changes(None)
         if not whole:
             await self._reload()
 
     async def key(self, hashed: str) -> tuple[Tenant, ApiKey] | None:
+        """Returns the API key with this hash and its tenant, if there is one."""
         return await self._look_up(lambda: self._keys.get(hashed))
 
     async def tenant(self, name: str) -> Tenant | None:
@@ -90,17 +98,17 @@ class Mirror:
         return await self._look_up(lambda: self._tenants.get(name))
 
     async def default_tenant(self) -> Tenant:
-        """The keys from flags cannot be revoked, so they hold however long Redis is away."""
+        """Returns the default tenant however long Redis is away: its API keys come from flags."""
         with contextlib.suppress(RedisError):
             await self._look_up(lambda: True)
         return self.known(DEFAULT_TENANT)
 
     def known(self, tenant_id: str) -> Tenant:
-        """The tenant of a request that was let in. It has no limits, if it was deleted since."""
+        """Returns the tenant of a request that was let in. If deleted since, it has no limits."""
         return self._tenants.get(name := name_of(tenant_id)) or Tenant(name)
 
     async def record(self, tenant_id: str, name: str) -> Record:
-        place = f"{RECORD}{tenant_id}:{name}"
+        place = redis_keys.record(tenant_id, name)
         try:
             async with self.patience():
                 stored = await self._redis.get(place)
@@ -113,6 +121,7 @@ class Mirror:
         return Record.decode(stored)
 
     async def _look_up(self, find: Callable[[], _T | None]) -> _T | None:
+        """Runs `find` on the copy, catching up first if it finds nothing or the copy is old."""
         if not (find() and time.monotonic() - self._whole_at < TRUST_SECONDS):
             try:
                 await self.catch_up()
@@ -122,11 +131,15 @@ class Mirror:
         return find()
 
     async def _read_changes(self, block: int | None) -> bool:
-        """False if some may be missing: they were trimmed, or Redis has other data now."""
+        """Applies new changes, waiting up to `block` milliseconds for one.
+
+        It returns False if some may be missing: they were trimmed, or Redis has other data now.
+        """
         if (cursor := self._cursor) is None:
             return False
         asked, batch = time.monotonic(), self._redis.pipeline(transaction=False)
-        batch.xrange(CHANGES, cursor, cursor).xread({CHANGES: cursor}, CHANGES_KEPT, block)
+        batch.xrange(redis_keys.CHANGES, cursor, cursor)
+        batch.xread({redis_keys.CHANGES: cursor}, CHANGES_KEPT, block)
         last_applied, streams = await batch.execute()
         changes = streams[0][1] if streams else []
         if len(changes) == CHANGES_KEPT or not (last_applied or cursor == _START):
@@ -141,25 +154,25 @@ class Mirror:
         return True
 
     async def _reload(self) -> None:
-        """What changes while it reads is applied afterwards, from the cursor on."""
+        """Reads the whole copy anew, then applies from the feed what changed meanwhile."""
         async with self._reloading:
             while not await self._read_changes(None):
-                newest = await self._redis.xrevrange(CHANGES, count=1)
-                names = {*await self._redis.zrange("lorafleet:accounts", 0, -1), *self._tenants}
-                places = itertools.chain((ACCOUNT + name for name in names), [*self._records])
+                newest = await self._redis.xrevrange(redis_keys.CHANGES, count=1)
+                names = {*await self._redis.zrange(redis_keys.TENANT_NAMES, 0, -1), *self._tenants}
+                places = iter([*(redis_keys.TENANT + name for name in names), *self._records])
                 while page := list(itertools.islice(places, 1000)):
                     for place, value in zip(page, await self._redis.mget(page), strict=True):
                         self._apply(place, value)
                 self._cursor = newest[0][0] if newest else _START
 
     def _apply(self, place: str, value: str | None) -> None:
-        if place.startswith(RECORD):
+        if place.startswith(redis_keys.RECORD):
             if value:
                 self._records[place] = value
             else:
                 self._records.pop(place, None)
             return
-        name = place.removeprefix(ACCOUNT)
+        name = place.removeprefix(redis_keys.TENANT)
         for key in self._tenants.pop(name, Tenant(name)).keys:
             del self._keys[key.hash]
         if value and not (tenant := Tenant.decode(value, name)).deleted:

@@ -1,4 +1,4 @@
-"""A name's entry in the catalogue: its versions, and which of them gets the traffic."""
+"""A record is a name's entry in the catalogue: its versions, and which get the traffic."""
 
 import re
 
@@ -17,6 +17,8 @@ def is_name(text: str) -> bool:
 
 
 class Version(msgspec.Struct):
+    """A version is one upload under a name. Its digest names its files in the store."""
+
     digest: str
     created: int
     upload_bytes: int
@@ -26,11 +28,15 @@ class Version(msgspec.Struct):
     stored: int = 0
 
     def allows(self, lost: list[str]) -> bool:
+        """Says whether the owner has agreed to serve this version without the modules in `lost`."""
         return any(set(lost) <= set(modules) for modules in self.agreed)
 
 
 class Record(msgspec.Struct, omit_defaults=True):
-    """It outlives its versions, so that their numbers are never used again."""
+    """A record holds a name's versions, and each one's weight in the traffic.
+
+    It outlives its versions, so that their numbers are never used again.
+    """
 
     last_version: int = 0
     versions: dict[int, Version] = {}
@@ -49,7 +55,7 @@ class Record(msgspec.Struct, omit_defaults=True):
 
     @property
     def current(self) -> int | None:
-        """The version with the most traffic."""
+        """Returns the number of the version with the most traffic."""
         return max(self.traffic, key=self.traffic.__getitem__, default=None)
 
     def find(self, digest: str) -> int | None:
@@ -67,7 +73,10 @@ class Record(msgspec.Struct, omit_defaults=True):
             self.past_digests.append(digest)
 
     def tidy(self) -> None:
-        """Ends every change. Pruning spares the newest versions, and any that has traffic."""
+        """Ends every change: prunes to `keep_versions`, and clears settings that have no object.
+
+        Pruning spares the newest versions, and any that has traffic.
+        """
         if self.keep_versions:
             for number in sorted(self.versions)[: -self.keep_versions]:
                 if number not in self.traffic:

@@ -1,4 +1,4 @@
-"""Changes to a name that bring no new content: its traffic, its pin, and what it keeps."""
+"""A patch changes a name without new content: its traffic, its pin, or what it keeps."""
 
 from dataclasses import dataclass
 
@@ -21,11 +21,14 @@ def no_version(name: str, version: object, record: Record, code: str, status: in
 
 @dataclass(frozen=True)
 class RecordPatch:
+    """Holds the settings to change on a record. A field at its default changes nothing."""
+
     traffic: dict[int, int] | None = None  # weights by version; empty to take the name out of use
     pinned: bool | None = None
     keep_versions: int | UnsetType | None = UNSET  # None keeps all
 
     def apply(self, name: str, record: Record) -> None:
+        """Changes `record` in place, or raises Denied."""
         if not record.versions or (self.traffic == {} and not record.traffic):
             raise no_adapter(name)
         if self.traffic is not None:

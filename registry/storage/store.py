@@ -24,7 +24,7 @@ _MARK = "store.json"
 
 
 def adapter_key(tenant: str, digest: str) -> str:
-    """An adapter's identity in the store, in caches and in slots."""
+    """Returns TENANT/DIGEST, an adapter's identity in the store, in caches and in slots."""
     return f"{tenant}/{digest.removeprefix('sha256:')}"
 
 
@@ -37,6 +37,11 @@ def packed_folder(key: str, fingerprint: str) -> str:
 
 
 class Store:
+    """Reads and writes the store's files, by paths relative to its location.
+
+    Its methods block. A store that cannot be reached raises StoreAway, whatever its client raised.
+    """
+
     def __init__(self, location: str) -> None:
         self.location = location.removeprefix("file://").rstrip("/")
         self.local = "://" not in self.location
@@ -60,6 +65,7 @@ class Store:
             raise SetupError(f"--store {self.location}: {error}.{hint}") from error
 
     def identity(self) -> str | None:
+        """Returns the id of the catalogue that the store belongs to, or None if it has none yet."""
         try:
             mark = json.loads(self.read(_MARK))
             version, identity = mark["format"], str(mark["id"])
@@ -77,7 +83,7 @@ class Store:
             return not (self._files.exists(top) and self._files.find(top))
 
     def set_identity(self, identity: str, folder: Path) -> None:
-        """`folder` is an empty one to work in."""
+        """Writes the catalogue's id into the store. `folder` is an empty one to work in."""
         (folder / _MARK).write_text(json.dumps({"format": FORMAT, "id": identity}))
         self.put(folder, ".")
 
@@ -94,7 +100,10 @@ class Store:
         return content
 
     def put(self, source: Path, folder: str) -> None:
-        """Moves a local folder's files in, durably. A plan goes last, and vouches for the rest."""
+        """Moves a local folder's files in, durably.
+
+        A plan goes last, so that whoever finds one can count on the files beside it.
+        """
         target = self.location if folder == "." else f"{self.location}/{folder}"
         with _reaching(missing_ok=False):
             for file in sorted(source.iterdir(), key=lambda file: file.name == PLAN):
@@ -105,6 +114,7 @@ class Store:
                     file.unlink()
 
     def get(self, folder: str, target: Path) -> None:
+        """Copies the files of a stored folder into the local folder `target`."""
         with _reaching():
             for path in self.sizes(folder):
                 self._files.get_file(path, str(target / path.rpartition("/")[2]))
@@ -115,7 +125,10 @@ class Store:
         return {f["name"]: f["size"] for f in listed if not f["name"].endswith(".partial")}
 
     def remove(self, key: str, fingerprint: str | None = None) -> None:
-        """All of an adapter's files, or one packed form. Plans go first, as they vouch."""
+        """Removes all of an adapter's files, or only its packed form under `fingerprint`.
+
+        Plans go first, so that no plan is ever left without the files beside it.
+        """
         folder = packed_folder(key, fingerprint) if fingerprint else f"adapters/{key}"
         with contextlib.suppress(FileNotFoundError), _reaching():
             paths = self._files.find(f"{self.location}/{folder}")
@@ -131,7 +144,7 @@ def is_full(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def _reaching(missing_ok: bool = True) -> Iterator[None]:
-    """Each file system's client has errors of its own. Absence and a full disk keep theirs."""
+    """Turns the errors of any file system's client into StoreAway, but for absence and no room."""
     try:
         yield
     except (SetupError, StoreAway):
@@ -143,6 +156,7 @@ def _reaching(missing_ok: bool = True) -> Iterator[None]:
 
 
 def _move_durably(source: Path, target: Path) -> None:
+    """Moves a file so that, after a crash, the target is whole or absent."""
     created = [folder for folder in target.parents if not folder.exists()]
     target.parent.mkdir(parents=True, exist_ok=True)
     _sync(source)

@@ -1,4 +1,4 @@
-"""A tenant as the catalogue holds it: its weight, its quota, and the hashes of its keys."""
+"""The catalogue holds each tenant's weight, its quota, and the hashes of its API keys."""
 
 import hashlib
 import secrets
@@ -16,16 +16,17 @@ Scope = Literal["generate", "manage"]
 
 
 def name_of(tenant_id: str) -> str:
+    """Returns the name in a tenant's id, which is NAME or NAME~GENERATION."""
     return tenant_id.partition("~")[0]
 
 
 def hash_secret(secret: str) -> str:
-    """A secret has 256 random bits, so a slow or salted hash would add nothing."""
+    """Hashes an API key's secret. With 256 random bits, it needs no slow or salted hash."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
 class Quota(msgspec.Struct, omit_defaults=True, frozen=True):
-    """None is no limit."""
+    """A quota holds a tenant's limits. None is no limit."""
 
     adapters: int | None = None
     bytes: int | None = None
@@ -35,6 +36,8 @@ class Quota(msgspec.Struct, omit_defaults=True, frozen=True):
 
 
 class ApiKey(msgspec.Struct, frozen=True):
+    """An API key is kept as the hash of its secret, with an id that is safe to show."""
+
     id: str
     hash: str
     scope: Scope
@@ -43,7 +46,11 @@ class ApiKey(msgspec.Struct, frozen=True):
 
 
 class Tenant(msgspec.Struct):
-    """It outlives its deletion, so that the next tenant of that name gets another id."""
+    """A tenant owns adapters and API keys.
+
+    Its entry outlives its deletion, so that the next tenant of that name gets the next generation,
+    and with it another id.
+    """
 
     name: str
     created: int = 0
@@ -59,11 +66,11 @@ class Tenant(msgspec.Struct):
 
     @property
     def id(self) -> str:
-        """What adapters, caches, usage and the audit trail are filed under."""
+        """Returns the id under which its adapters, caches, usage and audit trail are filed."""
         return self.name if self.generation == 1 else f"{self.name}~{self.generation}"
 
     def issue(self, scope: Scope, label: str = "") -> tuple[ApiKey, str]:
-        """Adds a key. Its secret is returned, and kept nowhere."""
+        """Adds an API key. Its secret is returned, and kept nowhere."""
         secret = SECRET_PREFIX + secrets.token_urlsafe(32)
         key_id = KEY_ID_PREFIX + secrets.token_hex(6)
         self.keys.append(ApiKey(key_id, hash_secret(secret), scope, label, int(time.time())))

@@ -1,4 +1,7 @@
-"""Working folders for uploads, with room on disk reserved across all processes of a machine."""
+"""An upload is worked on in a scratch folder, for which room on disk is reserved.
+
+Reservations are files under a common lock, so they hold across all processes of a machine.
+"""
 
 import contextlib
 import fcntl
@@ -17,7 +20,7 @@ _RESERVED = "reserved"
 
 @dataclass(frozen=True)
 class Scratch:
-    """One job's folder."""
+    """This is one job's folder. No reservation may leave less than `floor` bytes of disk free."""
 
     path: Path
     floor: int = limits.DISK_FLOOR
@@ -27,7 +30,7 @@ class Scratch:
         return self.path / name
 
     def reserve(self, size: int) -> None:
-        """Claims room for `size` bytes beyond what the folder holds now."""
+        """Reserves room for `size` bytes beyond what the folder holds now, or raises a Refusal."""
         with _locked(self.path.parent):
             others = sum(_unused(job) for job in self.path.parent.iterdir() if job != self.path)
             room = shutil.disk_usage(self.path).free - others - self.floor
@@ -42,7 +45,10 @@ class Scratch:
 
 @contextlib.contextmanager
 def scratch(root: Path, floor: int = limits.DISK_FLOOR) -> Iterator[Scratch]:
-    """A job holds a lock on its folder for as long as it lives: that is how `sweep` knows."""
+    """Makes a job's folder under `root`, and removes it afterwards.
+
+    The job holds a lock on the folder while it lives, by which `sweep` tells it from a dead one's.
+    """
     root.mkdir(parents=True, exist_ok=True, mode=0o700)
     with contextlib.ExitStack() as stack:
         with _locked(root):
@@ -77,6 +83,7 @@ def _used(job: Path) -> int:
 
 
 def _unused(job: Path) -> int:
+    """Returns the bytes that a job has reserved and not yet written."""
     try:
         return max(0, int((job / _RESERVED).read_text() or 0) - _used(job))
     except FileNotFoundError:  # it has reserved nothing, or is finishing

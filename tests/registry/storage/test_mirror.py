@@ -10,9 +10,10 @@ from redis import RedisError
 
 from lorafleet.registry.management.tenant_admin import TenantAdmin
 from lorafleet.registry.storage import mirror as mirrors
-from lorafleet.registry.storage.change_feed import CHANGES, CHANGES_KEPT
+from lorafleet.registry.storage.change_feed import CHANGES_KEPT
 from lorafleet.registry.storage.mirror import Mirror
 from lorafleet.registry.storage.record_patch import RecordPatch
+from lorafleet.registry.storage.redis_keys import CHANGES
 from lorafleet.registry.storage.tenant_record import Quota, hash_secret
 from support.shelf import register
 
