@@ -1,1 +1,1 @@
-"""The routes that a router serves."""
+"""The HTTP application that each router serves: its routes, their description, and the console."""

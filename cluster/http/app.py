@@ -1,8 +1,10 @@
-"""The HTTP application, and the routes that describe the cluster itself."""
+"""Puts the HTTP application together, and has the routes that describe the server itself."""
 
+import functools
+import json
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
@@ -18,27 +20,40 @@ from lorafleet.cluster.http.routes import (
     admin,
     completions,
     console,
+    tokenize,
     usage_audit,
     verify,
     vllm_sglang,
 )
-from lorafleet.cluster.http.spec import openapi
+from lorafleet.cluster.http.spec.openapi import build_document
+from lorafleet.cluster.http.spec.operation import Operation, Routes
+from lorafleet.cluster.http.spec.responses import Deployment, Health, Ready
 from lorafleet.cluster.monitoring.exposition import exposition
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.adapter.config import CONFIG
 from lorafleet.registry.adapter.tensors import WEIGHTS
 from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES
 
-routes = APIRouter()
+routes = Routes("Operating")
+_MODULES = completions, adapters, verify, usage_audit, vllm_sglang, tokenize, admin
+_GROUPS = *(module.routes for module in _MODULES), routes, console.routes
 
 
-@routes.get("/health")
+@routes.add("GET /health", "none", {200: Health})
 async def health() -> dict[str, str]:
+    """Tell that the router lives.
+
+    For a liveness probe.
+    """
     return {"status": "ok"}
 
 
-@routes.get("/ready")
+@routes.add("GET /ready", "none", {200: Ready}, {503: "no_pipeline catalogue_unavailable"})
 async def ready(request: Request) -> dict[str, int]:
+    """Tell that it can serve.
+
+    A whole pipeline answers, and the catalogue is in reach or still cached.
+    """
     fleet = fleet_of(request)
     if not fleet.mirror.usable:
         await fleet.mirror.catch_up()
@@ -47,14 +62,22 @@ async def ready(request: Request) -> dict[str, int]:
     return {"pipelines": len(fleet.pipelines.ready)}
 
 
-@routes.get("/metrics")
+@routes.add("GET /metrics", "metrics", {200: "text/plain"})
 async def metrics(request: Request) -> Response:
+    """Give metrics to Prometheus.
+
+    Any router speaks for the whole cluster.
+    """
     admit_to_metrics(request)
     return Response(await exposition(fleet_of(request)), media_type=CONTENT_TYPE_LATEST)
 
 
-@routes.get("/v1/deployment")
+@routes.add("GET /v1/deployment", "generate", {200: Deployment}, tag="Adapters")
 async def describe_deployment(request: Request) -> dict[str, Any]:
+    """Describe the deployment.
+
+    The model, its stages, what an adapter may target, and whose key this is.
+    """
     fleet, caller = fleet_of(request), caller_of(request)
     deployment, layers = fleet.deployment, fleet.deployment.spec.layers
     return {
@@ -80,22 +103,37 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
     }
 
 
+@routes.add("GET /openapi.json", "none", {200: "application/json"}, tag="Pages")
+def openapi() -> Response:  # not a coroutine, so that the slow first call runs in a thread
+    """Get the OpenAPI document.
+
+    It describes every route.
+    """
+    return Response(_encoded_document(), media_type="application/json")
+
+
+@functools.cache
+def _encoded_document() -> str:
+    return json.dumps(document())
+
+
+def document() -> dict[str, Any]:
+    """Returns the OpenAPI document of the application."""
+    return build_document(operations())
+
+
+def operations() -> list[Operation]:
+    """Returns the description of every route that the application serves."""
+    return [operation for group in _GROUPS for operation in group.operations]
+
+
 def create_app(fleet: FleetContext) -> FastAPI:
+    """Returns the application that one router serves, with `fleet` in reach of every route."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.fleet = fleet
     app.add_middleware(Authentication, fleet=fleet)
-    for module in (
-        completions,
-        verify,
-        adapters,
-        usage_audit,
-        admin,
-        vllm_sglang,
-        openapi,
-        console,
-    ):
-        app.include_router(module.routes)
-    app.include_router(routes)
+    for group in _GROUPS:
+        app.include_router(group)
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, respond_with_error)
     return app

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from lorafleet.cluster.http.spec.operations import OPERATIONS
+from lorafleet.cluster.http.app import operations
 from support.browser import chromium, drop
 from support.client import admin, new_tenant, traffic
 from support.cluster import BASE
@@ -183,6 +183,6 @@ def test_without_keys_nobody_signs_in_and_no_string_can_become_markup(page, clus
 @pytest.mark.long
 def test_the_reference_shows_every_route(page, guarded):
     page.goto(f"{guarded.url}/docs")
-    expect(page.locator(".opblock")).to_have_count(sum(map(len, OPERATIONS.values())))
+    expect(page.locator(".opblock")).to_have_count(len(operations()))
     page.get_by_text("Register an adapter").click()
     expect(page.get_by_text("applies_nowhere")).to_be_visible()

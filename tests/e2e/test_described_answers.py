@@ -1,12 +1,12 @@
 """Real answers against their description: none lacks a field, and none has one undescribed."""
 
-from lorafleet.cluster.http.spec.operations import OPERATIONS
+from lorafleet.cluster.http.app import operations
 from lorafleet.cluster.http.spec.responses import Error
 from support.client import new_tenant
 from support.cluster import eventually
 from support.tenants import ADMIN_KEY, bearer
 
-DESCRIBED = {one.route: one for group in OPERATIONS.values() for one in group}
+DESCRIBED = {one.route: one for one in operations()}
 
 
 def test_each_json_answer_is_as_described(guarded, base, adapter, s3):

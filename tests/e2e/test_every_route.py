@@ -8,7 +8,7 @@ import pytest
 import schemathesis
 from hypothesis import strategies
 
-from lorafleet.cluster.http.spec.openapi import document
+from lorafleet.cluster.http.app import document
 from support.cluster import BASE
 from support.tenants import ADMIN_KEY, bearer, code
 

@@ -1,4 +1,4 @@
-"""Who is calling, and whether they may."""
+"""Works out from its API key who is calling, and whether they may."""
 
 import hmac
 from dataclasses import dataclass
@@ -30,13 +30,19 @@ _WITHOUT_TENANT = ("/health", "/ready", "/metrics", "/admin/", "/ui", "/docs", "
 
 @dataclass(frozen=True)
 class Caller:
+    """The tenant that a request acts for, and what its API key allows."""
+
     tenant: Tenant
     scope: Scope
     actor: str  # for the audit trail
 
 
 class Authentication:
-    """Finds the caller's tenant before the route runs. A route that asks hears of any failure."""
+    """Middleware that finds the caller's tenant before the route runs.
+
+    A failure is kept, and raised only when the route asks for the caller, so that it passes through
+    the application's error handlers and an unknown path is still a 404.
+    """
 
     def __init__(self, app: types.ASGIApp, fleet: FleetContext) -> None:
         self._app, self._fleet = app, fleet
@@ -79,6 +85,7 @@ def fleet_of(request: Request) -> FleetContext:
 
 
 def caller_of(request: Request) -> Caller:
+    """Returns the request's caller, or raises the error that authentication met."""
     caller: Caller | Exception = request.scope["caller"]
     if isinstance(caller, Exception):
         raise caller
@@ -86,7 +93,7 @@ def caller_of(request: Request) -> Caller:
 
 
 def tenant_of(request: Request, scope: Scope = "generate") -> str:
-    """The id of the caller's tenant, if its key has that scope."""
+    """Returns the id of the caller's tenant, or refuses an API key that lacks `scope`."""
     caller = caller_of(request)
     if scope == "manage" and caller.scope != "manage":
         message = "This key may only generate. Use one with the scope `manage`."
@@ -95,14 +102,17 @@ def tenant_of(request: Request, scope: Scope = "generate") -> str:
 
 
 def actor_of(request: Request) -> str:
+    """Returns the caller's name for the audit trail."""
     return caller_of(request).actor
 
 
 def admit_to_metrics(request: Request) -> None:
+    """Refuses a request that has neither the metrics key nor the admin key, if any key is set."""
     _admit_operator(request, "metrics")
 
 
 def admit_admin(request: Request) -> None:
+    """Refuses a request without the admin key, and every request if the server has none."""
     _admit_operator(request, "admin")
     if not fleet_of(request).settings.admin_key:
         raise ApiError(403, "admin_disabled", "Tenants need a server started with --admin-key.")
@@ -123,6 +133,7 @@ def _bearer(headers: Headers) -> str:
 
 
 def _is(secret: str, key: str | None) -> bool:
+    """Compares a secret with a configured API key, in constant time."""
     return key is not None and hmac.compare_digest(secret.encode(), key.encode())
 
 
@@ -131,7 +142,10 @@ def _wrong_key(wanted: str) -> ApiError:
 
 
 def _refuse_other_origins(headers: Headers, settings: Settings) -> None:
-    """Without a key, any page in the operator's browser could otherwise call this server."""
+    """Refuses requests that another site's page made.
+
+    On a server without API keys, any page in the operator's browser could otherwise call it.
+    """
     host, origin = headers.get("host", ""), headers.get("origin")
     if headers.get("sec-fetch-site") in ("cross-site", "same-site") or (
         origin is not None and origin.partition("://")[2] != host

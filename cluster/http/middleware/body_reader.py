@@ -24,6 +24,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 async def _chunks(request: Request) -> AsyncIterator[bytes]:
+    """Yields the body as it arrives, and gives up on a sender that has gone quiet."""
     stream = request.stream()
     while True:
         try:
@@ -39,6 +40,7 @@ async def _chunks(request: Request) -> AsyncIterator[bytes]:
 
 
 async def read_json(request: Request, model: type[_Model]) -> _Model:
+    """Returns the body as `model`, or raises a 4xx. An empty body stands for `{}`."""
     body = bytearray()
     async for chunk in _chunks(request):
         body += chunk
@@ -51,6 +53,7 @@ async def read_json(request: Request, model: type[_Model]) -> _Model:
 
 
 def read_query(request: Request, model: type[_Model]) -> _Model:
+    """Returns the query as `model`, or raises a 400."""
     if len(request.query_params.multi_items()) > len(request.query_params):
         raise ApiError(400, "invalid_request", "The query gives a parameter twice.")
     try:
@@ -60,6 +63,7 @@ def read_query(request: Request, model: type[_Model]) -> _Model:
 
 
 def _invalid(error: ValidationError) -> ApiError:
+    """Turns pydantic's first complaint into a 400 that names the parameter."""
     first = error.errors()[0]
     param = str(first["loc"][0])[:100] if first["loc"] else None
     message = first["msg"].removeprefix("Value error, ")
@@ -73,7 +77,10 @@ def _invalid(error: ValidationError) -> ApiError:
 
 
 async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
-    """Reads on only once a chunk is written, so a fast sender waits and memory stays flat."""
+    """Streams the files of a multipart body into `space`.
+
+    It reads on only once a chunk is written, so a fast sender waits and memory stays flat.
+    """
     too_large = Refusal("too_large", f"An upload may have at most {limits.UPLOAD_BYTES} bytes.")
     reserved, received = int(request.headers.get("content-length", 0)), 0
     if reserved > limits.UPLOAD_BYTES:
@@ -102,6 +109,11 @@ async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
 
 
 class _PartWriter:
+    """Writes each file of a multipart body to disk as the parser finds it.
+
+    Files are numbered and their names kept apart, so a sender's name never becomes a path.
+    """
+
     def __init__(self, space: Scratch) -> None:
         self.names: list[str] = []
         self.ended = False

@@ -9,7 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 
 class CancelOnDisconnect(Response):
-    """`work` puts what it holds on the stack, which closes once, on every way out."""
+    """A response that runs `work` and sends its result, and cancels it if the client hangs up.
+
+    `work` puts whatever it holds on the given stack, which is closed once, on every way out.
+    """
 
     def __init__(self, work: Callable[[ExitStack], Awaitable[Response]]) -> None:
         super().__init__()

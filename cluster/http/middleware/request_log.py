@@ -18,7 +18,10 @@ _POLLED = ("/health", "/ready", "/metrics")  # logged only when they fail unexpe
 
 
 class RequestLog:
-    """Wraps the whole application, so that the reply to an unexpected error has the id too."""
+    """Middleware that sets X-Request-ID, and logs each request's outcome under that id.
+
+    It wraps the whole application, so that the reply to an unexpected error has the id too.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

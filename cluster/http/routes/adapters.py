@@ -1,10 +1,10 @@
-"""/v1/adapters: register, list, show, change and delete."""
+"""The routes under /v1/adapters, which register, list, show, change and delete adapters."""
 
 import contextlib
 import json
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import Path, Request
 from msgspec import UNSET
 from pydantic import BaseModel, ConfigDict, Field
 from redis import RedisError
@@ -13,6 +13,9 @@ from starlette.responses import Response
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json, read_query, receive_parts
+from lorafleet.cluster.http.spec.error_codes import CHANGING, NO_ADAPTER, REGISTERING
+from lorafleet.cluster.http.spec.operation import Routes, takes
+from lorafleet.cluster.http.spec.responses import Adapter, Entry, Page, Report
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.errors import Refusal, StoreAway, StoreDamage, brief
@@ -25,38 +28,52 @@ from lorafleet.registry.storage.tenant_record import name_of
 from lorafleet.registry.uploads.scratch import Scratch
 from lorafleet.registry.uploads.sources import Source, UploadedFiles, keep_out_of, resolve
 
-routes = APIRouter()
+routes = Routes("Adapters")
 
+Reference = Annotated[str, Path(alias="name")]  # NAME or NAME@VERSION
 _Number = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,14}$")]
-_Share = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
+_Weight = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
 
 
 class Registration(Body):
-    dry_run: bool = False
-    strict: bool = False
-    activate: bool | None = None
+    """The query of a registration."""
+
+    dry_run: bool = Field(False, description="Give the verdict, and store nothing.")
+    strict: bool = Field(False, description="Refuse an adapter that is partial or has no effect.")
+    activate: bool | None = Field(
+        None,
+        description="Give it all traffic, or none. By default it gets all, unless it is partial or "
+        "has no effect and would displace a full version.",
+    )
 
 
 class SourceBody(Body):
+    """An adapter for the server to fetch, from its own disk, a bucket or a hub."""
+
     source: str
 
 
 class Patch(BaseModel):
-    """`traffic` gives versions their weights. Null for `keep_versions` keeps all."""
+    """Changes to an adapter's name. `traffic` gives versions their weights, and a null
+    `keep_versions` keeps all versions.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
-    traffic: dict[_Number, _Share] | None = None
+    traffic: dict[_Number, _Weight] | None = None
     pinned: bool | None = Field(None, strict=True)
     keep_versions: int | None = Field(None, ge=1, le=1_000_000, strict=True)
 
 
 class Paging(Body):
-    limit: int = Field(100, ge=1, le=1000)
-    after: str = ""
+    """The query of a listing that is ordered by name."""
+
+    limit: int = Field(100, ge=1, le=1000, description="The most entries in a page.")
+    after: str = Field("", description="The last name of the page before.")
 
 
 def check_name(fleet: FleetContext, name: str) -> None:
+    """Refuses a name that is malformed, or that calls could not tell from the base model's."""
     if not is_name(name):
         raise ApiError(
             400, "invalid_name", f"{brief(name)} is no adapter name. {NAME_RULE}", "name"
@@ -66,6 +83,11 @@ def check_name(fleet: FleetContext, name: str) -> None:
 
 
 def source_for(fleet: FleetContext, tenant: str, text: str) -> Source:
+    """Returns the source that `text` names, if this tenant may read from there.
+
+    A server with keys allows only its --adapter-root folders, and never its own store or scratch
+    space, which hold other tenants' files.
+    """
     settings = fleet.settings
     if not settings.has_key:
         return resolve(text)
@@ -74,8 +96,15 @@ def source_for(fleet: FleetContext, tenant: str, text: str) -> Source:
     return keep_out_of(private, resolve(text, roots))
 
 
-@routes.put("/v1/adapters/{name:path}")
+@routes.add("PUT /v1/adapters/{name:path}", "manage", {201: Report, 200: Report}, REGISTERING)
+@takes(SourceBody, query=Registration, example={"source": "/adapters/support"}, takes_files=True)
 async def register(request: Request, name: str) -> Response:
+    """Register an adapter.
+
+    Send a PEFT folder's files, one zip or tar of it, or a `source` for the server to fetch. 201 is
+    a new version; 200 is a dry run, or content that the name has already. A refusal stores nothing,
+    and carries the report as `error.report`.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
     check_name(fleet, name)
     query, registry = read_query(request, Registration), fleet.registry
@@ -87,14 +116,7 @@ async def register(request: Request, name: str) -> Response:
         except Refusal as refusal:
             plan = refused_plan(refusal)
         outcome = await registry.register(
-            tenant,
-            name,
-            plan,
-            space,
-            query.strict,
-            query.activate,
-            query.dry_run,
-            actor_of(request),
+            tenant, name, plan, space, **query.model_dump(), actor=actor_of(request)
         )
     body = report(outcome.plan, fleet.deployment, name, outcome.version, outcome.active)
     if verdict := outcome.refusal:
@@ -105,6 +127,7 @@ async def register(request: Request, name: str) -> Response:
 async def _receive(
     request: Request, fleet: FleetContext, tenant: str, space: Scratch
 ) -> Source | UploadedFiles:
+    """Returns the files of a multipart body, once on disk, or the source that a JSON body names."""
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         try:
             return await receive_parts(request, space)
@@ -115,8 +138,13 @@ async def _receive(
     return source_for(fleet, tenant, (await read_json(request, SourceBody)).source)
 
 
-@routes.get("/v1/adapters")
+@routes.add("GET /v1/adapters", "generate", {200: Page[Entry]})
+@takes(query=Paging)
 async def list_adapters(request: Request) -> dict[str, Any]:
+    """List adapters.
+
+    By name, with those that have no traffic.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request)
     paging = read_query(request, Paging)
     async with fleet.mirror.patience():
@@ -130,6 +158,7 @@ async def list_adapters(request: Request) -> dict[str, Any]:
 
 
 def _entry(name: str, record: Record) -> dict[str, Any]:
+    """Returns a name's row in a listing."""
     number = record.current or max(record.versions)
     return {
         "name": name,
@@ -146,8 +175,13 @@ def _entry(name: str, record: Record) -> dict[str, Any]:
     }
 
 
-@routes.get("/v1/adapters/{reference:path}")
-async def show(request: Request, reference: str) -> Response:
+@routes.add("GET /v1/adapters/{name:path}", "generate", {200: Adapter}, NO_ADAPTER)
+async def show(request: Request, reference: Reference) -> Response:
+    """Show an adapter.
+
+    The report of `NAME@VERSION` or of the version with most traffic, with the name's versions and
+    where it is resident.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request)
     return _json(await _shown(fleet, tenant, *await fleet.find(tenant, reference, NOT_FOUND)))
 
@@ -155,6 +189,7 @@ async def show(request: Request, reference: str) -> Response:
 async def _shown(
     fleet: FleetContext, tenant: str, name: str, record: Record, number: int | None
 ) -> dict[str, Any]:
+    """Returns the entry and report of version `number`, by default the one with most traffic."""
     number = number or record.current or max(record.versions)
     key = adapter_key(tenant, record.versions[number].digest)
     plan, _ = await fleet.registry.plan_of(tenant, record.versions[number])
@@ -171,8 +206,15 @@ async def _shown(
     return body
 
 
-@routes.patch("/v1/adapters/{name:path}")
+@routes.add(
+    "PATCH /v1/adapters/{name:path}", "manage", {200: [Adapter, Entry]}, NO_ADAPTER | CHANGING
+)
+@takes(Patch, example={"traffic": {"1": 90, "2": 10}})
 async def change(request: Request, name: str) -> Response:
+    """Move traffic, pin, or limit versions.
+
+    For a canary or a rollback. New requests on every router see it once it has returned.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
     read_query(request, Body)
     if "@" in name:
@@ -187,9 +229,9 @@ async def change(request: Request, name: str) -> Response:
             raise ApiError(400, "invalid_request", message, "traffic")
     keep = body.keep_versions if "keep_versions" in body.model_fields_set else UNSET
     await fleet.mirror.catch_up()
-    amendment = RecordPatch(traffic, body.pinned, keep)
-    record = await fleet.registry.amend(tenant, name, amendment, actor_of(request))
-    with contextlib.suppress(RedisError):  # the change is made, and a chore does this too
+    patch = RecordPatch(traffic, body.pinned, keep)
+    record = await fleet.registry.amend(tenant, name, patch, actor_of(request))
+    with contextlib.suppress(RedisError):  # the change is made, and a periodic task pins too
         await fleet.keep_pinned()
     try:
         return _json(await _shown(fleet, tenant, name, record, None))
@@ -197,8 +239,15 @@ async def change(request: Request, name: str) -> Response:
         return _json(_entry(name, record))
 
 
-@routes.delete("/v1/adapters/{reference:path}")
-async def delete(request: Request, reference: str) -> Response:
+@routes.add(
+    "DELETE /v1/adapters/{name:path}", "manage", {204: None}, NO_ADAPTER | {409: "version_in_use"}
+)
+@takes(query=Body)
+async def delete(request: Request, reference: Reference) -> Response:
+    """Delete an adapter or a version.
+
+    `NAME@VERSION` deletes one version. Running requests finish first.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
     read_query(request, Body)  # `?version=2` must not delete every version
     await fleet.mirror.catch_up()

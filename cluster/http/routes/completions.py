@@ -1,4 +1,4 @@
-"""/v1/completions, /v1/chat/completions and /v1/models."""
+"""OpenAI's routes: /v1/completions, /v1/chat/completions and /v1/models."""
 
 import asyncio
 import json
@@ -8,15 +8,17 @@ from contextlib import ExitStack
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Request
+from fastapi import Request
 from starlette.responses import Response, StreamingResponse
 
 from lorafleet.cluster.common.errors import ApiError, as_api_error
 from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
-from lorafleet.cluster.http.routes import tokenize
 from lorafleet.cluster.http.routes.replies import ChatReply, CompletionReply, Reply
+from lorafleet.cluster.http.spec import openai_responses as openai
+from lorafleet.cluster.http.spec.error_codes import MODEL, NO_MODEL, RUNNING
+from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.params.generation import MOST_CHOICES, ChatBody, CompletionBody, Options
 from lorafleet.cluster.serving.chat import expectation, render
 from lorafleet.cluster.serving.context import FleetContext, Target
@@ -24,13 +26,19 @@ from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
 
-routes = APIRouter()
-routes.include_router(tokenize.routes)
+routes = Routes("Generating")
+_SSE = "text/event-stream"
 _CHOICES_WITH_IMAGES = 4  # each carries its own copy of the pixels
 
 
-@routes.post("/v1/completions")
+@routes.add("POST /v1/completions", "generate", {200: [openai.Completion, _SSE]}, MODEL | RUNNING)
+@takes(CompletionBody, example={"model": "support", "prompt": "Once upon a time", "max_tokens": 16})
 async def complete(request: Request) -> Response:
+    """Continue a text.
+
+    Takes text or token ids. `echo` with `logprobs` scores the prompt. Streams and the answer's
+    headers are as for a chat.
+    """
     fleet, tenant, arrived = fleet_of(request), tenant_of(request), time.monotonic()
     body = await read_json(request, CompletionBody)
     given: Any = body.prompt
@@ -50,8 +58,18 @@ async def complete(request: Request) -> Response:
     return CancelOnDisconnect(work)
 
 
-@routes.post("/v1/chat/completions")
+@routes.add(
+    "POST /v1/chat/completions", "generate", {200: [openai.ChatCompletion, _SSE]}, MODEL | RUNNING
+)
+@takes(ChatBody, example={"model": "support", "messages": [{"role": "user", "content": "Hello!"}]})
 async def chat(request: Request) -> Response:
+    """Answer a chat.
+
+    As OpenAI's, with vLLM's further parameters. With `stream`, the answer is server-sent events
+    that end with `[DONE]`; a failure after the first token is an event that holds `error`. An
+    adapter's answer has the header `X-Lorafleet-Adapter: NAME@VERSION`, and a partial one's
+    `X-Lorafleet-Coverage: partial`.
+    """
     fleet, tenant, arrived = fleet_of(request), tenant_of(request), time.monotonic()
     body = await read_json(request, ChatBody)
     if body.image_urls and body.n > _CHOICES_WITH_IMAGES:
@@ -77,6 +95,7 @@ async def _answer(
     arrived: float,
     stack: ExitStack,
 ) -> Response:
+    """Runs a generation, and returns its reply: whole, or as a stream that has its first piece."""
     generation = await Generation.start(fleet, target, prompts, options, expected, arrived, stack)
     kind = ChatReply if isinstance(options, ChatBody) else CompletionReply
     reply = kind(options, target.dialect.tokenizer, expected, generation.prompts)
@@ -85,11 +104,11 @@ async def _answer(
         first = await anext(pieces)  # so that a failed load still gets its own status
         events = _events(generation, first, pieces, reply, options)
         headers = target.headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        return StreamingResponse(events, headers=headers, media_type=_SSE)
     whole, usage = await generation.whole(), generation.usage()
     if options.alternatives is None:
         body = reply.body(whole, usage)
-    else:  # spelling each token of a long prompt would hold up other streams
+    else:  # detokenizing each token of a long prompt would hold up other streams
         body = await asyncio.to_thread(reply.body, whole, usage)
     return Response(
         msgspec.json.encode(body), headers=target.headers, media_type="application/json"
@@ -99,10 +118,12 @@ async def _answer(
 async def _events(
     generation: Generation, first: Piece, rest: AsyncIterator[Piece], reply: Reply, options: Options
 ) -> AsyncIterator[bytes]:
+    """Yields a generation as server-sent events, ending with `[DONE]` even after a failure."""
+
     def event(body: object) -> bytes:  # ASCII, since some clients also end a line at U+2028
         return f"data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
 
-    wishes = options.stream_options
+    wanted = options.stream_options
     try:
         if isinstance(options, ChatBody) and options.n > 1:
             for index in range(options.n):  # the `openai` package needs them to begin in order
@@ -110,18 +131,22 @@ async def _events(
         piece: Piece | None = first
         while piece:
             yield event(
-                reply.body([piece], generation.usage() if wishes.continuous_usage_stats else None)
+                reply.body([piece], generation.usage() if wanted.continuous_usage_stats else None)
             )
             piece = await anext(rest, None)
-        if wishes.include_usage:
+        if wanted.include_usage:
             yield event(reply.body([], generation.usage()))
     except Exception as error:  # noqa: BLE001 (the status is sent, so it becomes an event)
         yield event(as_api_error(error).body)
     yield b"data: [DONE]\n\n"
 
 
-@routes.get("/v1/models")
+@routes.add("GET /v1/models", "generate", {200: openai.Models})
 async def list_models(request: Request) -> dict[str, Any]:
+    """List models.
+
+    The base, and each of the tenant's adapters that has traffic.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request)
     cards = [_card(fleet, fleet.settings.base_name, 0)]
     async for page in fleet.registry.catalogue.pages(tenant):
@@ -134,8 +159,12 @@ async def list_models(request: Request) -> dict[str, Any]:
     return {"object": "list", "data": cards}
 
 
-@routes.get("/v1/models/{model:path}")
+@routes.add("GET /v1/models/{model:path}", "generate", {200: openai.ModelCard}, NO_MODEL)
 async def show_model(request: Request, model: str) -> dict[str, Any]:
+    """Show a model.
+
+    The card of the base or of an adapter.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request)
     if model == fleet.settings.base_name:
         return _card(fleet, model, 0)

@@ -5,12 +5,13 @@ import hashlib
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from starlette.responses import RedirectResponse, Response
 
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.http.spec.operation import Routes
 
-routes = APIRouter()
+routes = Routes("Pages")
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = (
@@ -25,23 +26,39 @@ _REFERENCE_POLICY = f"{_POLICY}; img-src 'self' data:"
 _SWAGGER = ("swagger-ui-bundle.js", "swagger-ui.css")
 
 
-@routes.get("/")
+@routes.add("GET /", "none", {307: None})
 async def home() -> Response:
+    """Go to the console.
+
+    Redirects to /ui.
+    """
     return RedirectResponse("ui")
 
 
-@routes.get("/ui")
+@routes.add("GET /ui", "none", {200: "text/html", 304: None})
 async def console(request: Request) -> Response:
+    """Open the console.
+
+    The page asks for a key.
+    """
     return _answer(request, "console.html", _CONSOLE_POLICY)
 
 
-@routes.get("/docs")
+@routes.add("GET /docs", "none", {200: "text/html", 304: None})
 async def reference(request: Request) -> Response:
+    """Open this reference.
+
+    The OpenAPI document, as a page.
+    """
     return _answer(request, "reference.html", _REFERENCE_POLICY)
 
 
-@routes.get("/ui/{file:path}")
+@routes.add("GET /ui/{file:path}", "none", {200: "*/*", 304: None, 307: None}, {404: "not_found"})
 async def asset(request: Request, file: str) -> Response:
+    """Get a page's file.
+
+    A script, style sheet or picture.
+    """
     if not file:
         return RedirectResponse("../ui")
     if file not in _own_files() and file not in _SWAGGER:
@@ -50,6 +67,7 @@ async def asset(request: Request, file: str) -> Response:
 
 
 def _answer(request: Request, name: str, policy: str) -> Response:
+    """Returns a page's file under a content security policy, or 304 if the browser has it."""
     content, tag = _read(name)
     headers = {
         "Content-Security-Policy": policy,
@@ -71,6 +89,7 @@ def _own_files() -> dict[str, Traversable]:
 
 @functools.cache
 def _read(name: str) -> tuple[bytes, str]:
+    """Returns a file's content and its ETag."""
     file = files("fastapi_offline") / "static" / name if name in _SWAGGER else _own_files()[name]
     content = file.read_bytes()
     return content, f'"{hashlib.sha256(content).hexdigest()[:16]}"'

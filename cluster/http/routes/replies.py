@@ -1,4 +1,4 @@
-"""Pieces of a generation, in the shapes of OpenAI's completions and chat completions."""
+"""Writes the pieces of a generation as OpenAI's completions and chat completions."""
 
 import time
 import uuid
@@ -20,6 +20,11 @@ _LOWEST = -9999.0  # JSON has no -inf
 
 
 class Reply(ABC):
+    """Writes one call's reply: once if it is whole, or chunk by chunk if it is streamed.
+
+    It remembers which choices have begun, because some fields go only into a choice's first chunk.
+    """
+
     id_prefix: str
     kinds: tuple[str, str]  # whole, and streamed
 
@@ -41,6 +46,7 @@ class Reply(ABC):
         }
 
     def body(self, pieces: list[Piece], usage: dict[str, object] | None) -> dict[str, Any]:
+        """Returns the JSON of a reply or of a chunk, with one choice for each piece."""
         choices: list[dict[str, Any]] = []
         body = self._head | {"choices": choices, "usage": usage}
         for piece in pieces:
@@ -75,6 +81,8 @@ class Reply(ABC):
 
 
 class CompletionReply(Reply):
+    """The reply of /v1/completions."""
+
     id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
     def _content(self, piece: Piece) -> dict[str, Any]:
@@ -96,11 +104,14 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
+    """The reply of /v1/chat/completions, with reasoning and tool calls parsed out of the text."""
+
     id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     _options: ChatBody
 
     @cached_property
-    def _readers(self) -> defaultdict[int, OutputParser] | None:
+    def _parsers(self) -> defaultdict[int, OutputParser] | None:
+        """An output parser for each choice, or None if the text can hold nothing but content."""
         expected = self._expected
         if not self._options.separate_reasoning:
             expected = replace(expected, thinking=None)
@@ -112,25 +123,26 @@ class ChatReply(Reply):
     def _content(self, piece: Piece) -> dict[str, Any]:
         message: dict[str, Any] = {} if piece.index in self._begun else {"role": "assistant"}
         content: dict[str, Any] = {"delta" if self._options.stream else "message": message}
-        if self._readers is None:
+        if self._parsers is None:
             message["content"] = piece.text
             return content
-        reader, expected = self._readers[piece.index], self._expected
-        parts = reader.add(piece.text, piece.finish is not None)
+        parser, expected = self._parsers[piece.index], self._expected
+        parsed = parser.add(piece.text, piece.finish is not None)
         may_call = expected.calls and piece.finish is None
-        if parts.content or not (parts.reasoning or reader.calls or may_call):
-            message["content"] = parts.content
+        if parsed.content or not (parsed.reasoning or parser.calls or may_call):
+            message["content"] = parsed.content
         elif not self._options.stream:
             message["content"] = None
-        if parts.reasoning and self._options.include_reasoning:
-            message["reasoning_content"] = message["reasoning"] = parts.reasoning
-        if parts.calls and expected.calls:
-            message["tool_calls"] = [self._call(call, expected.calls) for call in parts.calls]
-        if reader.calls and piece.finish == "stop" and not expected.named:  # as OpenAI does
+        if parsed.reasoning and self._options.include_reasoning:
+            message["reasoning_content"] = message["reasoning"] = parsed.reasoning
+        if parsed.calls and expected.calls:
+            message["tool_calls"] = [self._call(call, expected.calls) for call in parsed.calls]
+        if parser.calls and piece.finish == "stop" and not expected.named:  # as OpenAI does
             content["finish_reason"] = "tool_calls"
         return content
 
     def _call(self, call: ToolCall, form: CallFormat) -> dict[str, Any]:
+        """Returns a tool call's JSON. One without a name continues an earlier chunk's call."""
         place = {"index": call.index} if self._options.stream else {}
         if call.name is None:
             return {**place, "function": {"arguments": call.arguments}}
@@ -139,8 +151,8 @@ class ChatReply(Reply):
 
     def _logprobs(self, piece: Piece) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            spelled = list(token_bytes(self._tokenizer, token))
-            return {"token": self._name(token), "logprob": max(logprob, _LOWEST), "bytes": spelled}
+            encoded = list(token_bytes(self._tokenizer, token))
+            return {"token": self._name(token), "logprob": max(logprob, _LOWEST), "bytes": encoded}
 
         content = [
             entry(token, scored.logprob) | {"top_logprobs": [entry(*top) for top in scored.top]}

@@ -1,10 +1,10 @@
-"""/tokenize and /detokenize, as vLLM has them. An adapter's own tokens and template apply."""
+"""vLLM's routes /tokenize and /detokenize. An adapter's own tokens and template apply."""
 
 import asyncio
 from contextlib import ExitStack
 
 import msgspec
-from fastapi import APIRouter, Request
+from fastapi import Request
 from pydantic import Field, model_validator
 from starlette.responses import Response
 
@@ -12,15 +12,20 @@ from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
+from lorafleet.cluster.http.spec.error_codes import MODEL
+from lorafleet.cluster.http.spec.openai_responses import Detokenized, Tokenized
+from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.params.conversation import Conversation, Message
 from lorafleet.cluster.params.fields import Body, Token
 from lorafleet.cluster.serving.chat import render
 from lorafleet.cluster.serving.context import Target
 
-routes = APIRouter()
+routes = Routes("vLLM and SGLang")
 
 
 class TokenizeBody(Conversation):
+    """A `prompt` or `messages` to tokenize. Without `model`, the base's tokenizer is used."""
+
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] = Field([], min_length=1)
@@ -40,13 +45,20 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Body):
+    """Token ids to turn into text. Without `model`, the base's tokenizer is used."""
+
     model: str | None = None
     tokens: list[Token]
     skip_special_tokens: bool = False
 
 
-@routes.post("/tokenize")
+@routes.add("POST /tokenize", "generate", {200: Tokenized}, MODEL)
+@takes(TokenizeBody, example={"prompt": "Hello!"})
 async def tokenize(request: Request) -> Response:
+    """Tokenize.
+
+    A `prompt` or `messages`, with the model's own tokens and chat template.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request)
     body = await read_json(request, TokenizeBody)
 
@@ -68,8 +80,13 @@ async def tokenize(request: Request) -> Response:
     return CancelOnDisconnect(work)
 
 
-@routes.post("/detokenize")
+@routes.add("POST /detokenize", "generate", {200: Detokenized}, MODEL)
+@takes(DetokenizeBody, example={"tokens": [40, 41]})
 async def detokenize(request: Request) -> Response:
+    """Detokenize.
+
+    Token ids, as text.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request)
     body = await read_json(request, DetokenizeBody)
 

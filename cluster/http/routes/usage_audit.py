@@ -1,44 +1,60 @@
-"""/v1/usage and /v1/audit: what a tenant has used, and what was changed in its name."""
+"""The routes /v1/usage and /v1/audit: what a tenant has used, and what changed in its name."""
 
 from datetime import date
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, Request
+from fastapi import Request
 from pydantic import Field
 
 from lorafleet.cluster.accounting.usage import COUNTS
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.middleware.auth import caller_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_query
+from lorafleet.cluster.http.spec.operation import Routes, takes
+from lorafleet.cluster.http.spec.responses import Change, Page, Usage
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.storage.change_feed import audit_trail
 from lorafleet.registry.storage.tenant_record import Tenant
 
-routes = APIRouter()
+routes = Routes("Account")
 
 
 class Period(Body):
-    """Days in UTC. Both are included."""
+    """The query for a range of days in UTC, with both ends included."""
 
-    start: date = date.min
-    end: date = date.max
+    start: date = Field(date.min, description="The first day, in UTC.")
+    end: date = Field(date.max, description="The last day, in UTC.")
 
 
 class AuditQuery(Body):
-    limit: int = Field(100, ge=1, le=1000)
-    after: str | None = Field(None, pattern=r"^[0-9]{1,18}-[0-9]{1,18}$")
+    """The query for a page of the audit trail."""
+
+    limit: int = Field(100, ge=1, le=1000, description="The most entries in a page.")
+    after: str | None = Field(
+        None, pattern=r"^[0-9]{1,18}-[0-9]{1,18}$", description="The last id of the page before."
+    )
 
 
-@routes.get("/v1/usage")
+@routes.add("GET /v1/usage", "manage", {200: Usage})
+@takes(query=Period)
 async def usage(request: Request) -> dict[str, Any]:
+    """Show usage.
+
+    Requests and tokens by day and version.
+    """
     tenant_of(request, "manage")
     return await usage_of(fleet_of(request), caller_of(request).tenant, read_query(request, Period))
 
 
-@routes.get("/v1/audit")
+@routes.add("GET /v1/audit", "manage", {200: Page[Change]})
+@takes(query=AuditQuery)
 async def audit(request: Request) -> dict[str, Any]:
+    """List changes.
+
+    Who changed what, oldest first.
+    """
     tenant_of(request, "manage")
     return await trail_of(
         fleet_of(request), caller_of(request).tenant, read_query(request, AuditQuery)
@@ -46,6 +62,7 @@ async def audit(request: Request) -> dict[str, Any]:
 
 
 async def usage_of(fleet: FleetContext, tenant: Tenant, period: Period) -> dict[str, Any]:
+    """Returns the answer about a tenant's usage, for the tenant's own route and the admin's."""
     if period.start > period.end:
         raise ApiError(400, "invalid_request", "start is after end.", "start")
     rows = await fleet.ledger.rows(tenant.id, period.start, period.end)
@@ -59,6 +76,7 @@ async def usage_of(fleet: FleetContext, tenant: Tenant, period: Period) -> dict[
 
 
 async def trail_of(fleet: FleetContext, tenant: Tenant, trail: AuditQuery) -> dict[str, Any]:
+    """Returns a page of a tenant's audit trail, for the tenant's own route and the admin's."""
     page = await audit_trail(
         fleet.registry.catalogue.redis, tenant.id, trail.after, trail.limit + 1
     )

@@ -1,11 +1,11 @@
-"""POST /v1/adapters/{name}:verify: one prompt on a live pipeline, with the adapter and without."""
+"""The route that shows on a live pipeline whether an adapter changes the model's output."""
 
 import time
 import uuid
 from contextlib import ExitStack
 
 import numpy as np
-from fastapi import APIRouter, Request
+from fastapi import Request
 from numpy.typing import NDArray
 from starlette.responses import JSONResponse, Response
 
@@ -14,20 +14,34 @@ from lorafleet.cluster.common.errors import failure_error
 from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
+from lorafleet.cluster.http.routes.adapters import Reference
+from lorafleet.cluster.http.spec.error_codes import NO_ADAPTER, RUNNING
+from lorafleet.cluster.http.spec.operation import Routes, takes
+from lorafleet.cluster.http.spec.responses import Verified
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.serving.generation import check_prompt
 from lorafleet.registry.storage.record_patch import NOT_FOUND
 from lorafleet.replicas import messages
 
-routes = APIRouter()
+routes = Routes("Adapters")
 
 
 class VerifyBody(Body):
+    """The prompt to run with the adapter and without."""
+
     prompt: str = "The quick brown fox jumps over the lazy dog."
 
 
-@routes.post("/v1/adapters/{reference:path}:verify")
-async def verify(request: Request, reference: str) -> Response:
+@routes.add(
+    "POST /v1/adapters/{name:path}:verify", "generate", {200: Verified}, NO_ADAPTER | RUNNING
+)
+@takes(VerifyBody)
+async def verify(request: Request, reference: Reference) -> Response:
+    """See that an adapter acts.
+
+    Runs one prompt on a live pipeline with the adapter and without, and compares the last logits.
+    Takes `NAME@VERSION` too.
+    """
     fleet, tenant = fleet_of(request), tenant_of(request)
     body = await read_json(request, VerifyBody)
 
@@ -35,7 +49,8 @@ async def verify(request: Request, reference: str) -> Response:
         target = await fleet.adapter_target(tenant, reference, stack, NOT_FOUND)
         pipeline, base = fleet.pipeline_for(target), fleet.dialects.base
         prompt = await base.encode(body.prompt, add_special_tokens=True)  # tokens that both have
-        check_prompt(prompt, 0, min(base.vocab, target.dialect.vocab), pipeline.max_len)
+        shared = min(base.vocab, target.dialect.vocab)
+        check_prompt(prompt, 0, shared, pipeline.max_len)
         tally = UsageTally(tenant, target.name, target.version, time.monotonic(), 2 * len(prompt))
         await fleet.admit(target, tally, stack)
         probe = messages.Sampling(max_tokens=0, probe=True)
@@ -54,7 +69,6 @@ async def verify(request: Request, reference: str) -> Response:
                 if output.logits:
                     logits.append(np.frombuffer(output.logits, np.float32))
         tally.outcome = OK
-        shared = min(base.vocab, target.dialect.vocab)
         difference = float(np.abs(logits[0][:shared].astype(np.float64) - logits[1][:shared]).max())
         applied = difference > 0 or target.dialect.vocab > base.vocab
         return JSONResponse(

@@ -3,13 +3,16 @@
 import json
 from collections.abc import Awaitable, Callable
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from starlette.responses import PlainTextResponse, Response
 
 from lorafleet.cluster.common.errors import EXPECTED, ApiError, as_api_error
 from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.routes.adapters import check_name, source_for
+from lorafleet.cluster.http.spec.error_codes import LOADING, NO_ADAPTER, STORING
+from lorafleet.cluster.http.spec.operation import Routes, takes
+from lorafleet.cluster.http.spec.responses import SglangResult
 from lorafleet.cluster.params.fields import Body
 from lorafleet.registry.errors import Denied, Refusal
 from lorafleet.registry.management.intake import refused_plan
@@ -17,31 +20,49 @@ from lorafleet.registry.planning.report import report
 from lorafleet.registry.storage.record import is_name
 from lorafleet.registry.storage.record_patch import RecordPatch, no_adapter
 
-routes = APIRouter()
+routes = Routes("vLLM and SGLang")
+
+_UNLOAD = {"lora_name": "support"}
+_LOAD = _UNLOAD | {"lora_path": "/adapters/support"}
+_TEXT, _SGLANG = {200: "text/plain"}, {200: SglangResult, 400: SglangResult}
 
 
 class VllmLoad(Body):
+    """An adapter to load, in vLLM's words. `load_inplace` lets it replace other content."""
+
     lora_name: str
     lora_path: str
     load_inplace: bool = False
 
 
 class SglangLoad(Body):
+    """An adapter to load, in SGLang's words."""
+
     lora_name: str
     lora_path: str
     pinned: bool | None = None
 
 
 class Unload(Body):
+    """The adapter to stop serving."""
+
     lora_name: str
 
 
 class VllmUnload(Unload):
-    lora_int_id: int | None = None  # vLLM takes it too, and goes by the name
+    """The adapter to stop serving. As in vLLM, `lora_int_id` is accepted and the name decides."""
+
+    lora_int_id: int | None = None
 
 
-@routes.post("/v1/load_lora_adapter")
+@routes.add("POST /v1/load_lora_adapter", "manage", _TEXT, LOADING)
+@takes(VllmLoad, example=_LOAD)
 async def load_as_vllm(request: Request) -> Response:
+    """Load, as in vLLM.
+
+    Registers `lora_path` and gives it all traffic. Other content under a served name needs
+    `load_inplace`.
+    """
     tenant = tenant_of(request, "manage")
     body = await read_json(request, VllmLoad)
     name = body.lora_name
@@ -55,16 +76,27 @@ async def load_as_vllm(request: Request) -> Response:
     return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
 
 
-@routes.post("/v1/unload_lora_adapter")
+@routes.add("POST /v1/unload_lora_adapter", "manage", _TEXT, NO_ADAPTER)
+@takes(VllmUnload, example=_UNLOAD)
 async def unload_as_vllm(request: Request) -> Response:
+    """Unload, as in vLLM.
+
+    The name then has no traffic. Its versions stay stored.
+    """
     tenant = tenant_of(request, "manage")
     body = await read_json(request, VllmUnload)
     await _unload(request, tenant, body.lora_name)
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
 
-@routes.post("/load_lora_adapter")
+@routes.add("POST /load_lora_adapter", "manage", _SGLANG | {403: SglangResult}, STORING)
+@takes(SglangLoad, example=_LOAD)
 async def load_as_sglang(request: Request) -> Response:
+    """Load, as in SGLang.
+
+    Registers `lora_path` and gives it all traffic. A refusal, or other content under a served name,
+    is a 400 with `success` false.
+    """
     tenant = tenant_of(request, "manage")
 
     async def work() -> dict[str, str]:
@@ -74,8 +106,13 @@ async def load_as_sglang(request: Request) -> Response:
     return await _as_sglang(request, tenant, work)
 
 
-@routes.post("/unload_lora_adapter")
+@routes.add("POST /unload_lora_adapter", "manage", _SGLANG)
+@takes(Unload, example=_UNLOAD)
 async def unload_as_sglang(request: Request) -> Response:
+    """Unload, as in SGLang.
+
+    The name then has no traffic. Its versions stay stored.
+    """
     tenant = tenant_of(request, "manage")
 
     async def work() -> None:
@@ -87,7 +124,10 @@ async def unload_as_sglang(request: Request) -> Response:
 async def _load(
     request: Request, tenant: str, name: str, source: str, replace: bool, pinned: bool | None
 ) -> dict[str, str]:
-    """Returns headers that say what is now served, since these answers have no room for it."""
+    """Registers a source and gives it all traffic.
+
+    Returns headers that say what is now served, since these routes' answers have no room for it.
+    """
     fleet = fleet_of(request)
     registry = fleet.registry
     check_name(fleet, name)
@@ -122,6 +162,7 @@ async def _unload(request: Request, tenant: str, name: str) -> None:
 async def _as_sglang(
     request: Request, tenant: str, work: Callable[[], Awaitable[dict[str, str] | None]]
 ) -> Response:
+    """Runs `work`, and answers as SGLang does: success or the error, and every served adapter."""
     status, message, headers = 200, "", None
     try:
         headers = await work()

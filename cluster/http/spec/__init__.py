@@ -1,1 +1,1 @@
-"""The OpenAPI document, and the shapes of the responses that it describes."""
+"""What routes describe themselves with, and the OpenAPI document that is built from that."""

@@ -1,4 +1,4 @@
-"""The shapes of the answers that OpenAI's and vLLM's clients read, for the OpenAPI document."""
+"""The schemas of the answers that OpenAI's and vLLM's clients read, for the OpenAPI document."""
 
 from typing import Literal
 
@@ -6,6 +6,8 @@ from lorafleet.cluster.http.spec.responses import Answer
 
 
 class TokenCounts(Answer):
+    """The tokens that a call used."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -14,6 +16,8 @@ class TokenCounts(Answer):
 
 
 class Choice(Answer):
+    """What every choice has, of a completion or of a chat."""
+
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"] | None
     stop_reason: str | int | None
@@ -23,6 +27,8 @@ class Choice(Answer):
 
 
 class TextLogprobs(Answer):
+    """The log probabilities of a completion, with one entry for each token in each list."""
+
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -30,38 +36,52 @@ class TextLogprobs(Answer):
 
 
 class TextChoice(Choice):
+    """One choice of a completion."""
+
     text: str
     logprobs: TextLogprobs | None
     prompt_token_ids: list[int] | None = None
 
 
 class Candidate(Answer):
+    """A token, with its log probability and its UTF-8 bytes."""
+
     token: str
     logprob: float
     bytes: list[int]
 
 
 class Chosen(Candidate):
+    """A token of the answer, with the likeliest tokens at its place."""
+
     top_logprobs: list[Candidate]
 
 
 class ChatLogprobs(Answer):
+    """The log probabilities of a chat's answer."""
+
     content: list[Chosen]
 
 
 class Called(Answer):
+    """The function that the model calls."""
+
     name: str
     arguments: str
     """JSON, as text."""
 
 
 class CallMade(Answer):
+    """A tool call in the model's answer."""
+
     id: str
     type: Literal["function"]
     function: Called
 
 
 class Reply(Answer):
+    """The assistant's message."""
+
     role: Literal["assistant"]
     content: str | None
     reasoning: str | None = None
@@ -71,11 +91,15 @@ class Reply(Answer):
 
 
 class ChatChoice(Choice):
+    """One choice of a chat completion."""
+
     message: Reply
     logprobs: ChatLogprobs | None
 
 
 class Generated(Answer):
+    """What every completion and chat completion has."""
+
     id: str
     created: int
     model: str
@@ -83,17 +107,23 @@ class Generated(Answer):
 
 
 class Completion(Generated):
+    """A completion that is not streamed."""
+
     object: Literal["text_completion"]
     choices: list[TextChoice]
 
 
 class ChatCompletion(Generated):
+    """A chat completion that is not streamed."""
+
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     prompt_token_ids: list[int] | None = None
 
 
 class ModelCard(Answer):
+    """The base model or an adapter, as OpenAI's clients list it."""
+
     id: str
     object: Literal["model"]
     created: int
@@ -105,11 +135,15 @@ class ModelCard(Answer):
 
 
 class Models(Answer):
+    """The models that the tenant can call."""
+
     object: Literal["list"]
     data: list[ModelCard]
 
 
 class Tokenized(Answer):
+    """A prompt's token ids."""
+
     count: int
     max_model_len: int | None
     tokens: list[int]
@@ -117,4 +151,6 @@ class Tokenized(Answer):
 
 
 class Detokenized(Answer):
+    """The text of the given token ids."""
+
     prompt: str

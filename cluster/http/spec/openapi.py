@@ -1,23 +1,20 @@
-"""/openapi.json. Routes read their own bodies, so the document is built from a table of them."""
+"""Builds the OpenAPI document from the routes' operations.
 
-import functools
-import json
+FastAPI's own generator cannot: routes read their bodies themselves, within limits and only once the
+caller is known, so their signatures do not show what they take.
+"""
+
 import re
 from http import HTTPStatus
 from importlib import metadata
 from typing import Any
 
-from fastapi import APIRouter
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
-from starlette.responses import Response
 
 from lorafleet.cluster.http.middleware.auth import TENANT_HEADER
-from lorafleet.cluster.http.spec.operation import Operation, Shape
-from lorafleet.cluster.http.spec.operations import OPERATIONS
+from lorafleet.cluster.http.spec.operation import Content, Operation
 from lorafleet.cluster.http.spec.responses import Error
-
-routes = APIRouter()
 
 _ABOUT = (
     "Many tenants' LoRA adapters on one base model. If the server has any key set, send yours as "
@@ -31,21 +28,12 @@ _NEEDS = {
     "admin": " Needs the admin key.",
     "metrics": " Needs the metrics key or the admin key.",
 }
-_MEANINGS = {
+_IN_PATH = {
     "name": "The adapter's name. It may hold slashes.",
     "model": "The base's name, `NAME`, `NAME@VERSION` or `BASE:NAME`.",
     "tenant": "The tenant's name.",
     "key": "The key's id.",
     "file": "The file's name.",
-    "dry_run": "Give the verdict, and store nothing.",
-    "strict": "Refuse an adapter that is partial or has no effect.",
-    "activate": "Give it all traffic, or none. By default it gets all, unless it is partial or "
-    "has no effect and would displace a full version.",
-    "limit": "The most entries in a page.",
-    "after": "The last name or id of the page before.",
-    "start": "The first day, in UTC.",
-    "end": "The last day, in UTC.",
-    "generation": "Which of the tenants that have had this name; by default the last.",
 }
 _FILES = {
     "type": "object",
@@ -55,22 +43,11 @@ _FILES = {
 _References = dict[Any, Any]
 
 
-@routes.get("/openapi.json")
-def openapi() -> Response:
-    """Not a coroutine: the first call takes a while, and runs in a thread."""
-    return Response(_encoded(), media_type="application/json")
-
-
-@functools.cache
-def _encoded() -> str:
-    return json.dumps(document())
-
-
-def document() -> dict[str, Any]:
+def build_document(operations: list[Operation]) -> dict[str, Any]:
     models: set[type[BaseModel]] = {Error}
-    for operation in (operation for group in OPERATIONS.values() for operation in group):
-        shapes = [s for answer in operation.answers.values() for s in _as_list(answer)]
-        models |= {shape for shape in (operation.body, *shapes) if isinstance(shape, type)}
+    for operation in operations:
+        contents = [c for answer in operation.answers.values() for c in _as_list(answer)]
+        models |= {c for c in (operation.body, *contents) if isinstance(c, type)}
     found, schemas = models_json_schema(
         [(model, "validation") for model in sorted(models, key=repr)],
         ref_template="#/components/schemas/{model}",
@@ -81,14 +58,13 @@ def document() -> dict[str, Any]:
                 del field["default"]
     references = {model: reference for (model, _), reference in found.items()}
     paths: dict[str, dict[str, Any]] = {}
-    for tag, group in OPERATIONS.items():
-        for operation in group:
-            method, path = operation.route.split()
-            paths.setdefault(path, {})[method.lower()] = _describe(operation, tag, references)
+    for operation in operations:
+        method, path = operation.route.split()
+        paths.setdefault(path, {})[method.lower()] = _describe(operation, references)
     return {
         "openapi": "3.1.0",
         "info": {"title": "lorafleet", "version": _version(), "description": _ABOUT},
-        "tags": [{"name": tag} for tag in OPERATIONS],
+        "tags": [{"name": tag} for tag in dict.fromkeys(one.tag for one in operations)],
         "paths": paths,
         "components": {
             "schemas": schemas["$defs"],
@@ -104,12 +80,12 @@ def _version() -> str:
         return "unknown"
 
 
-def _describe(operation: Operation, tag: str, references: _References) -> dict[str, Any]:
+def _describe(operation: Operation, references: _References) -> dict[str, Any]:
     described: dict[str, Any] = {
         "operationId": re.sub(r"\W+", "_", operation.summary.lower().replace("'", "")),
-        "tags": [tag],
+        "tags": [operation.tag],
         "summary": operation.summary,
-        "description": operation.description + _NEEDS[operation.key],
+        "description": operation.description.replace("\n", " ") + _NEEDS[operation.key],
         "security": [] if operation.key == "none" else [{"key": []}],
         "parameters": _parameters(operation),
         "responses": _responses(operation, references),
@@ -128,14 +104,14 @@ def _describe(operation: Operation, tag: str, references: _References) -> dict[s
 def _parameters(operation: Operation) -> list[dict[str, Any]]:
     text = {"type": "string", "minLength": 1}
     parameters: list[dict[str, Any]] = [
-        {"name": name, "in": "path", "required": True, "schema": text}
-        for name in re.findall(r"{(\w+)}", operation.route)
+        {"name": name, "in": "path", "required": True, "schema": text, "description": meaning}
+        for name, meaning in _IN_PATH.items()
+        if f"{{{name}}}" in operation.route
     ]
     fields = operation.query.model_json_schema()["properties"] if operation.query else {}
-    for name, schema in fields.items():  # a query cannot say null
-        parameters.append({"name": name, "in": "query", "schema": schema.get("anyOf", [schema])[0]})
-    for parameter in parameters:
-        parameter["description"] = _MEANINGS[parameter["name"]]
+    for name, field in fields.items():
+        meaning, schema = field.pop("description"), field.get("anyOf", [field])[0]  # never null
+        parameters.append({"name": name, "in": "query", "schema": schema, "description": meaning})
     if operation.key in ("generate", "manage"):
         meaning = "With the admin key: the tenant to act for."
         parameters.append(
@@ -145,21 +121,21 @@ def _parameters(operation: Operation) -> list[dict[str, Any]]:
 
 
 def _responses(operation: Operation, references: _References) -> dict[str, Any]:
-    shapes = {status: _as_list(answer) for status, answer in operation.answers.items()}
+    contents = {status: _as_list(answer) for status, answer in operation.answers.items()}
     codes = _codes(operation)
     responses = {}
-    for status in sorted(shapes.keys() | codes.keys()):
-        own = [*shapes.get(status, ()), *[Error] * (status in codes)]
+    for status in sorted(contents.keys() | codes.keys()):
+        own = [*contents.get(status, ()), *[Error] * (status in codes)]
         response: dict[str, Any] = {"description": f"{HTTPStatus(status).phrase}."}
         if status in codes:
             listed = ", ".join(f"`{code}`" for code in dict.fromkeys(codes[status]))
             response["description"] += f" Its codes include {listed}."
         content: dict[str, Any] = {
-            shape: {"schema": {"type": "object" if "json" in shape else "string"}}
-            for shape in own
-            if isinstance(shape, str)
+            media_type: {"schema": {"type": "object" if "json" in media_type else "string"}}
+            for media_type in own
+            if isinstance(media_type, str)
         }
-        if models := [references[shape] for shape in own if isinstance(shape, type)]:
+        if models := [references[model] for model in own if isinstance(model, type)]:
             schema = {"anyOf": models} if models[1:] else models[0]
             content = {"application/json": {"schema": schema}} | content
         responses[str(status)] = response | ({"content": content} if content else {})
@@ -167,6 +143,9 @@ def _responses(operation: Operation, references: _References) -> dict[str, Any]:
 
 
 def _codes(operation: Operation) -> dict[int, list[str]]:
+    """Returns a route's error codes by status: its own, and those that its key, query and body
+    bring.
+    """
     sets = [operation.errors]
     if operation.body or operation.query or operation.key == "admin":
         sets.append({400: "invalid_request unsupported_parameter"})
@@ -186,5 +165,5 @@ def _codes(operation: Operation) -> dict[int, list[str]]:
     return codes
 
 
-def _as_list(answer: Shape | list[Shape]) -> list[Shape]:
+def _as_list(answer: Content | list[Content]) -> list[Content]:
     return answer if isinstance(answer, list) else [answer]

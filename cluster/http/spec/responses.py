@@ -1,4 +1,7 @@
-"""The shapes of answers, for the OpenAPI document. Routes build their answers as plain data."""
+"""The schemas of answers, for the OpenAPI document.
+
+Routes build their answers as plain data, and a test holds real answers to these schemas.
+"""
 
 from typing import Generic, Literal, TypeVar
 
@@ -8,44 +11,62 @@ _Item = TypeVar("_Item")
 
 
 class Answer(BaseModel):
+    """The base of every answer's schema. The text under a field is its description."""
+
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class Listing(Answer, Generic[_Item]):
+    """A whole list."""
+
     data: list[_Item]
 
 
 class Page(Listing[_Item], Generic[_Item]):
+    """One page of a list."""
+
     has_more: bool
     """If so, ask again with the last entry's name or id as `after`."""
 
 
 class Notice(Answer):
+    """A code for programs, with a message for people."""
+
     code: str
     message: str
 
 
 class StageCount(Answer):
+    """How many of an adapter's modules apply in one pipeline stage."""
+
     stage: int
     wrapped_modules: int
 
 
 class Skipped(Answer):
+    """A module of the adapter that does not apply, and why."""
+
     module: str
     reason: str
 
 
 class Renamed(Answer):
+    """A module that the adapter names otherwise than the base does."""
+
     old: str = Field(alias="from")
     to: str
 
 
 class MapDetails(Answer):
+    """The ranks and forms that occur in one row of the layer map."""
+
     ranks: list[int]
     forms: list[str]
 
 
 class MapRow(MapDetails):
+    """One kind of module, across all layers."""
+
     module: str
     cells: str
     """One for each layer: `#` applied, `x` skipped, `.` not in the adapter, a space if the layer
@@ -53,16 +74,22 @@ class MapRow(MapDetails):
 
 
 class MapVision(MapDetails):
+    """How many of the adapter's modules in the vision tower apply."""
+
     applied: int
     skipped: int
 
 
 class MapStage(Answer):
+    """Where a pipeline stage begins, and how many of the adapter's bytes it holds."""
+
     first_layer: int
     bytes: int
 
 
 class LayerMap(Answer):
+    """Where an adapter applies, by module and layer."""
+
     layers: int
     stages: list[MapStage]
     rows: list[MapRow]
@@ -94,6 +121,8 @@ class Report(Answer):
 
 
 class Cause(Answer):
+    """What went wrong. Programs should go by `code`."""
+
     message: str
     type: str
     param: str | None
@@ -103,10 +132,14 @@ class Cause(Answer):
 
 
 class Error(Answer):
+    """An error, in OpenAI's format."""
+
     error: Cause
 
 
 class Version(Answer):
+    """One stored version of an adapter."""
+
     version: int
     digest: str
     created: int
@@ -114,6 +147,8 @@ class Version(Answer):
 
 
 class Entry(Answer):
+    """An adapter's name, with its versions and their traffic."""
+
     name: str
     version: int
     digest: str
@@ -126,28 +161,38 @@ class Entry(Answer):
 
 
 class Residence(Answer):
+    """Where a pipeline holds a version: in a GPU slot, or in host memory."""
+
     pipeline: str
     where: Literal["slot", "host"]
 
 
 class Adapter(Entry, Report):  # type: ignore[misc]
+    """An adapter's name, with the report of one of its versions."""
+
     refused: Notice | None
     """Why today's flags bar this version, if they do."""
     resident: list[Residence]
 
 
 class Verified(Answer):
+    """Whether the adapter changed the last logits of a prompt, and by how much."""
+
     applied: bool
     max_logit_difference: float
 
 
 class StageLayers(Answer):
+    """The layers of one pipeline stage. Both ends are included."""
+
     stage: int
     first_layer: int
     last_layer: int
 
 
 class Deployment(Answer):
+    """What is served, what an adapter may change, and who is asking."""
+
     model: str
     family: str
     dtype: str
@@ -169,6 +214,8 @@ class Deployment(Answer):
 
 
 class SglangResult(Answer):
+    """The outcome of a load or unload, in SGLang's format."""
+
     success: bool
     error_message: str
     loaded_adapters: dict[str, str]
@@ -176,6 +223,8 @@ class SglangResult(Answer):
 
 
 class Key(Answer):
+    """An API key, without its secret."""
+
     id: str
     scope: Literal["generate", "manage"]
     label: str
@@ -183,21 +232,27 @@ class Key(Answer):
 
 
 class Secret(Answer):
+    """The secret of a new API key."""
+
     api_key: str
     """Shown only this once."""
 
 
 class KeyWithSecret(Key, Secret):
-    pass
+    """A new API key, with its secret."""
 
 
 class Holdings(Answer):
+    """What a tenant stores, and its limits."""
+
     storage: dict[Literal["adapters", "bytes"], int]
     quota: dict[str, int]
     """Only the limits that are set."""
 
 
 class Tenant(Holdings):
+    """A tenant, with its API keys."""
+
     name: str
     created: int
     generation: int
@@ -207,10 +262,12 @@ class Tenant(Holdings):
 
 
 class TenantWithSecret(Tenant, Secret):
-    pass
+    """A new tenant, with the secret of its first API key."""
 
 
 class Counts(Answer):
+    """Numbers of requests and tokens."""
+
     requests: int
     prompt_tokens: int
     cached_tokens: int
@@ -219,6 +276,8 @@ class Counts(Answer):
 
 
 class DayOfUse(Counts):
+    """What one version, or the base, served on one day in UTC."""
+
     day: str
     adapter: str | None
     """Null for the base."""
@@ -226,12 +285,14 @@ class DayOfUse(Counts):
 
 
 class Usage(Counts, Holdings):
+    """A tenant's totals for the period, and the rows that they add up."""
+
     tenant: str
     data: list[DayOfUse]
 
 
 class Change(Answer):
-    """Further fields, by action, say what changed."""
+    """An entry of the audit trail. Further fields, by action, say what changed."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -242,8 +303,12 @@ class Change(Answer):
 
 
 class Health(Answer):
+    """The answer of a router that is alive."""
+
     status: Literal["ok"]
 
 
 class Ready(Answer):
+    """How many pipelines can serve."""
+
     pipelines: int
