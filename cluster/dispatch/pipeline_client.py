@@ -223,7 +223,7 @@ class Ticket:
         self._woken.set()
 
     def _withholds(self, output: Output) -> bool:
-        """Says whether an output is kept from the caller, since its request is or may be retried."""
+        """Says whether an output is held back, since its request is or may be retried."""
         if output.token is None and not (output.finish or output.failure):
             self._unanswered[output.id] += output.prompt_scores
             return True
