@@ -1,7 +1,7 @@
 """`lorafleet adapters` registers, lists, verifies and changes adapters through the REST API."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rich.filesize import decimal
@@ -9,15 +9,14 @@ from rich.text import Text
 
 from lorafleet.cluster.commands import import_adapters
 from lorafleet.cluster.commands.client import (
-    EXITS,
     REFUSED,
     Client,
     Declined,
     adapter_path,
-    add_connection,
     complain,
     confirm,
     run,
+    subcommands,
 )
 from lorafleet.cluster.commands.output import answer, percent, printable, shares, show, table, when
 from lorafleet.cluster.commands.upload import register
@@ -29,24 +28,8 @@ _Arguments = argparse.Namespace
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "lorafleet adapters",
-        description="Manages adapters through the REST API, with the key in LORAFLEET_API_KEY.",
-        epilog=EXITS,
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def add(
-        name: str, command: Callable[[Client, _Arguments], int], summary: str, takes: str = ""
-    ) -> Callable[..., object]:
-        own = commands.add_parser(
-            name, help=summary, description=f"{summary}.", epilog=EXITS, allow_abbrev=False
-        )
-        own.set_defaults(command=command)
-        if takes:
-            own.add_argument("name", metavar=takes)
-        add_connection(own)
-        return own.add_argument
+    description = "Manages adapters through the REST API, with the key in LORAFLEET_API_KEY."
+    parser, add = subcommands("adapters", description)
 
     flag = add("push", push, "Register an adapter", "NAME")
     flag("source", metavar="DIR", help="A folder or archive; or a hub id, hf:// or s3:// URL")

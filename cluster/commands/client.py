@@ -129,6 +129,30 @@ def tenant_name(text: str) -> str:
     return text
 
 
+def subcommands(
+    group: str, description: str, for_tenant: bool = True
+) -> tuple[argparse.ArgumentParser, Callable[..., Callable[..., object]]]:
+    """Returns the parser of `lorafleet GROUP`, and a function that adds a command to it.
+
+    That function takes the command's name, function, summary and positional arguments, and returns
+    the command's own `add_argument`.
+    """
+    parser = argparse.ArgumentParser(f"lorafleet {group}", description=description, epilog=EXITS)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: object, summary: str, *takes: str) -> Callable[..., object]:
+        own = commands.add_parser(
+            name, help=summary, description=f"{summary}.", epilog=EXITS, allow_abbrev=False
+        )
+        own.set_defaults(command=command)
+        for taken in takes:
+            own.add_argument(taken.partition("[")[0].lower(), metavar=taken)
+        add_connection(own, for_tenant)
+        return own.add_argument
+
+    return parser, add
+
+
 def add_connection(parser: argparse.ArgumentParser, for_tenant: bool = True) -> None:
     parser.add_argument("--url", help=f"The deployment; by default LORAFLEET_URL, or {DEFAULT_URL}")
     if for_tenant:

@@ -2,20 +2,19 @@
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rich.filesize import decimal
 from rich.text import Text
 
 from lorafleet.cluster.commands.client import (
-    EXITS,
     REFUSED,
     Client,
-    add_connection,
     complain,
     confirm,
     run,
+    subcommands,
     tenant_name,
 )
 from lorafleet.cluster.commands.output import answer, printable, table, when
@@ -33,24 +32,8 @@ _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "lorafleet tenants",
-        description="Manages tenants, with the key in LORAFLEET_ADMIN_KEY or LORAFLEET_API_KEY.",
-        epilog=EXITS,
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def add(
-        name: str, command: Callable[[Client, _Arguments], int], summary: str, *takes: str
-    ) -> Callable[..., object]:
-        own = commands.add_parser(
-            name, help=summary, description=f"{summary}.", epilog=EXITS, allow_abbrev=False
-        )
-        own.set_defaults(command=command)
-        for taken in takes:
-            own.add_argument(taken.lower(), metavar=taken)
-        add_connection(own, for_tenant=False)
-        return own.add_argument
+    description = "Manages tenants, with the key in LORAFLEET_ADMIN_KEY or LORAFLEET_API_KEY."
+    parser, add = subcommands("tenants", description, for_tenant=False)
 
     for flag in (
         add("create", _create, "Make a tenant, and print its first key", "NAME"),
