@@ -172,7 +172,6 @@ RENAMED = {
         "Formats.shapes": "formats",
         "StructuredOutputs.shapes": "formats",
     },
-    "cluster.http.schemas": {"Options.shapes": "formats", "Function.shape": "arguments_format"},
     "cluster.http.logged": {"Logged": "RequestLog"},
     "cluster.http.operation": {"Shape": "Content"},
     "cluster.link": {"News": "PipelineUpdate"},

@@ -54,6 +54,7 @@ def test_an_old_path_gives_the_very_module_that_holds_the_code():
         "from lorafleet.cluster.tally import Tally",
         "from lorafleet.registry import limits, record; record.Record",
         "import lorafleet.replicas.fairness; lorafleet.replicas.fairness.Accounts()",
+        "from lorafleet.registry.catalogue import Catalogue; Catalogue.claim_fingerprint",
     ],
 )
 def test_an_old_import_works_as_a_programs_first(statement):
