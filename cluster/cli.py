@@ -27,6 +27,7 @@ def _serve(argv: Sequence[str]) -> int:
     parser = command_parser(
         "serve",
         "Starts a cluster. Every flag is also a key of --config and a LORAFLEET_* variable.",
+        "The usual flags of vLLM and SGLang are understood too: see docs/migrating.md.",
     )
     add_serve_flags(parser)
     settings = serve_settings(parser.parse_args(argv))

@@ -1,14 +1,17 @@
 """The entry point under KubeRay, where no launcher runs: `lorafleet.cluster.rayservice:build`."""
 
+import logging
 from typing import Any
 
 from ray import serve
 
 from lorafleet.cluster.common.logs import configure_logs
-from lorafleet.cluster.config.settings import ALIASES, Settings, load_settings
+from lorafleet.cluster.config.settings import KNOWN_NAMES, load_settings
 from lorafleet.cluster.deploy import application
 from lorafleet.cluster.launch.preflight import prepare
 from lorafleet.registry.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -17,7 +20,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     Serve logs the `args`, so API keys belong in variables.
     """
     flags = {name.replace("-", "_"): value for name, value in args.items()}
-    if unknown := sorted(flags.keys() - Settings.model_fields.keys() - ALIASES.keys()):
+    if unknown := sorted(flags.keys() - KNOWN_NAMES):
         raise SetupError(f"The application's args have the unknown key {unknown[0]!r}.")
     settings = load_settings(flags)
     if not (settings.redis_url and settings.store):
@@ -27,4 +30,6 @@ def build(args: dict[str, Any]) -> serve.Application:
     if not settings.port:
         raise SetupError("Set a port other than 0.")
     configure_logs(settings)
+    for note in settings.notes:
+        log.warning("%s", note)
     return application.build(prepare(settings, settings.redis_url, settings.device == "cuda"))

@@ -19,6 +19,7 @@ from lorafleet.cluster.config.flags import (
     command_parser,
     given_flags,
     read_settings,
+    take_positional,
 )
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.registry.errors import Refusal, SetupError
@@ -32,7 +33,10 @@ def main(argv: Sequence[str]) -> int:
         "check", "Gives the verdict on an adapter, without registering it.", EXITS
     )
     parser.add_argument(
-        "adapter", metavar="ADAPTER", help="A folder, archive, hub id, hf:// or s3:// URL"
+        "adapter",
+        nargs="?",
+        metavar="ADAPTER",
+        help="A folder, archive, hub id, hf:// or s3:// URL",
     )
     parser.add_argument("--json", action="store_true", help="Print what the REST call would return")
     parser.add_argument(
@@ -43,9 +47,11 @@ def main(argv: Sequence[str]) -> int:
     )
     add_flags(parser, VERDICT_FLAGS)
     arguments = parser.parse_args(argv)
+    if arguments.adapter is None:
+        arguments.adapter = take_positional(arguments) or parser.error("name an ADAPTER")
     flags = given_flags(arguments)
     has_model = (
-        "model" in flags
+        flags.keys() & {"model", "model_path"}
         or arguments.config
         or os.environ.keys() & {"LORAFLEET_MODEL", "LORAFLEET_CONFIG"}
     )

@@ -44,7 +44,7 @@ def describe(settings: Settings, on_gpu: bool) -> Deployment:
         extra_vocab=settings.lora_extra_vocab_size,
         saved_module_slots=settings.saved_module_slots,
         tokenizer_files=ModelFiles.find(settings.tokenizer) if settings.tokenizer else None,
-        names=(settings.model, settings.base_name, files.name),
+        names=(settings.model, *settings.base_names, files.name),
     )
 
 

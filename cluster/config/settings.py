@@ -1,26 +1,39 @@
 """Defines each setting once. It is a flag, a LORAFLEET_* variable and a key of --config."""
 
 import ipaddress
-import json
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from lorafleet.cluster.config.config_file import read_config_file
+from lorafleet.cluster.config.foreign_flags import ALIASES, FOREIGN_FLAGS, NEGATED, read_switch
+from lorafleet.cluster.config.values import (
+    read_count,
+    read_dtype,
+    read_length,
+    read_load_format,
+    read_names,
+    read_sources,
+    read_words,
+)
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.storage.record import NAME_RULE, is_name
 
-_Words = Annotated[list[str], NoDecode]
+_Words = Annotated[list[str], NoDecode, BeforeValidator(read_words)]
+_Names = Annotated[str | list[str] | None, NoDecode, BeforeValidator(read_names)]
+_Count = Annotated[int, BeforeValidator(read_count)]
 _Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
-
-# SGLang's names for two settings.
-ALIASES = {"lora_paths": "lora_modules", "max_loras_per_batch": "max_loras"}
 
 
 def _flag(default: Any, description: str, **limits: Any) -> Any:
@@ -47,7 +60,7 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = _flag("text", "json writes one object a line")
     log_file: Path | None = _flag(None, "Each process appends its log here, not to standard error")
 
-    served_model_name: str | None = _flag(None, "What requests call the base; by default MODEL")
+    served_model_name: _Names = _flag(None, "What requests may call the base; by default MODEL")
     tokenizer: str | None = _flag(None, "A hub id or a folder; by default MODEL")
     revision: str = _flag("main", "Of MODEL on the hub")
     chat_template: str | None = _flag(None, "A file, or the template itself, for the base")
@@ -58,18 +71,22 @@ class Settings(BaseSettings):
         "auto", "How reasoning is marked; auto reads the chat template"
     )
     allow_base_change: bool = _flag(False, "Start on other base weights than the catalogue's")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _flag(
-        "auto", "auto is the model's on a GPU, and float32 on a CPU"
-    )
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(read_dtype)
+    ] = _flag("auto", "auto is the model's on a GPU, and float32 on a CPU")
     device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto takes GPUs if there are any")
-    load_format: Literal["auto", "dummy"] = _flag("auto", "dummy is seeded random weights")
+    load_format: Annotated[Literal["auto", "dummy"], BeforeValidator(read_load_format)] = _flag(
+        "auto", "dummy is seeded random weights"
+    )
 
-    max_model_len: int | None = _flag(None, "Prompt and output together", ge=2)
+    max_model_len: Annotated[
+        Annotated[_Count, Field(ge=2)] | None, BeforeValidator(read_length)
+    ] = _flag(None, "Prompt and output together, as 8192, 8K, or 8k for 8,000")
     gpu_memory_utilization: float = _flag(0.9, "The part of each GPU to use", gt=0, le=1)
-    kv_cache_tokens: int | None = _flag(None, "The KV cache's size; by default by memory", ge=16)
+    kv_cache_tokens: _Count | None = _flag(None, "The KV cache's size; by default by memory", ge=16)
     enable_prefix_caching: bool = _flag(True, "Reuse the KV cache of a repeated prefix")
-    max_num_seqs: int = _flag(256, "Requests that a pipeline runs at once", ge=1)
-    max_num_batched_tokens: int | None = _flag(
+    max_num_seqs: _Count = _flag(256, "Requests that a pipeline runs at once", ge=1)
+    max_num_batched_tokens: _Count | None = _flag(
         None, "Tokens in a step: 2048 on a GPU, 512 on a CPU", ge=2
     )
     pipeline_parallel_size: int = _flag(1, "Stages in each pipeline", ge=1)
@@ -81,30 +98,32 @@ class Settings(BaseSettings):
     scale_down_seconds: float = _flag(
         60, "How long a pipeline must be spare before it is drained", ge=0
     )
-    max_queued_requests: int | None = _flag(
+    max_queued_requests: _Count | None = _flag(
         None,
         "Requests of one tenant that may wait at a pipeline: 4 x --max-num-seqs, at least 128",
         ge=0,
     )
     enforce_eager: bool = _flag(False, "No CUDA graphs")
 
-    max_loras: int = _flag(8, "Slots in each stage", ge=1)
-    max_lora_rank: int = _flag(64, "The highest rank accepted", ge=1)
-    saved_module_slots: int = _flag(1, "Slots with room for a whole saved head and embedding", ge=0)
-    lora_extra_vocab_size: int = _flag(256, "Tokens that an adapter may add", ge=0)
+    max_loras: _Count = _flag(8, "Slots in each stage", ge=1)
+    max_lora_rank: _Count = _flag(64, "The highest rank accepted", ge=1)
+    saved_module_slots: _Count = _flag(
+        1, "Slots with room for a whole saved head and embedding", ge=0
+    )
+    lora_extra_vocab_size: _Count = _flag(256, "Tokens that an adapter may add", ge=0)
     host_cache_gb: float | None = _flag(None, "Each stage's host cache; by default by memory", ge=0)
-    max_cpu_loras: int | None = _flag(None, "Adapters in each host cache", ge=0)
+    max_cpu_loras: _Count | None = _flag(None, "Adapters in each host cache", ge=0)
     lora_target_modules: _Words = _flag(
         ["all"], "Suffixes, layer ranges, packed names or re:PATTERN"
     )
     lora_strict_loading: bool = _flag(False, "Refuse adapters that are partial or have no effect")
-    lora_modules: Annotated[dict[str, str], NoDecode] = _flag(
+    lora_modules: Annotated[dict[str, str], NoDecode, BeforeValidator(read_sources)] = _flag(
         {}, "NAME=SOURCE, registered at start"
     )
     adapter_root: _Words = _flag([], "Folders, s3:// or hf:// prefixes that a source may name")
 
-    max_images: int = _flag(4, "Images in one request", ge=0)
-    max_image_pixels: int = _flag(1 << 24, "Pixels in one image", ge=1)
+    max_images: _Count = _flag(4, "Images in one request", ge=0)
+    max_image_pixels: _Count = _flag(1 << 24, "Pixels in one image", ge=1)
     allowed_media_domains: _Words = _flag([], "Hosts, or host:port, that an image URL may name")
 
     api_key: _Key | None = _flag(None, "The key of the tenant `default`")
@@ -114,37 +133,13 @@ class Settings(BaseSettings):
     enable_lora: Literal[True] = _flag(True, "Always on")
     enable_auto_tool_choice: Literal[True] = _flag(True, "Always on")
 
-    @field_validator("lora_target_modules", "adapter_root", "allowed_media_domains", mode="before")
-    @classmethod
-    def _split(cls, value: object) -> object:
-        """Reads a list from a variable, which holds either words or a JSON array."""
-        if isinstance(value, str):
-            return json.loads(value) if value.startswith("[") else value.split()
-        return value
+    _notes: list[str] = PrivateAttr([])
 
     @field_validator("enable_lora", "enable_auto_tool_choice", mode="before")
     @classmethod
     def _true(cls, value: object) -> object:
         """Reads text as a boolean, which pydantic does not do for a Literal."""
         return str(value).lower() in ("true", "1", "yes", "on")
-
-    @field_validator("lora_modules", mode="before")
-    @classmethod
-    def _name_sources(cls, value: Any) -> object:
-        """Reads --lora-modules, in any of vLLM's and SGLang's forms, as sources by name."""
-        if isinstance(value, str):
-            value = (
-                json.loads(value) if value.startswith("[") else re.findall(r"\{.*?\}|\S+", value)
-            )
-        named: dict[str, str] = {}
-        for name, source in (
-            value.items() if isinstance(value, dict) else map(_name_and_source, value)
-        ):
-            if not is_name(name):
-                raise ValueError(f"{name!r} is no adapter name. {NAME_RULE}")
-            if named.setdefault(name, source) != source:
-                raise ValueError(f"{name!r} is given twice")
-        return named
 
     @model_validator(mode="after")
     def _fit_together(self) -> "Settings":
@@ -166,7 +161,7 @@ class Settings(BaseSettings):
             raise ValueError("--ray-address needs a --redis-url that every node can reach")
         if self.ray_address and not self.port:
             raise ValueError("--ray-address needs a --port other than 0")
-        if self.base_name in self.lora_modules:
+        if self.lora_modules.keys() & self.base_names:
             raise ValueError("--lora-modules uses the base model's name")
         self.state_dir = Path(os.path.abspath(self.state_dir.expanduser()))
         if self.log_file:
@@ -175,8 +170,24 @@ class Settings(BaseSettings):
 
     @property
     def base_name(self) -> str:
-        """The name by which requests ask for the base model."""
-        return self.served_model_name or self.model
+        """The base model's first name, which is the one that the server calls it by."""
+        return self.base_names[0]
+
+    @property
+    def base_names(self) -> list[str]:
+        """Every name by which a request may ask for the base model."""
+        names = self.served_model_name or self.model
+        return [names] if isinstance(names, str) else names
+
+    def without_base(self, model: str) -> str:
+        """Returns ADAPTER for a request's BASE:ADAPTER, and any other name as it is."""
+        bases = [name for name in self.base_names if model.startswith(f"{name}:")]
+        return model.removeprefix(f"{max(bases, key=len)}:") if bases else model
+
+    @property
+    def notes(self) -> list[str]:
+        """The lines that a start must log: one for each flag that was given to no effect."""
+        return self._notes
 
     @property
     def most_pipelines(self) -> int:
@@ -191,6 +202,9 @@ class Settings(BaseSettings):
         return is_loopback(self.host)
 
 
+KNOWN_NAMES = [*Settings.model_fields, *ALIASES, *FOREIGN_FLAGS]
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -198,37 +212,42 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _name_and_source(entry: Any) -> tuple[str, str]:
-    """Reads one entry of --lora-modules: NAME=SOURCE, a hub id, or a JSON object."""
-    if isinstance(entry, str) and not entry.startswith("{"):
-        name, _, source = entry.partition("=")
-        # As in SGLang, a hub id alone is also the name.
-        entry = {"name": name, "path": entry if "/" in entry and "=" not in entry else source}
-    elif isinstance(entry, str):
-        entry = json.loads(entry)
-    if isinstance(entry, dict) and "lora_name" in entry:
-        if str(entry.get("pinned", False)).lower() != "false":
-            raise ValueError('pin an adapter once it is served, with PATCH {"pinned": true}')
-        entry = {key.removeprefix("lora_"): v for key, v in entry.items() if key != "pinned"}
-    if (
-        not isinstance(entry, dict)
-        or entry.keys() - {"base_model_name"} != {"name", "path"}
-        or not entry["path"]
-    ):
-        raise ValueError('an entry is NAME=SOURCE, or {"name": …, "path": …}')
-    return str(entry["name"]), entry["path"]
-
-
 def load_settings(flags: dict[str, Any], config: str | None = None) -> Settings:
     """Merges the sources of settings: a flag beats a variable, which beats the file.
 
     An error names the flag, variable or line of the file that the wrong value came from.
     """
+    values, origins = merge_sources(flags, config)
+    notes, problems = [], []
+    for name in [name for name in values if name in FOREIGN_FLAGS]:
+        try:
+            notes.append(FOREIGN_FLAGS[name].judge(origins[name], values.pop(name)))
+        except SetupError as error:
+            problems.append(str(error))
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        for problem in error.errors():
+            message = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "missing":
+                message = "Name a MODEL"
+            elif problem["loc"]:
+                message = f"{origins[str(problem['loc'][0])]}: {message}"
+            problems.append(f"{message}.")
+    if problems:
+        raise SetupError(" ".join(problems))
+    settings.notes.extend(notes)
+    return settings
+
+
+def merge_sources(
+    flags: dict[str, Any], config: str | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the value that counts for each name, still unchecked, and where it came from."""
     config = config or os.environ.get("LORAFLEET_CONFIG")
-    names = [*Settings.model_fields, *ALIASES]
-    from_file = read_config_file(Path(config), names) if config else {}
+    from_file = read_config_file(Path(config), KNOWN_NAMES) if config else {}
     environment = {name.upper(): value for name, value in os.environ.items()}
-    variables = {n: environment[v] for n in names if (v := _variable(n)) in environment}
+    variables = {n: environment[v] for n in KNOWN_NAMES if (v := _variable(n)) in environment}
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     layers: list[tuple[dict[str, Any], Callable[[str], str]]] = [
@@ -237,23 +256,14 @@ def load_settings(flags: dict[str, Any], config: str | None = None) -> Settings:
         (flags, lambda name: f"--{name.replace('_', '-')}"),
     ]
     for layer, origin in layers:
-        for given, value in layer.items():
-            name = ALIASES.get(given, given)
-            if name != given and name in layer:
-                raise SetupError(f"{origin(given)} is another name for {origin(name)}. Give one.")
-            values[name], origins[name] = value, origin(given)
-    try:
-        return Settings(**values)
-    except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            message = problem["msg"].removeprefix("Value error, ")
-            if problem["type"] == "missing":
-                message = "Name a MODEL"
-            elif problem["loc"]:
-                message = f"{origins[str(problem['loc'][0])]}: {message}"
-            problems.append(f"{message}.")
-        raise SetupError(" ".join(problems)) from None
+        seen: dict[str, str] = {}
+        for given in sorted(layer, key=ALIASES.__contains__):
+            name, value = ALIASES.get(given, given), layer[given]
+            if (first := seen.setdefault(name, given)) != given:
+                raise SetupError(f"{origin(given)} is another name for {origin(first)}. Give one.")
+            values[name] = not read_switch(origin(given), value) if given in NEGATED else value
+            origins[name] = origin(given)
+    return values, origins
 
 
 def _variable(name: str) -> str:

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> int:
     """Runs a cluster until a signal or a fault, and returns the exit status: 0 or 1."""
     configure_logs(settings)
+    for note in settings.notes:
+        log.warning("%s", note)
     if settings.log_format == "json":  # Ray would put the replica's name before each of its lines
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
     _stop_on_signals()

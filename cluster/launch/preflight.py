@@ -20,7 +20,7 @@ from lorafleet.registry.management.service import Registry
 from lorafleet.registry.models.chat_template import check_syntax
 from lorafleet.registry.models.tokenizer import base_tokenizer
 from lorafleet.registry.storage.store import Store
-from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
+from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, name_of
 from lorafleet.registry.uploads.sources import resolve
 from lorafleet.replicas.execution.memory import longest_request
 
@@ -85,6 +85,7 @@ async def _prepare_registry(blueprint: Blueprint) -> None:
         if settings.redis_url:
             for risk in await registry.catalogue.risks():
                 log.warning("Redis may lose registered adapters: %s.", risk)
+        await _warn_of_hidden_adapters(registry, settings.base_names)
         for name, source in settings.lora_modules.items():
             await _preload(registry, name, source)
     except RedisError as error:
@@ -93,6 +94,18 @@ async def _prepare_registry(blueprint: Blueprint) -> None:
         raise SetupError(f"Cannot use the store at {blueprint.store.location}: {error}") from error
     finally:
         await registry.close()
+
+
+async def _warn_of_hidden_adapters(registry: Registry, base_names: list[str]) -> None:
+    """Names the adapters that were registered before --served-model-name took their name."""
+    for tenant in await registry.catalogue.tenants():
+        for name in base_names:
+            if (await registry.catalogue.record(tenant, name)).versions:
+                log.warning(
+                    "The tenant %s has an adapter called %s, but that name now gives the base "
+                    "model. The adapter answers as %s:%s.",
+                    *(name_of(tenant), name, base_names[0], name),
+                )
 
 
 async def _preload(registry: Registry, name: str, source: str) -> None:

@@ -70,7 +70,7 @@ class Options(Formats):
     prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
 
-    def chosen_model(self, base: str) -> str:
+    def chosen_model(self, base: str, *other_names: str) -> str:
         """Returns the name of the model that the call asks for.
 
         SGLang's clients name an adapter in `lora_path`, and put the base or "default" in `model`.
@@ -79,11 +79,11 @@ class Options(Formats):
             if "model" not in self.model_fields_set:
                 raise ApiError(400, "invalid_request", "model: Field required.", "model")
             return self.model
-        named = f"{base}:{self.lora_path}"
-        if self.model not in ("", "default", base, named, self.lora_path):
+        forms = [form for n in (base, *other_names) for form in (n, f"{n}:{self.lora_path}")]
+        if self.model not in ("", "default", self.lora_path, *forms):
             message = f"With lora_path, model must be the base, {base}."
             raise ApiError(400, "invalid_request", message, "model")
-        return named
+        return f"{base}:{self.lora_path}"
 
     @property
     def stops(self) -> list[str]:

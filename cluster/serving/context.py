@@ -79,10 +79,10 @@ class FleetContext:
 
     async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
         """Resolves a request's `model`: the base's name, an adapter's, or BASE:ADAPTER."""
-        if model == self.settings.base_name:
+        if model in self.settings.base_names:
             weight = self.mirror.known(tenant).weight
             return Target(tenant, None, self.dialects.base, {}, weight=weight)
-        reference = model.removeprefix(f"{self.settings.base_name}:")
+        reference = self.settings.without_base(model)
         return await self.adapter_target(tenant, reference, stack, "model_not_found")
 
     async def adapter_target(

@@ -90,6 +90,7 @@ def test_example_values_and_their_config_file_serve_the_same(example, tmp_path):
 def test_settings_arrive_as_they_were_written(tmp_path):
     template = "{{ messages[0].content }}: '$(HOME)'\n# é\n"
     given = {"chat-template": template, "max-image-pixels": 1 << 24, "revision": "0123"}
+    given["served-model-name"] = ["first", "second"]
     settings = settings_of(render("one-gpu", settings=given), tmp_path)
     assert {name: getattr(settings, name.replace("-", "_")) for name in given} == given
 

@@ -78,7 +78,7 @@ def check_name(fleet: FleetContext, name: str) -> None:
         raise ApiError(
             400, "invalid_name", f"{brief(name)} is no adapter name. {NAME_RULE}", "name"
         )
-    if name == fleet.settings.base_name:
+    if name in fleet.settings.base_names:
         raise ApiError(400, "invalid_name", f"{name} is the base model's name.", "name")
 
 

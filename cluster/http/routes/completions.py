@@ -50,7 +50,7 @@ async def complete(request: Request) -> Response:
         )
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.chosen_model(fleet.settings.base_name), stack)
+        target = await fleet.target(tenant, body.chosen_model(*fleet.settings.base_names), stack)
         encode, special = target.dialect.encode, body.add_special_tokens
         prompts = [Prompt(await encode(p, special) if isinstance(p, str) else p) for p in given]
         return await _answer(fleet, target, prompts, body, ExpectedOutput(), arrived, stack)
@@ -78,7 +78,7 @@ async def chat(request: Request) -> Response:
         )
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.chosen_model(fleet.settings.base_name), stack)
+        target = await fleet.target(tenant, body.chosen_model(*fleet.settings.base_names), stack)
         rendered = await render(fleet, target, body)
         expected = expectation(body, rendered)
         return await _answer(fleet, target, [rendered.prompt], body, expected, arrived, stack)
@@ -148,7 +148,7 @@ async def list_models(request: Request) -> dict[str, Any]:
     The base, and each of the tenant's adapters that has traffic.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
-    cards = [_card(fleet, fleet.settings.base_name, 0)]
+    cards = [_card(fleet, name, 0) for name in fleet.settings.base_names]
     async for page in fleet.registry.catalogue.pages(tenant):
         active = (
             (name, record.versions[record.current])
@@ -166,9 +166,9 @@ async def show_model(request: Request, model: str) -> dict[str, Any]:
     The card of the base or of an adapter.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
-    if model == fleet.settings.base_name:
+    if model in fleet.settings.base_names:
         return _card(fleet, model, 0)
-    reference = model.removeprefix(f"{fleet.settings.base_name}:")
+    reference = fleet.settings.without_base(model)
     _, record, number = await fleet.find(tenant, reference, "model_not_found")
     if not (number := number or record.current):
         raise ApiError(404, "model_not_found", f"No version of {reference} is active.")
@@ -183,6 +183,6 @@ def _card(fleet: FleetContext, name: str, created: int) -> dict[str, Any]:
         "created": created,
         "owned_by": "lorafleet",
         "root": name,
-        "parent": None if name == base else base,
+        "parent": None if name in fleet.settings.base_names else base,
         "max_model_len": fleet.pipelines.max_len,
     }
