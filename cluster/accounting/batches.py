@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from lorafleet.registry.storage import redis_client
+
 _ONCE = """
 if tonumber(redis.call('get', KEYS[1]) or 0) >= tonumber(ARGV[1]) then return end
 for _, row in ipairs(cjson.decode(ARGV[3])) do %s end
@@ -28,11 +30,15 @@ class BatchWriter:
 
     async def flush(self, take: Callable[[], list[Any]], *keys: str) -> None:
         """Sends the unconfirmed batch, then the rows from `take`. Lua has `keys` from KEYS[2]."""
-        async with self._flushing:
+        async with redis_client.deadline():  # another flush may be waiting for a frozen Redis
+            await self._flushing.acquire()
+        try:
             await self._send(self._last_applied, *keys)
             if rows := take():
                 self._number, self.unconfirmed = self._number + 1, msgspec.json.encode(rows)
                 await self._send(self._last_applied, *keys)
+        finally:
+            self._flushing.release()
 
     async def _send(self, *keys: str) -> None:
         if self.unconfirmed:

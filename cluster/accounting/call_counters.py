@@ -13,6 +13,7 @@ from lorafleet.cluster.accounting.batches import BatchWriter
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.common.logs import note
 from lorafleet.registry.storage import redis_keys
+from lorafleet.registry.storage.tenant_record import name_of
 from lorafleet.replicas.counters import Durations
 
 FLUSH_SECONDS = 1.0
@@ -20,7 +21,9 @@ MAX_COUNTED = 1000  # adapter versions with series of their own; the rest share 
 OTHER = "(other)"  # no adapter can have this name
 EXPIRY_SECONDS = 3600
 
-Row = tuple[str, str, str]  # tenant, adapter and version; the last two are empty for the base
+# A tenant's id, an adapter and a version; the last two are empty for the base. The id, unlike the
+# name, is never used again.
+Row = tuple[str, str, str]
 CLUSTER: Row = ("", "", "")  # holds what is not counted by tenant
 
 _ADD_ROW = """
@@ -72,7 +75,7 @@ class CallCounters:
             if (gaps := tally.completion_tokens / tally.choices - 1) >= 1:
                 gap = (tally.last_token - tally.first_token) / gaps
                 self._durations["time_per_output_token"].add(gap)
-        note(tenant=tally.tenant, adapter=tally.adapter, version=tally.version)
+        note(tenant=name_of(tally.tenant), adapter=tally.adapter, version=tally.version)
         note(prompt_tokens=tally.prompt_tokens, completion_tokens=tally.completion_tokens)
         note(outcome=tally.outcome)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from redis import RedisError
 
+from lorafleet.cluster.accounting.batches import BatchWriter
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.registry.storage import redis_keys
@@ -21,10 +22,9 @@ from lorafleet.registry.storage.tenant_record import Tenant
 
 LAPSE_SECONDS = 10
 _RENEW_SECONDS = 1.0
-_SECOND_LOOK_SECONDS = 0.05  # a client's last call may have ended a moment ago, on another router
+_SECOND_LOOK_SECONDS = 0.05  # a client's last call may just have ended, and not yet be settled
 
 _SHARED = """
-local running, bucket, lapse, rate = KEYS[1], KEYS[2], tonumber(ARGV[1]), tonumber(ARGV[2])
 local clock = redis.call('time')
 local now = clock[1] + clock[2] / 1e6
 local left, at = unpack(redis.call('hmget', bucket, 'left', 'at'))
@@ -41,8 +41,11 @@ local function hold(call)
 end
 """
 # Returns 0 to admit, -1 if too many calls run, or else the seconds until there are tokens enough.
-_ADMIT = f"""{_SHARED}
-local call, most, tokens = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+_ADMIT = f"""
+local running, bucket, call = KEYS[1], KEYS[2], ARGV[3]
+local lapse, rate = tonumber(ARGV[1]), tonumber(ARGV[2])
+local most, tokens = tonumber(ARGV[4]), tonumber(ARGV[5])
+{_SHARED}
 local wanted = math.min(tokens + 1, rate)
 if rate > 0 and left < wanted then return math.ceil((wanted - left) / rate * 60) end
 if most > 0 then
@@ -53,10 +56,12 @@ end
 spend(tokens)
 return 0
 """
-_SETTLE = f"""{_SHARED}
-for call in string.gmatch(ARGV[3], '%S+') do hold(call) end
-for call in string.gmatch(ARGV[4], '%S+') do redis.call('zrem', running, call) end
-if tonumber(ARGV[5]) > 0 then spend(tonumber(ARGV[5])) end
+_SETTLE_ROW = f"""
+local running, bucket, lapse, rate, held, ended, owed = unpack(row)
+{_SHARED}
+for _, call in ipairs(held) do hold(call) end
+for _, call in ipairs(ended) do redis.call('zrem', running, call) end
+if owed ~= 0 then spend(owed) end
 """
 
 
@@ -70,6 +75,9 @@ class _Call:
 
     @property
     def owed(self) -> int:
+        """Returns the tokens yet to be charged. Below zero, they are to be paid back."""
+        if self.tally.was_refused:
+            return -self.charged
         return self.tally.prompt_tokens + self.tally.completion_tokens - self.charged
 
 
@@ -80,6 +88,7 @@ class _Unsettled:
     running: set[_Call] = field(default_factory=set)
     ended: list[str] = field(default_factory=list)
     owed: int = 0
+    unconfirmed: int = 0  # tokens in the batch that is on its way
     renewed: float = field(default_factory=time.monotonic)
 
 
@@ -92,16 +101,20 @@ class Quotas:
     def __init__(self, redis: Any, mirror: Mirror) -> None:
         self._redis, self._mirror, self._admit = redis, mirror, redis.register_script(_ADMIT)
         self._unsettled: dict[str, _Unsettled] = {}
+        self._writer = BatchWriter(redis, redis_keys.QUOTA_BATCH, 3600, _SETTLE_ROW)
         self._woken = asyncio.Event()
 
     async def admit(self, tenant: Tenant, tally: UsageTally, stack: contextlib.ExitStack) -> None:
-        """Raises a 429, or counts the call against the quota until `stack` closes."""
+        """Raises a 429, or counts the call against the quota until `stack` closes.
+
+        If it is then refused before any work, as by a full queue, its tokens are paid back.
+        """
         most, rate = tenant.quota.concurrent_requests, tenant.quota.tokens_per_minute
         if most is None and rate is None:
             return
         call = _Call(tally)
         stack.callback(self._end, tenant.id, call)  # the client may leave while Redis is asked
-        if (wait := await self._ask(tenant, call)) < 0:
+        if wait := await self._ask(tenant, call):
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
             wait = await self._ask(tenant, call)
         if wait < 0:
@@ -122,7 +135,13 @@ class Quotas:
 
     async def settle(self) -> None:
         """Renews the running calls, frees the ended ones, and charges the tokens made so far."""
-        batch, told, now = self._redis.pipeline(transaction=False), [], time.monotonic()
+        await self._writer.flush(self._take)
+        if not self._writer.unconfirmed:
+            self._confirm()
+
+    def _take(self) -> list[Any]:
+        self._confirm()
+        rows, now = [], time.monotonic()
         for tenant_id, own in self._unsettled.items():
             if own.ended or now - own.renewed >= _RENEW_SECONDS / 2:
                 quota = self._mirror.known(tenant_id).quota
@@ -130,15 +149,15 @@ class Quotas:
                     own.owed += call.owed
                     call.charged += call.owed
                 held = [call.id for call in own.running] if quota.concurrent_requests else []
-                batch.eval(
-                    *(_SETTLE, 2, *_places(tenant_id), LAPSE_SECONDS, quota.tokens_per_minute or 0),
-                    *(" ".join(held), " ".join(own.ended), own.owed),
-                )
-                told.append((tenant_id, own, len(own.ended), own.owed))
-        await batch.execute()
-        for tenant_id, own, ended, owed in told:
-            del own.ended[:ended]
-            own.owed, own.renewed = own.owed - owed, now
+                rate = quota.tokens_per_minute or 0
+                rows.append((*_places(tenant_id), LAPSE_SECONDS, rate, held, own.ended, own.owed))
+                own.ended, own.unconfirmed, own.owed, own.renewed = [], own.owed, 0, now
+        return rows
+
+    def _confirm(self) -> None:
+        """Notes that Redis has the last batch, and forgets the tenants that owe nothing more."""
+        for tenant_id, own in list(self._unsettled.items()):
+            own.unconfirmed = 0
             if not (own.running or own.ended or own.owed):
                 del self._unsettled[tenant_id]
 
@@ -152,8 +171,8 @@ class Quotas:
                 )
         except RedisError:  # each router then holds the tenant to its quota by itself
             own = self._of(tenant.id)
-            spent = own.owed + sum(running.owed for running in own.running)
-            if rate and spent and (short := spent + call.owed + 1 - rate) > 0:
+            spent = own.owed + own.unconfirmed + sum(running.owed for running in own.running)
+            if rate and spent > 0 and (short := spent + call.owed + 1 - rate) > 0:
                 return math.ceil(short / rate * 60)
             return -1 if most and len(own.running) >= most else 0
         call.charged = call.owed * (wait == 0)

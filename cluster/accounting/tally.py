@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 OK, CANCELLED = "ok", "cancelled"
+# A call that ends so may have had its whole prompt computed, though it has no token to show.
+_MAY_HAVE_RUN = (OK, CANCELLED, "non_finite_logits")
 
 
 @dataclass
@@ -20,3 +22,8 @@ class UsageTally:
     first_token: float | None = None
     last_token: float | None = None
     outcome: str = CANCELLED  # until it ends as OK, or with an error's code
+
+    @property
+    def was_refused(self) -> bool:
+        """Says whether the call ended in an error before any of it was computed."""
+        return self.first_token is None and self.outcome not in _MAY_HAVE_RUN

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import time
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -12,6 +13,7 @@ from lorafleet.cluster.accounting.tally import OK, UsageTally
 from lorafleet.registry.storage import redis_keys
 
 FLUSH_SECONDS = 0.1
+RUNNING_SECONDS = 0.5  # between two counts of a running call
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "total_tokens")
 _ADD_ROW = f"""
 local tenant, day, field, number = unpack(row)
@@ -27,19 +29,28 @@ class UsageLedger:
         self._redis = redis
         self._writer = BatchWriter(redis, redis_keys.USAGE_BATCH, 7 * 86400, _ADD_ROW)
         self._pending: Counter[tuple[str, str, str]] = Counter()
+        self._running: dict[int, tuple[str, UsageTally]] = {}  # by the id() of the tally
+        self._counted: dict[int, tuple[int, ...]] = {}  # what of each has been added already
+        self._running_due = 0.0
+
+    def follow(self, tenant_id: str, tally: UsageTally) -> None:
+        """Counts a call as it runs, so a router that is killed loses little. End it with `add`."""
+        self._running[id(tally)] = tenant_id, tally
 
     def add(self, tenant_id: str, tally: UsageTally) -> None:
-        """Counts a call that has ended. One that failed before it had a token costs nothing."""
-        if tally.outcome == OK or tally.first_token is not None:
-            day = datetime.datetime.now(datetime.UTC).date().isoformat()
-            model = f"{tally.adapter or ''}@{tally.version or ''}"
-            numbers = (1, tally.prompt_tokens, tally.cached_tokens, tally.completion_tokens)
-            for count, number in zip(COUNTS, numbers, strict=False):
-                self._pending[tenant_id, day, f"{model}:{count}"] += number
+        """Counts what is left of a call that has ended."""
+        self._count(tenant_id, tally)
+        self._running.pop(id(tally), None)
+        self._counted.pop(id(tally), None)
 
     async def flush(self) -> None:
         """Sends the new usage. What Redis does not take is kept for the next time."""
-        await self._writer.flush(self._take)
+        if (now := time.monotonic()) >= self._running_due:
+            self._running_due = now + RUNNING_SECONDS
+            for tenant_id, tally in self._running.values():
+                self._count(tenant_id, tally)
+        if self._pending or self._writer.unconfirmed:
+            await self._writer.flush(self._take)
 
     def unwritten(self) -> str:
         """Describes the usage that Redis may lack, for the log of a router that has to stop."""
@@ -71,6 +82,17 @@ class UsageLedger:
                 row = {"day": day, "adapter": adapter or None, "version": version or None}
                 rows.append(row | {count: counts[count] for count in COUNTS})
         return rows
+
+    def _count(self, tenant_id: str, tally: UsageTally) -> None:
+        """Adds what a call has used since it was last counted. Before a token, that is nothing."""
+        numbers = (1, tally.prompt_tokens, tally.cached_tokens, tally.completion_tokens)
+        before = self._counted.get(id(tally), (0, 0, 0, 0))
+        if numbers != before and (tally.outcome == OK or tally.first_token is not None):
+            day = datetime.datetime.now(datetime.UTC).date().isoformat()
+            model = f"{tally.adapter or ''}@{tally.version or ''}"
+            for count, number, counted in zip(COUNTS, numbers, before, strict=False):
+                self._pending[tenant_id, day, f"{model}:{count}"] += number - counted
+            self._counted[id(tally)] = numbers
 
     def _take(self) -> list[Any]:
         pending, self._pending = self._pending, Counter()

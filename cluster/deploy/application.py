@@ -14,7 +14,6 @@ from ray.serve.config import (
     RequestRouterConfig,
 )
 from ray.serve.handle import DeploymentHandle
-from redis import Redis
 
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.cluster.deploy import discovery, stage_replica
@@ -24,6 +23,7 @@ from lorafleet.cluster.deploy.router_replica import DRAIN_SECONDS, Router
 from lorafleet.cluster.deploy.stage_replica import StageReplica
 from lorafleet.cluster.host.private_ray import ray_fault
 from lorafleet.registry.errors import SetupError
+from lorafleet.registry.storage.redis_client import connect_blocking
 
 log = logging.getLogger(__name__)
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
@@ -108,10 +108,10 @@ def running(blueprint: Blueprint) -> Iterator[None]:
 
 def _wait_until_running(blueprint: Blueprint, name: str, routers: DeploymentHandle[Router]) -> None:
     """Waits for the application. A replica's failure to start is raised as a SetupError."""
-    with Redis.from_url(blueprint.redis_url, protocol=2, decode_responses=True) as client:
+    with connect_blocking(blueprint.redis_url) as client:
         while True:
             if message := client.get(discovery.fatal_key(blueprint.cluster)):
-                raise SetupError(message)
+                raise SetupError(message.decode())
             if fault := ray_fault():
                 raise SetupError(fault)
             status = serve.status().applications[name]

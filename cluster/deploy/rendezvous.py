@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from datetime import timedelta
 
-from redis import Redis
 from torch._C._distributed_c10d import Store
 
+from lorafleet.registry.storage.redis_client import connect_blocking
 from lorafleet.replicas.pipeline.ring import JOIN_TIMEOUT
 
 
@@ -18,7 +18,7 @@ class RedisRendezvous(Store):
 
     def __init__(self, url: str, prefix: str) -> None:
         super().__init__()
-        self._redis, self._prefix = Redis.from_url(url, protocol=2, socket_timeout=10), prefix
+        self._redis, self._prefix = connect_blocking(url), prefix
 
     def set(self, key: str, value: str | bytes) -> None:
         self._redis.set(self._prefix + key, value, ex=JOIN_TIMEOUT)

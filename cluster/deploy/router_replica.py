@@ -21,10 +21,45 @@ from lorafleet.cluster.http.app import create_app
 from lorafleet.cluster.http.middleware.request_log import RequestLog
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.management import maintenance
+from lorafleet.registry.management.maintainer import RENEW_SECONDS
 from lorafleet.registry.uploads.scratch import sweep
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 60
+
+
+def start_tasks(fleet: FleetContext) -> list[asyncio.Task[None]]:
+    """Starts a router's periodic tasks. While nothing happens, few of them ask Redis anything."""
+    catalogue, maintainer = fleet.registry.catalogue, fleet.maintainer
+    fingerprint, pipelines = fleet.deployment.fingerprint, fleet.pipelines
+
+    async def meet_pipelines() -> None:
+        pipelines.meet(await discovery.announced(catalogue.redis, fleet.cluster))
+        if len(pipelines.ready) >= fleet.settings.pipelines:
+            await asyncio.sleep(0.75)  # none is missing, so there is no hurry
+
+    async def tidy_pipelines() -> None:
+        if any(each.residency.slots or each.residency.host for each in pipelines.ready):
+            await pipelines.forget(await catalogue.unused(await catalogue.marked()))
+            await fleet.keep_pinned()
+
+    async def lease_files() -> None:
+        await catalogue.lease(fleet.in_use, maintenance.LEASE_SECONDS)
+
+    return [
+        repeat("Following the catalogue", 0, fleet.mirror.follow),
+        repeat("Settling quotas", 0, fleet.quotas.follow),
+        repeat("Counting usage", usage.FLUSH_SECONDS, fleet.ledger.flush),
+        repeat("Counting calls", call_counters.FLUSH_SECONDS, fleet.meters.flush),
+        repeat("Looking for pipelines", 0.25, meet_pipelines),
+        repeat("Keeping pins and freeing deleted adapters", 1, tidy_pipelines),
+        repeat("Leasing files", 1, lease_files),
+        repeat("Keeping the packed forms", 60, lambda: catalogue.renew_fingerprint(fingerprint)),
+        repeat("Leasing the maintenance", RENEW_SECONDS, maintainer.renew),
+        repeat("Planning stored adapters", 1, maintainer.plan),
+        repeat("Collecting unused files", 1, maintainer.collect),
+        repeat("Collecting packed forms", 10, maintainer.collect_packed),
+    ]
 
 
 class Router:
@@ -34,37 +69,7 @@ class Router:
         configure_logs(blueprint.settings)
         sweep(blueprint.scratch_root)
         self._fleet = fleet = FleetContext(blueprint, stages)
-        registry, catalogue = fleet.registry, fleet.registry.catalogue
-        fingerprint, in_use = blueprint.deployment.fingerprint, fleet.in_use
-
-        async def meet_pipelines() -> None:
-            fleet.pipelines.meet(await discovery.announced(catalogue.redis, blueprint.cluster))
-
-        async def free_deleted() -> None:
-            await fleet.pipelines.forget(await catalogue.unused(await catalogue.marked()))
-
-        async def collect() -> None:
-            await fleet.accounts.purge()
-            # After an outage, running requests get time to lease their files again.
-            if fleet.mirror.seconds_in_reach > maintenance.GRACE_SECONDS:
-                await maintenance.collect(registry)
-
-        self._tasks = [
-            repeat("Following the catalogue", 0, fleet.mirror.follow),
-            repeat("Settling quotas", 0, fleet.quotas.follow),
-            repeat("Counting usage", usage.FLUSH_SECONDS, fleet.ledger.flush),
-            repeat("Counting calls", call_counters.FLUSH_SECONDS, fleet.meters.flush),
-            repeat("Looking for pipelines", 0.25, meet_pipelines),
-            repeat("Leasing files", 1, lambda: catalogue.lease(in_use, maintenance.LEASE_SECONDS)),
-            repeat("Freeing deleted adapters", 0.5, free_deleted),
-            repeat("Planning stored adapters", 60, lambda: maintenance.plan_all(registry)),
-            repeat("Keeping pins", 0.5, fleet.keep_pinned),
-            repeat("Collecting unused files", 0.5, collect),
-            repeat(
-                "Keeping the packed forms", 60, lambda: catalogue.renew_fingerprint(fingerprint)
-            ),
-            repeat("Collecting packed forms", 3600, lambda: maintenance.collect_packed(registry)),
-        ]
+        self._tasks = start_tasks(fleet)
         config = uvicorn.Config(
             RequestLog(create_app(fleet)),
             log_config=None,
@@ -101,6 +106,7 @@ class Router:
             async with fleet.mirror.patience():
                 for flush in (fleet.ledger.flush, fleet.quotas.settle, fleet.meters.flush):
                     await flush()
+                await fleet.maintainer.release()
         except RedisError as error:
             log.error("Redis did not take the last counts: %r. %s", error, fleet.ledger.unwritten())
         await fleet.close()

@@ -15,7 +15,7 @@ from rich.progress import TaskProgressColumn
 from lorafleet.cluster.common.progress_bars import bars, polling
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.registry.models.weights import WEIGHT_FILES, BaseWeights
-from lorafleet.registry.storage import redis_keys
+from lorafleet.registry.storage import redis_client, redis_keys
 
 log = logging.getLogger(__name__)
 _EXPIRY = 600
@@ -98,6 +98,4 @@ def _key(blueprint: Blueprint) -> str:
 
 
 def _redis(blueprint: Blueprint) -> Redis:
-    return Redis.from_url(
-        blueprint.redis_url, protocol=2, socket_timeout=2, socket_connect_timeout=2
-    )
+    return redis_client.connect_blocking(blueprint.redis_url, seconds=2, retries=0)

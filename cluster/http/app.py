@@ -15,6 +15,7 @@ from lorafleet.cluster.http.middleware.auth import (
     caller_of,
     fleet_of,
 )
+from lorafleet.cluster.http.middleware.redis_patience import RedisPatience
 from lorafleet.cluster.http.routes import (
     adapters,
     admin,
@@ -57,6 +58,8 @@ async def ready(request: Request) -> dict[str, int]:
     fleet = fleet_of(request)
     if not fleet.mirror.usable:
         await fleet.mirror.catch_up()
+    if not fleet.maintainer.writes_lately:
+        await fleet.maintainer.renew()
     if not fleet.pipelines.ready:
         raise ApiError(503, "no_pipeline", "No pipeline is running.")
     return {"pipelines": len(fleet.pipelines.ready)}
@@ -132,6 +135,7 @@ def create_app(fleet: FleetContext) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.fleet = fleet
     app.add_middleware(Authentication, fleet=fleet)
+    app.add_middleware(RedisPatience, mirror=fleet.mirror)
     for group in _GROUPS:
         app.include_router(group)
     for kind in (*EXPECTED, Exception):

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
 from lorafleet.cluster.accounting.call_counters import CLUSTER, OTHER, Row
 from lorafleet.cluster.monitoring.pipeline_metrics import add_durations
+from lorafleet.registry.storage.tenant_record import name_of
 
 IDLE_SECONDS = 24 * 3600
 _LABELS = ["tenant", "adapter", "version"]
@@ -37,7 +38,7 @@ def outlived(
     def exists(tenant: str, adapter: str, version: str) -> bool:
         if adapter in ("", OTHER):
             return tenant in tenants
-        return (tenant, adapter, int(version)) in versions
+        return tenant in tenants and (name_of(tenant), adapter, int(version)) in versions
 
     return {
         row
@@ -56,11 +57,12 @@ def families(totals: Totals) -> Iterator[Metric]:
         for name, meaning in _COUNTERS.items()
     }
     for row in totals.keys() - {CLUSTER}:
+        labels = [name_of(row[0]), *row[1:]]
         for name, count in totals[row].items():
             if name.startswith("requests "):
-                requests.add_metric([*row, name.removeprefix("requests ")], count)
+                requests.add_metric([*labels, name.removeprefix("requests ")], count)
             elif name in counters:
-                counters[name].add_metric(row, count)
+                counters[name].add_metric(labels, count)
     yield from (requests, *counters.values())
 
     shared = totals.get(CLUSTER, {})

@@ -16,6 +16,7 @@ from lorafleet.cluster.dispatch.pipeline_client import Pipeline
 from lorafleet.cluster.monitoring import call_metrics, pipeline_metrics
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.planning.plan import Summary
+from lorafleet.registry.storage.tenant_record import name_of
 
 MAX_LISTED = 20_000  # adapter versions with series from their plans, besides those in slots
 _VERSION = ["tenant", "adapter", "version"]
@@ -86,8 +87,8 @@ async def _from_redis(
             if (page := await anext(pages, None)) is None:
                 break
         versions += page
-    named = {row[0] for row in totals if row[0]}
-    tenants = {name for name in named if await fleet.mirror.tenant(name)}
+    named = {name_of(row[0]) for row in totals if row[0]}
+    tenants = {tenant.id for name in named if (tenant := await fleet.mirror.tenant(name))}
     over = call_metrics.outlived(totals, {version[:3] for version in versions}, tenants)
     async with fleet.mirror.patience():
         await calls.drop(over)

@@ -1,7 +1,6 @@
 """This module holds what a router's routes share, and finds what serves a model's name."""
 
 import asyncio
-import dataclasses
 import random
 from collections import Counter
 from contextlib import ExitStack
@@ -17,13 +16,13 @@ from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline, PipelineClient
 from lorafleet.cluster.text.images import Images
 from lorafleet.cluster.text.tokenization import Dialect, Dialects
+from lorafleet.registry.management.maintainer import Maintainer
 from lorafleet.registry.management.tenant_admin import TenantAdmin
 from lorafleet.registry.planning.report import report
 from lorafleet.registry.storage.mirror import Mirror
 from lorafleet.registry.storage.record import Record, is_name
 from lorafleet.registry.storage.record_patch import no_adapter, no_version
 from lorafleet.registry.storage.store import adapter_key
-from lorafleet.registry.storage.tenant_record import name_of
 from lorafleet.replicas.messages import AdapterRef
 
 
@@ -49,6 +48,7 @@ class FleetContext:
         self.registry = blueprint.registry()
         redis = self.registry.catalogue.redis
         self.accounts, self.mirror = TenantAdmin(self.registry.catalogue), Mirror(redis)
+        self.maintainer = Maintainer(self.registry, self.mirror)
         self.quotas, self.ledger = Quotas(redis, self.mirror), UsageLedger(redis)
         self.meters = CallCounters(redis, blueprint.cluster, retries=lambda: self.pipelines.retries)
         self.pipelines = PipelineClient(stages)
@@ -126,6 +126,7 @@ class FleetContext:
 
     async def admit(self, target: Target, tally: UsageTally, stack: ExitStack) -> None:
         """Admits a call under its tenant's quota, and records its `tally` when `stack` closes."""
+        self.ledger.follow(target.tenant, tally)
         stack.callback(self._count, target, tally)
         try:
             await self.quotas.admit(self.mirror.known(target.tenant), tally, stack)
@@ -144,8 +145,7 @@ class FleetContext:
 
     def _count(self, target: Target, tally: UsageTally) -> None:
         self.ledger.add(target.tenant, tally)
-        named = dataclasses.replace(tally, tenant=name_of(target.tenant))
-        self.meters.record(named, partial="X-Lorafleet-Coverage" in target.headers)
+        self.meters.record(tally, partial="X-Lorafleet-Coverage" in target.headers)
 
     def _release(self, key: str) -> None:
         self.in_use[key] -= 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from lorafleet.registry.errors import Refusal, StoreAway, StoreDamage
 from lorafleet.registry.management.service import Registry
@@ -15,14 +16,22 @@ LEASE_SECONDS = 5.0
 PACKED_KEPT_SECONDS = 24 * 3600.0
 
 
-async def plan_all(registry: Registry) -> None:
-    """Gives every stored version a plan under today's flags, so that metrics show it."""
+async def plan_all(registry: Registry, goes_on: Callable[[], bool] = lambda: True) -> bool:
+    """Gives every stored version a plan under today's flags, so that metrics show it.
+
+    It stops early once `goes_on` returns False, and returns whether no version was left without.
+    """
+    whole = True
     async for rows in registry.catalogue.census(registry.deployment.fingerprint):
         for key in {key for *_, key, summary in rows if summary is None}:
+            if not goes_on():
+                return False
             try:
                 await registry.plans.summarise(key)
             except (StoreDamage, Refusal, OSError) as error:
                 log.error("Cannot plan %s again: %s", key, error)
+                whole = False
+    return whole
 
 
 async def collect(registry: Registry, grace: float = GRACE_SECONDS) -> None:

@@ -4,12 +4,12 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 
 from lorafleet.registry.errors import Denied, brief
-from lorafleet.registry.storage import redis_keys
+from lorafleet.registry.storage import redis_client, redis_keys
 from lorafleet.registry.storage.catalogue import Catalogue, keys_of
 from lorafleet.registry.storage.change_feed import AuditedAction, audit, publish
 from lorafleet.registry.storage.mirror import TRUST_SECONDS
@@ -136,23 +136,24 @@ class TenantAdmin:
         `make` runs again if another writer came between.
         """
 
-        async def write(transaction: Any) -> _T:
-            stored = await transaction.get(redis_keys.TENANT + name)
-            tenant, result = make(stored)
-            rejections = await transaction.hkeys(redis_keys.REJECTIONS)
-            transaction.multi()
-            write_tenant(transaction, tenant)
-            if tenant.deleted:
-                transaction.srem(redis_keys.OWNERS, tenant.id)
-                transaction.sadd(redis_keys.PURGING, tenant.id)
-                if own := [field for field in rejections if field.startswith(f"{name}:")]:
-                    transaction.hdel(redis_keys.REJECTIONS, *own)
-            facts = _difference(Tenant.decode(stored, name), tenant)
-            audit(transaction, tenant.id, AuditedAction(ADMIN, action), facts)
-            return result
-
-        place = redis_keys.TENANT + name
-        return cast(_T, await self._redis.transaction(write, place, value_from_callable=True))
+        while True:
+            async with self._redis.pipeline() as transaction:
+                with redis_client.ignoring_conflicts():
+                    await transaction.watch(redis_keys.TENANT + name)
+                    stored = await transaction.get(redis_keys.TENANT + name)
+                    tenant, result = make(stored)
+                    rejections = await transaction.hkeys(redis_keys.REJECTIONS)
+                    transaction.multi()
+                    write_tenant(transaction, tenant)
+                    if tenant.deleted:
+                        transaction.srem(redis_keys.OWNERS, tenant.id)
+                        transaction.sadd(redis_keys.PURGING, tenant.id)
+                        if own := [field for field in rejections if field.startswith(f"{name}:")]:
+                            transaction.hdel(redis_keys.REJECTIONS, *own)
+                    facts = _difference(Tenant.decode(stored, name), tenant)
+                    audit(transaction, tenant.id, AuditedAction(ADMIN, action), facts)
+                    await transaction.execute()
+                    return result
 
 
 def write_tenant(transaction: Any, tenant: Tenant) -> None:

@@ -3,18 +3,16 @@
 It keeps to the commands of Redis 6.2, which is the embedded one. `redis_keys` has the layout.
 """
 
-import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
-from redis.asyncio import Redis
-from redis.exceptions import ResponseError, WatchError
+from redis.exceptions import ResponseError
 
 from lorafleet.registry.errors import SetupError, StoreDamage
 from lorafleet.registry.planning.plan import Summary
-from lorafleet.registry.storage import change_feed, redis_keys
+from lorafleet.registry.storage import change_feed, redis_client, redis_keys
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.file_leases import FileLeases
 from lorafleet.registry.storage.record import Record
@@ -41,14 +39,19 @@ for _, name in ipairs(redis.call('zrangebylex', names, after, '+', 'limit', 0, 1
 end
 return #rows > 0 and cjson.encode(rows)
 """
+_REJECT = """
+local tenant = cjson.decode(redis.call('get', KEYS[1]) or '{"generation": 1}')
+if not tenant.deleted and tenant.generation == tonumber(ARGV[1]) then
+    redis.call('hincrby', KEYS[2], ARGV[2], 1)
+end
+"""
 
 
 class Catalogue(FileLeases):
     """Reads and changes the catalogue. Every `tenant` is an id, and a `key` an adapter key."""
 
     def __init__(self, url: str) -> None:
-        limits: Any = {"socket_timeout": 10, "socket_connect_timeout": 3, "max_connections": 10_000}
-        super().__init__(Redis.from_url(url, decode_responses=True, protocol=2, **limits))
+        super().__init__(redis_client.connect(url))
 
     async def close(self) -> None:
         await self.redis.aclose()
@@ -140,7 +143,7 @@ class Catalogue(FileLeases):
         await self._upload_bytes(tenant)
         while True:
             async with self.redis.pipeline() as transaction:
-                with contextlib.suppress(WatchError):
+                with redis_client.ignoring_conflicts():
                     await transaction.watch(*places)
                     stored, stored_owner = await transaction.mget(places)
                     owner = Tenant.decode(stored_owner, name_of(tenant))
@@ -177,7 +180,9 @@ class Catalogue(FileLeases):
         return [_summary(stored) for stored in await batch.execute()]
 
     async def count_rejection(self, tenant: str, code: str) -> None:
-        await self.redis.hincrby(redis_keys.REJECTIONS, f"{name_of(tenant)}:{code}")
+        """Counts a refused upload, unless its tenant was deleted while that was under way."""
+        name, keys = name_of(tenant), (redis_keys.TENANT + name_of(tenant), redis_keys.REJECTIONS)
+        await self.redis.eval(_REJECT, 2, *keys, Tenant.of_id(tenant).generation, f"{name}:{code}")
 
     async def rejections(self) -> dict[tuple[str, ...], int]:
         """Returns how many uploads were refused, by the tenant's name and the refusal's code."""

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 from redis import RedisError
 
-from lorafleet.registry.storage import redis_keys
+from lorafleet.registry.storage import redis_client, redis_keys
 from lorafleet.registry.storage.change_feed import CHANGES_KEPT
 from lorafleet.registry.storage.record import Record
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, ApiKey, Tenant, name_of
@@ -24,9 +24,9 @@ from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, ApiKey, Ten
 TRUST_SECONDS = 1.0
 AWAY_SECONDS = 60.0
 RECORDS_KEPT = 50_000
-_BLOCK_MILLISECONDS = 200
-_RETRY_SECONDS = 0.05
-_PATIENCE, _PATIENCE_WHEN_AWAY = 2.0, 0.1
+_BLOCK_MILLISECONDS = 400  # two such waits must fit into TRUST_SECONDS
+_RETRY_SECONDS = 0.1
+_PATIENCE, _PATIENCE_WHEN_AWAY = 1.8, 0.1
 _START = "0-0"
 _T = TypeVar("_T")
 
@@ -54,18 +54,24 @@ class Mirror:
         """Says for how long Redis has answered without a break."""
         return 0 if self._back_since is None else time.monotonic() - self._back_since
 
+    @property
+    def last_change(self) -> str | None:
+        """Returns the id of the last change that the copy holds, or None if it may lack some."""
+        return self._cursor
+
+    def patience_seconds(self) -> float:
+        """Returns how long a request waits for Redis: briefly, while that is known to be away."""
+        return _PATIENCE_WHEN_AWAY if self._back_since is None else _PATIENCE
+
     @contextlib.asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
         """Puts a deadline on a block that asks Redis, so that a frozen one holds up no request.
 
-        The deadline is short while Redis is known to be away. It is still asked, as it may be back.
+        A Redis that is known to be away is still asked, since it may be back.
         """
-        seconds = _PATIENCE_WHEN_AWAY if self._back_since is None else _PATIENCE
-        try:
-            async with asyncio.timeout(seconds):
+        with redis_client.waiting(self.patience_seconds):
+            async with redis_client.deadline():
                 yield
-        except TimeoutError:
-            raise RedisError("Redis did not answer in time.") from None
         self._back_since = self._back_since or time.monotonic()
 
     async def follow(self) -> None:
@@ -74,7 +80,8 @@ class Mirror:
             async with asyncio.timeout(_PATIENCE):
                 whole = await self._read_changes(_BLOCK_MILLISECONDS if self._back_since else None)
             if not whole:
-                await self._reload()
+                with redis_client.waiting(lambda: _PATIENCE):  # requests may be queued behind it
+                    await self._reload()
         except (RedisError, TimeoutError):
             self._back_since = None
             await asyncio.sleep(_RETRY_SECONDS)
@@ -105,7 +112,8 @@ class Mirror:
 
     def known(self, tenant_id: str) -> Tenant:
         """Returns the tenant of a request that was let in. If deleted since, it has no limits."""
-        return self._tenants.get(name := name_of(tenant_id)) or Tenant(name)
+        tenant = self._tenants.get(name_of(tenant_id))
+        return tenant if tenant and tenant.id == tenant_id else Tenant.of_id(tenant_id)
 
     async def record(self, tenant_id: str, name: str) -> Record:
         place = redis_keys.record(tenant_id, name)

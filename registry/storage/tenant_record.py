@@ -64,6 +64,12 @@ class Tenant(msgspec.Struct):
     def decode(cls, stored: str | None, name: str) -> "Tenant":
         return msgspec.json.decode(stored, type=cls) if stored else cls(name)
 
+    @classmethod
+    def of_id(cls, tenant_id: str) -> "Tenant":
+        """Returns a tenant with this id, and with no API keys or limits."""
+        name, _, generation = tenant_id.partition("~")
+        return cls(name, generation=int(generation or 1))
+
     @property
     def id(self) -> str:
         """Returns the id under which its adapters, caches, usage and audit trail are filed."""

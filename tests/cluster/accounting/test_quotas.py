@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 from redis import RedisError
 
-from lorafleet.cluster.accounting import quotas
+from lorafleet.cluster.accounting import quotas, usage
 from lorafleet.cluster.accounting.quotas import Quotas
 from lorafleet.cluster.accounting.tally import OK, UsageTally
 from lorafleet.cluster.accounting.usage import UsageLedger
@@ -105,3 +105,60 @@ async def test_usage_counts_once_though_a_reply_is_lost(shared, monkeypatch):
     assert {(row["adapter"], row["version"]) for row in rows} == {("a/b", 2)}
     counts = "requests", "prompt_tokens", "cached_tokens", "total_tokens"
     assert [sum(row[count] for row in rows) for count in counts] == [2, 110, 4, 116]
+
+
+@pytest.mark.parametrize(
+    ("ending", "paid_back"),
+    [
+        *(({"outcome": code}, True) for code in ("queue_full", "no_pipeline", "queue_timeout")),
+        ({"outcome": "cancelled"}, False),  # or hanging up would have prompts computed for free
+        ({"outcome": "pipeline_down", "first_token": 1.0}, False),
+    ],
+)
+async def test_call_that_is_refused_before_any_work_is_paid_back(shared, ending, paid_back):
+    tenant, first, second = await two_routers(shared[1], tokens_per_minute=60)
+    with ExitStack() as stack:
+        await first.admit(tenant, tally := UsageTally("t", None, None, 0, prompt_tokens=50), stack)
+        for field, value in ending.items():
+            setattr(tally, field, value)
+    await first.settle()
+    assert (await wait_for(second, tenant, 59) == 0) == paid_back
+
+
+async def test_tokens_are_paid_back_once_though_a_reply_is_lost(shared, monkeypatch):
+    redis = shared[1].redis
+    tenant, first, second = await two_routers(shared[1], tokens_per_minute=60)
+    send = redis.eval
+
+    async def lose_reply(*arguments):
+        await send(*arguments)
+        raise RedisError
+
+    await wait_for(first, tenant, 30)
+    with ExitStack() as stack:
+        await first.admit(tenant, tally := UsageTally("t", None, None, 0, prompt_tokens=20), stack)
+        tally.outcome = "queue_full"
+    with monkeypatch.context() as patch, pytest.raises(RedisError):
+        patch.setattr(redis, "eval", lose_reply)
+        await first.settle()
+    await first.settle()
+    assert await wait_for(second, tenant, 49) in range(17, 21)
+
+
+async def test_running_call_is_in_the_usage_as_it_goes_and_once(shared, monkeypatch):
+    monkeypatch.setattr(usage, "RUNNING_SECONDS", 0)
+    monkeypatch.setattr(usage, "FLUSH_SECONDS", 0)
+    own, other = UsageLedger(shared[1].redis), UsageLedger(shared[1].redis)
+
+    async def billed():
+        await own.flush()
+        rows = await other.rows("t", datetime.date.min, datetime.date.max)
+        return [sum(row[count] for row in rows) for count in usage.COUNTS]
+
+    own.follow("t", tally := UsageTally("t", "a", 1, 0, prompt_tokens=10))
+    assert await billed() == [0] * 5  # it may yet be refused
+    tally.first_token, tally.cached_tokens, tally.completion_tokens = 1.0, 4, 3
+    assert await billed() == await billed() == [1, 10, 4, 3, 13]
+    tally.completion_tokens, tally.outcome = 8, OK
+    own.add("t", tally)
+    assert await billed() == await billed() == [1, 10, 4, 8, 18]
