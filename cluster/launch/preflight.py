@@ -16,6 +16,8 @@ from lorafleet.cluster.text.images import Images
 from lorafleet.cluster.text.tokenization import read_generation
 from lorafleet.registry.documents import decode
 from lorafleet.registry.errors import Refusal, SetupError
+from lorafleet.registry.management.maintenance import review_at_start
+from lorafleet.registry.management.migration import upgrade_records
 from lorafleet.registry.management.service import Registry
 from lorafleet.registry.models.chat_template import check_syntax
 from lorafleet.registry.models.tokenizer import base_tokenizer
@@ -86,8 +88,10 @@ async def _prepare_registry(blueprint: Blueprint) -> None:
             for risk in await registry.catalogue.risks():
                 log.warning("Redis may lose registered adapters: %s.", risk)
         await _warn_of_hidden_adapters(registry, settings.base_names)
+        await upgrade_records(registry.catalogue)
         for name, source in settings.lora_modules.items():
             await _preload(registry, name, source)
+        await review_at_start(registry)
     except RedisError as error:
         raise SetupError(f"Redis does not answer: {error}") from error
     except OSError as error:
@@ -118,9 +122,8 @@ async def _preload(registry: Registry, name: str, source: str) -> None:
             plan = await registry.inspect(resolve(source), space, pack=True)
             if refusal := plan.verdict(registry.deployment.strict):
                 raise refusal
-            record = await registry.catalogue.record(DEFAULT_TENANT, name)
             assert plan.digest is not None
-            if record.find(plan.digest) or plan.digest in record.past_digests:
+            if await registry.catalogue.has_had(DEFAULT_TENANT, name, plan.digest):
                 log.info(
                     "--lora-modules: %s has had this content before, and is left as it is.", name
                 )

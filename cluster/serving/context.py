@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from lorafleet.registry.storage.record import Record, is_name
 from lorafleet.registry.storage.record_patch import no_adapter, no_version
 from lorafleet.registry.storage.store import adapter_key
 from lorafleet.replicas.messages import AdapterRef
+
+_VERSION = re.compile(r"[1-9][0-9]{0,17}")
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class FleetContext:
         """
         name, at, digits = reference.partition("@")
         record = await self.mirror.record(tenant, name) if is_name(name) else Record()
-        number = next((n for n in record.versions if str(n) == digits), None)
+        asked = int(digits) if _VERSION.fullmatch(digits) else None
+        number = asked if asked in record.versions else None
         if not record.versions:
             raise no_adapter(name, code)
         if at and number is None:

@@ -30,7 +30,9 @@ async def dump(catalogue: Catalogue) -> bytes:
         owner = Tenant.decode(tenants.get(name_of(tenant_id)), name_of(tenant_id))
         if owner.id == tenant_id and not owner.deleted:
             rows.append(("record", place, record))
-    for place in [redis_keys.REJECTIONS, *await _places(redis, redis_keys.USAGE)]:
+    # These are read after the records, so a digest that leaves one meanwhile is not missed.
+    past = await _places(redis, redis_keys.PAST)
+    for place in [redis_keys.REJECTIONS, *past, *await _places(redis, redis_keys.USAGE)]:
         rows.append(("counts", place, await redis.hgetall(place)))
     for place in await _places(redis, redis_keys.DAYS):
         rows.append(("days", place, await redis.zrange(place, 0, -1)))

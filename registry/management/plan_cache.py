@@ -16,6 +16,7 @@ from lorafleet.registry.planning.plan import PLAN, Plan
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.plan_checksum import is_intact, seal
 from lorafleet.registry.storage.store import Store, adapter_key, packed_folder, upload_folder
+from lorafleet.registry.storage.stored_verdicts import StoredVerdict
 from lorafleet.registry.uploads.sandbox import SandboxPool
 from lorafleet.registry.uploads.scratch import Scratch
 
@@ -61,7 +62,7 @@ class PlanCache:
             if await self._catalogue.is_used(key):
                 found = await asyncio.to_thread(self._read, key)
                 plan, _ = found or await self._replan(key)
-                await self._catalogue.set_summary(key, self._deployment.fingerprint, plan.summary())
+                await self._set_summary(key, plan)
 
     async def put(self, key: str, plan: Plan, space: Scratch) -> None:
         """Stores the packed form in `space`, and its summary. The caller holds the files' lock."""
@@ -72,7 +73,11 @@ class PlanCache:
             self._store.put(folder, packed_folder(key, fingerprint))
 
         await asyncio.to_thread(write)
-        await self._catalogue.set_summary(key, fingerprint, plan.summary())
+        await self._set_summary(key, plan)
+
+    async def _set_summary(self, key: str, plan: Plan) -> None:
+        fingerprint = self._deployment.fingerprint
+        await self._catalogue.set_summary(key, fingerprint, plan.summary(), StoredVerdict.of(plan))
 
     def _read(self, key: str) -> tuple[Plan, TextSettings] | None:
         """Returns what the store has, or None if that is missing or damaged."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from lorafleet.registry.adapter.tokenizer_files import TextSettings
-from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreDamage
+from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreAway, StoreDamage
 from lorafleet.registry.management.intake import refused_plan, take_in
 from lorafleet.registry.management.plan_cache import PlanCache
 from lorafleet.registry.models.deployment import Deployment
@@ -20,9 +20,14 @@ from lorafleet.registry.planning.plan import Plan, kinds
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.record import Record, Version
-from lorafleet.registry.storage.record_patch import NOT_FOUND, RecordPatch, no_adapter, no_version
+from lorafleet.registry.storage.record_patch import (
+    RecordPatch,
+    no_adapter,
+    require_version,
+)
 from lorafleet.registry.storage.storage_quota import QUOTA_EXCEEDED, no_slot_to_pin
 from lorafleet.registry.storage.store import Store, adapter_key, is_full, upload_folder
+from lorafleet.registry.storage.stored_verdicts import StoredVerdict
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
 from lorafleet.registry.uploads.sandbox import SandboxPool
 from lorafleet.registry.uploads.scratch import Scratch, scratch
@@ -42,6 +47,7 @@ class Outcome:
     version: int | None = None
     created: bool = False
     active: bool = False
+    objection: Refusal | None = None  # why today's flags bar the known version, if they do
 
 
 class Registry:
@@ -152,7 +158,8 @@ class Registry:
             if refusal is None:
                 outcome = await update(rehearse=True)
                 if dry_run:
-                    return Outcome(plan, version=None if outcome.created else outcome.version)
+                    known = None if outcome.created else outcome.version
+                    return Outcome(plan, version=known, objection=outcome.objection)
                 async with self._storing(adapter_key(tenant, plan.digest or ""), plan, space):
                     outcome = await update()
                 skipped = kinds([module.path for module in plan.modules if not module.applied])
@@ -180,11 +187,10 @@ class Registry:
         """Applies a patch to a name. It gives no traffic to a version that cannot be served."""
 
         async def change(record: Record) -> Record:
-            had_traffic, was_pinned = set(record.traffic), record.pinned
+            before, was_pinned = record.traffic, record.pinned
             amendment.apply(name, record)
-            for version in (record.versions[n] for n in record.traffic.keys() - had_traffic):
-                if objection := self.objection((await self.plan_of(tenant, version))[0], version):
-                    raise Denied(objection.code, 409, objection.message)
+            if amendment.traffic is not None:
+                await self.check_traffic(tenant, record, before)
             if record.pinned and not was_pinned and record.current:
                 plan, _ = await self.plan_of(tenant, record.versions[record.current])
                 await self._leave_a_wide_slot(plan)
@@ -199,8 +205,8 @@ class Registry:
         async def change(record: Record) -> None:
             if not record.versions:
                 raise no_adapter(name)
-            if number is not None and number not in record.versions:
-                raise no_version(name, number, record, NOT_FOUND, 404)
+            if number is not None:
+                require_version(name, record, number)
             if number in record.traffic:
                 advice = f"Activate another version, or delete {name}."
                 raise Denied("version_in_use", 409, f"{name}@{number} has traffic. {advice}")
@@ -209,14 +215,28 @@ class Registry:
 
         await self.catalogue.update(tenant, name, change, AuditedAction(actor, "delete"))
 
-    def objection(self, plan: Plan, version: Version) -> Refusal | None:
+    async def check_traffic(self, tenant: str, record: Record, before: dict[int, int]) -> None:
+        """Refuses a split that sends calls to a barred version, unless fewer than `before` did.
+
+        A version that had traffic is not held up by a store that is away, so a canary can be ended.
+        """
+        total, total_before = sum(record.traffic.values()), sum(before.values())
+        for number, weight in record.traffic.items():
+            if weight * total_before >= before.get(number, 0) * total:
+                version = record.versions[number]
+                with contextlib.suppress(*[StoreAway] if number in before else []):
+                    plan, _ = await self.plan_of(tenant, version)
+                    if objection := self.objection(plan, version):
+                        raise Denied(objection.code, 409, f"Version {number}: {objection}")
+
+    def objection(self, plan: Plan | StoredVerdict, version: Version) -> Refusal | None:
         """Says why today's deployment cannot serve a stored version, or returns None if it can."""
         if refusal := plan.verdict(self.deployment.strict):
             return refusal
         if version.allows(plan.lost) or not (shortfall := plan.shortfall()):
             return None
-        advice = "It covered more when it was registered. To accept this, register it again with"
-        return Refusal(shortfall.code, f"{shortfall} {advice} activate=true.")
+        advice = 'To serve the rest, PATCH this version with {"accept_coverage": true}.'
+        return Refusal(shortfall.code, f"{shortfall} It covered more when registered. {advice}")
 
     async def plan(self, key: str, stored: int = 0) -> tuple[Plan, TextSettings]:
         """Returns the plan under today's flags, made again from the upload if there is none yet."""
@@ -248,7 +268,8 @@ class Registry:
     ) -> Outcome:
         """Puts the content into `record` as a version, and decides whether it gets the traffic.
 
-        Unless `activate` says, it does, except where it would replace full coverage with less.
+        Unless `activate` says, it does, except where it would replace full coverage with less, or
+        is a known version that today's flags bar.
         """
         assert plan.digest is not None
         digest, lost = plan.digest, plan.lost
@@ -260,16 +281,18 @@ class Registry:
         elif activate and not record.versions[number].allows(lost):
             record.versions[number].agreed.append(lost)
         record.versions[number].stored = time.time_ns() // 1000
+        objection = self.objection(plan, record.versions[number])
         if activate or (
             activate is None
+            and not objection
             and (plan.is_full or not await self._serves_in_full(tenant, record, digest))
         ):
             record.traffic = {number: 100}
         if pinned and not record.pinned:
             await self._leave_a_wide_slot(plan)
         RecordPatch(pinned=pinned).apply(name, record)
-        active = number in record.traffic and record.versions[number].allows(lost)
-        return Outcome(plan, None, number, known is None, active)
+        active = number in record.traffic and not objection
+        return Outcome(plan, None, number, known is None, active, objection)
 
     async def _serves_in_full(self, tenant: str, record: Record, other_than: str) -> bool:
         """Says whether the name's traffic goes to some other content that applies in full."""

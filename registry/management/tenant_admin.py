@@ -107,7 +107,8 @@ class TenantAdmin:
             places = [
                 p async for p in self._redis.scan_iter(redis_keys.record(tenant, "*"), 10_000)
             ]
-            batch = self._redis.pipeline().unlink(redis_keys.BYTES + tenant, *places)
+            places += redis_keys.BYTES + tenant, redis_keys.PAST + tenant
+            batch = self._redis.pipeline().unlink(*places)
             await batch.srem(redis_keys.PURGING, tenant).execute()
 
     async def _change(

@@ -12,13 +12,15 @@ from redis.exceptions import ResponseError
 
 from lorafleet.registry.errors import SetupError, StoreDamage
 from lorafleet.registry.planning.plan import Summary
-from lorafleet.registry.storage import change_feed, redis_client, redis_keys
+from lorafleet.registry.storage import change_feed, long_records, redis_client, redis_keys
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.file_leases import FileLeases
-from lorafleet.registry.storage.record import Record
+from lorafleet.registry.storage.record import PAST_DIGESTS_KEPT, Record
 from lorafleet.registry.storage.storage_quota import check_actor, check_limits
 from lorafleet.registry.storage.store import adapter_key
+from lorafleet.registry.storage.stored_verdicts import StoredVerdict
 from lorafleet.registry.storage.tenant_record import Tenant, name_of
+from lorafleet.registry.storage.traffic_history import recover_history
 
 FORMAT = 1
 _T = TypeVar("_T")
@@ -83,6 +85,13 @@ class Catalogue(FileLeases):
 
     async def record(self, tenant: str, name: str) -> Record:
         return Record.decode(await self.redis.get(redis_keys.record(tenant, name)))
+
+    async def has_had(self, tenant: str, name: str, digest: str) -> bool:
+        """Says whether a name has a version with this content, or has ever had one."""
+        record = await self.record(tenant, name)
+        if record.find(digest) or digest in record.past_digests:
+            return True
+        return bool(await self.redis.hexists(redis_keys.PAST + tenant, f"{name}@{digest}"))
 
     async def page(self, tenant: str, after: str = "", limit: int = 1000) -> dict[str, Record]:
         """Returns the records of a tenant's first `limit` names that sort after `after`."""
@@ -149,6 +158,8 @@ class Catalogue(FileLeases):
                     owner = Tenant.decode(stored_owner, name_of(tenant))
                     check_actor(owner, tenant, deed.actor)
                     before, record = Record.decode(stored), Record.decode(stored)
+                    await recover_history(self.redis, tenant, {name: before})
+                    record.served = [*(before.served or ())]
                     try:
                         result = await change(record)
                     except StoreDamage:
@@ -167,11 +178,16 @@ class Catalogue(FileLeases):
                     await transaction.execute()
                     return result
 
-    async def set_summary(self, key: str, fingerprint: str, summary: Summary) -> None:
-        await self.redis.hset(redis_keys.SUMMARIES + key, fingerprint, msgspec.json.encode(summary))
+    async def set_summary(
+        self, key: str, fingerprint: str, summary: Summary, verdict: StoredVerdict | None = None
+    ) -> None:
+        fields = {fingerprint: summary, fingerprint + redis_keys.VERDICT: verdict}
+        encoded = {field: msgspec.json.encode(value) for field, value in fields.items() if value}
+        await self.redis.hset(redis_keys.SUMMARIES + key, mapping=encoded)
 
     async def drop_summary(self, key: str, fingerprint: str) -> None:
-        await self.redis.hdel(redis_keys.SUMMARIES + key, fingerprint)
+        fields = fingerprint, fingerprint + redis_keys.VERDICT
+        await self.redis.hdel(redis_keys.SUMMARIES + key, *fields)
 
     async def summaries(self, keys: Iterable[str], fingerprint: str) -> list[Summary | None]:
         batch = self.redis.pipeline(transaction=False)
@@ -205,7 +221,10 @@ def write_record(
     transaction: Any, tenant: str, name: str, before: Record, after: Record, now: float
 ) -> None:
     """Queues a record's write in `transaction`, with every index that is derived from it."""
-    change_feed.publish(transaction, redis_keys.record(tenant, name), msgspec.json.encode(after))
+    if earlier := after.past_digests[:-PAST_DIGESTS_KEPT]:
+        transaction.hset(redis_keys.PAST + tenant, mapping={f"{name}@{one}": 1 for one in earlier})
+        after = msgspec.structs.replace(after, past_digests=after.past_digests[len(earlier) :])
+    change_feed.publish(transaction, redis_keys.record(tenant, name), long_records.encode(after))
     transaction.incrby(redis_keys.BYTES + tenant, after.upload_bytes - before.upload_bytes)
     if after.versions:
         transaction.sadd(redis_keys.OWNERS, tenant).zadd(redis_keys.NAMES + tenant, {name: 0})

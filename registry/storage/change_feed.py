@@ -12,6 +12,7 @@ from lorafleet.registry.storage import redis_keys
 from lorafleet.registry.storage.record import Record
 
 CHANGES_KEPT = 256  # a router that falls further behind reads everything anew
+TOLD_BYTES = 65_536  # a longer record is told as empty, so a mirror drops its copy and reads anew
 AUDIT_KEPT = 100_000  # entries of each tenant
 
 OPERATOR = "operator"  # the actor of what no request asked for, such as --lora-modules
@@ -28,7 +29,8 @@ class AuditedAction:
 def publish(transaction: Any, place: str, value: bytes) -> None:
     """Queues the write of a Redis key that routers mirror, and its entry in the change feed."""
     transaction.set(place, value)
-    transaction.xadd(redis_keys.CHANGES, {"place": place, "value": value}, maxlen=CHANGES_KEPT)
+    told = b"" if len(value) > TOLD_BYTES and place.startswith(redis_keys.RECORD) else value
+    transaction.xadd(redis_keys.CHANGES, {"place": place, "value": told}, maxlen=CHANGES_KEPT)
 
 
 def audit(transaction: Any, tenant_id: str, deed: AuditedAction, facts: dict[str, Any]) -> None:

@@ -17,7 +17,8 @@ from cachetools import LRUCache
 from redis import RedisError
 
 from lorafleet.registry.storage import redis_client, redis_keys
-from lorafleet.registry.storage.change_feed import CHANGES_KEPT
+from lorafleet.registry.storage.change_feed import CHANGES_KEPT, TOLD_BYTES
+from lorafleet.registry.storage.long_records import LongRecords
 from lorafleet.registry.storage.record import Record
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, ApiKey, Tenant, name_of
 
@@ -39,6 +40,7 @@ class Mirror:
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[str, tuple[Tenant, ApiKey]] = {}
         self._records: LRUCache[str, str] = LRUCache(RECORDS_KEPT)
+        self._long = LongRecords()
         self._cursor: str | None = None  # the last change that was applied
         self._whole_at = -math.inf  # it holds every change made before this time
         self._back_since: float | None = time.monotonic()  # None while Redis is away
@@ -119,14 +121,16 @@ class Mirror:
         place = redis_keys.record(tenant_id, name)
         try:
             async with self.patience():
-                stored = await self._redis.get(place)
+                stored = await self._long.fetch(self._redis, place)
         except RedisError:
             if (stored := self._records.get(place)) is None or not self.usable:
                 raise
         else:
-            if stored:  # one that is there already is kept current by the changes
+            if stored and len(stored) > TOLD_BYTES:
+                self._records[place] = stored
+            elif stored:  # one that is there already is kept current by the changes
                 self._records.setdefault(place, stored)
-        return Record.decode(stored)
+        return self._long.decode(place, stored)
 
     async def _look_up(self, find: Callable[[], _T | None]) -> _T | None:
         """Runs `find` on the copy, catching up first if it finds nothing or the copy is old."""

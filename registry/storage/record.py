@@ -6,6 +6,7 @@ import msgspec
 
 _PART = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 _NAME = re.compile(rf"{_PART}(/{_PART})*")
+PAST_DIGESTS_KEPT = 8  # in a record; the catalogue moves earlier ones to a Redis key of their own
 NAME_RULE = (
     "A name is 1 to 128 letters, digits, '.', '_', '-' and '/', and each part between slashes "
     "starts with a letter or digit."
@@ -41,9 +42,12 @@ class Record(msgspec.Struct, omit_defaults=True):
     last_version: int = 0
     versions: dict[int, Version] = {}
     traffic: dict[int, int] = {}
-    past_digests: list[str] = []  # of deleted versions
+    past_digests: list[str] = []  # of deleted versions; `Catalogue.has_had` knows them all
     pinned: bool = False  # holds for the current version
     keep_versions: int | None = None
+    # The versions that have had all traffic and were not rolled back, the latest last. It is None
+    # as the first release stored it, until `recover_history` fills it in.
+    served: list[int] | None = None
 
     @classmethod
     def decode(cls, stored: str | None) -> "Record":
@@ -58,6 +62,31 @@ class Record(msgspec.Struct, omit_defaults=True):
         """Returns the number of the version with the most traffic."""
         return max(self.traffic, key=self.traffic.__getitem__, default=None)
 
+    @property
+    def rolls_back_to(self) -> int | None:
+        """Returns the version that had all traffic before today's canary, or today's version."""
+        served = self.served or []
+        earlier = served if len(self.traffic) > 1 else served[:-1]
+        return earlier[-1] if earlier and self.traffic else None
+
+    def serve(self, number: int, rolling_back: bool = False) -> None:
+        """Gives a version all traffic, and notes that in `served`.
+
+        A rollback strikes out the versions that it passes, so that no later one returns to them.
+        """
+        served = self.served or []
+        if rolling_back:
+            served = served[: served.index(number) if number in served else -1]
+        self.served = [*(n for n in served if n != number), number]
+        if self.traffic.keys() != {number}:
+            self.traffic = {number: 100}
+
+    def note_traffic(self) -> None:
+        """Brings `served` into line with the traffic, and with the versions that are left."""
+        if len(self.traffic) == 1:
+            self.serve(next(iter(self.traffic)))
+        self.served = [number for number in self.served or () if number in self.versions]
+
     def find(self, digest: str) -> int | None:
         return next((n for n, version in self.versions.items() if version.digest == digest), None)
 
@@ -69,7 +98,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     def remove(self, number: int) -> None:
         digest = self.versions.pop(number).digest
         self.traffic.pop(number, None)
-        if digest not in self.past_digests:
+        if digest not in self.past_digests[-PAST_DIGESTS_KEPT:]:
             self.past_digests.append(digest)
 
     def tidy(self) -> None:
@@ -81,6 +110,7 @@ class Record(msgspec.Struct, omit_defaults=True):
             for number in sorted(self.versions)[: -self.keep_versions]:
                 if number not in self.traffic:
                     self.remove(number)
+        self.note_traffic()
         if not self.traffic:
             self.pinned = False
         if not self.versions:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import UNSET, UnsetType
 
 from lorafleet.registry.errors import Denied, brief
-from lorafleet.registry.storage.record import Record
+from lorafleet.registry.storage.record import Record, Version
 
 NOT_FOUND = "adapter_not_found"
 
@@ -42,3 +42,23 @@ class RecordPatch:
             record.pinned = self.pinned
         if self.keep_versions is not UNSET:
             record.keep_versions = self.keep_versions
+
+
+def roll_back(name: str, record: Record, number: int | None) -> None:
+    """Gives all traffic to version `number`, by default the one before, or raises Denied."""
+    if not record.versions:
+        raise no_adapter(name)
+    if (number := number or record.rolls_back_to) is None:
+        message = (
+            f"{name} has no version that had all traffic before, and was neither rolled back nor "
+            f"deleted. Name the one to go to, as {name}@VERSION."
+        )
+        raise Denied("nothing_to_roll_back_to", 409, message)
+    require_version(name, record, number)
+    record.serve(number, rolling_back=True)
+
+
+def require_version(name: str, record: Record, number: int) -> Version:
+    if number not in record.versions:
+        raise no_version(name, number, record, NOT_FOUND, 404)
+    return record.versions[number]
