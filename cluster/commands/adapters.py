@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 from rich.text import Text
 
-from lorafleet.cluster.commands import import_adapters
+from lorafleet.cluster.commands import import_adapters, standing
 from lorafleet.cluster.commands.client import (
     REFUSED,
     Client,
@@ -18,7 +18,7 @@ from lorafleet.cluster.commands.client import (
     run,
     subcommands,
 )
-from lorafleet.cluster.commands.output import answer, percent, printable, shares, show, table, when
+from lorafleet.cluster.commands.output import answer, percent, printable, table, when
 from lorafleet.cluster.commands.upload import register
 from lorafleet.cluster.commands.verdict_map import picture
 from lorafleet.cluster.common.progress_bars import byte_bars
@@ -50,12 +50,19 @@ def main(argv: Sequence[str]) -> int:
     flag = add("verify", _verify, "See on a live pipeline that it acts", "NAME[@VERSION]")
     flag("--prompt", help="The text to compare it with the base on")
     flag = add("rollback", _rollback, "Give all traffic to an earlier version", "NAME[@VERSION]")
-    flag("version", nargs="?", metavar="VERSION", help="By default, the one before the current")
+    flag(
+        "version", nargs="?", metavar="VERSION", help="By default, the last to have had all traffic"
+    )
     flag("--to", metavar="VERSION", help="The same, as a flag")
-    flag = add("set", _set, "Split traffic, pin, or limit the versions kept", "NAME")
+    flag = add("set", _set, "Split traffic, pin, or limit the versions kept", "NAME[@VERSION]")
     flag("--traffic", nargs="+", metavar="VERSION=WEIGHT", help="As in 2=90 3=10")
     flag("--pinned", action=argparse.BooleanOptionalAction, help="Keep it in a slot")
     flag("--keep-versions", metavar="N|all", help="Delete older versions that have no traffic")
+    flag(
+        "--accept-coverage",
+        action="store_true",
+        help="Serve NAME@VERSION without the modules that today's flags leave out",
+    )
     flag = add("delete", _delete, "Delete an adapter, or one version", "NAME[@VERSION]")
     flag("--yes", "-y", action="store_true", help="Do not ask first")
     arguments = parser.parse_args(argv)
@@ -86,10 +93,12 @@ def push(client: Client, arguments: _Arguments, nameless: bool = False) -> int:
     name, number = report["name"], report["version"]
     state = f"Registered {name}@{number}." if created else f"{name}@{number} has this content."
     traffic = (
-        "It is serving."
-        if report["active"]
-        else f"It has no traffic. To serve it: lorafleet adapters set {name} --traffic {number}=100"
+        f"It has no traffic. To serve it: lorafleet adapters set {name} --traffic {number}=100"
     )
+    if refused := report.get("refused"):
+        traffic = standing.barred(client, name, number, refused)
+    elif report["active"]:
+        traffic = "It is serving."
     return answer(arguments, report, picture(report), Text(f"\n{state} {traffic}", "bold"))
 
 
@@ -98,8 +107,8 @@ def _list(client: Client, arguments: _Arguments) -> int:
     rows = (
         (
             entry["name"],
-            shares(entry["traffic"]) + ", pinned" * entry["pinned"],
-            len(entry["versions"]),
+            standing.traffic(entry),
+            standing.count(entry["versions"]),
             decimal(sum(version["bytes"] for version in entry["versions"])),
             when(max(version["created"] for version in entry["versions"])),
         )
@@ -115,7 +124,7 @@ def _show(client: Client, arguments: _Arguments) -> int:
     rows = (
         (
             version["version"],
-            percent(body["traffic"], version["version"]),
+            percent(body["traffic"], version["version"]) + standing.mark(version),
             when(version["created"]),
             decimal(version["bytes"]),
             version["digest"][:19],
@@ -126,6 +135,8 @@ def _show(client: Client, arguments: _Arguments) -> int:
     facts = [f"Resident: {', '.join(places) or 'nowhere; it loads on first use'}."]
     facts += ["Pinned."] * body["pinned"]
     facts += [f"Keeps {body['keep_versions']} versions."] * bool(body["keep_versions"])
+    if earlier := earlier_version(body):
+        facts.append(f"A rollback goes to @{earlier}.")
     return answer(
         arguments,
         body,
@@ -134,6 +145,7 @@ def _show(client: Client, arguments: _Arguments) -> int:
         "",
         table(("version", "traffic", "created", "size", "digest"), rows, ""),
         printable(" ".join(facts)),
+        *standing.barred_lines(client, body, body["version"]),
     )
 
 
@@ -156,26 +168,17 @@ def _rollback(client: Client, arguments: _Arguments) -> int:
     given = {version for version in (number, arguments.version, arguments.to) if version}
     if len(given) > 1:
         raise SetupError("Name one version to roll back to.")
-    number = given.pop() if given else earlier_version(_entry(client, name))
-    if number is None:
-        message = f"{name} has no version earlier than the one in service. Name one: {name}@N."
-        error = {"message": message, "type": "invalid_request_error", "param": None}
-        raise Declined(409, {"error": error | {"code": "no_earlier_version"}})
-    return _amend(client, arguments, name, {"traffic": {number: 100}})
-
-
-def _entry(client: Client, name: str) -> dict[str, Any]:
-    """Finds an adapter in the list, which answers even if the version in service is damaged."""
-    for entry in client.pages("/v1/adapters", after=name[:-1]):
-        if entry["name"] == name:
-            return entry
-        if entry["name"] > name:
-            break
-    return client.call("GET", adapter_path(name))  # for its 404
+    path = adapter_path("@".join([name, *given]))
+    return _changed(client, arguments, client.call("POST", f"{path}:rollback", slow=True))
 
 
 def earlier_version(entry: dict[str, Any]) -> str | None:
-    """Returns the version that a rollback goes to. In a canary, it is the one being replaced."""
+    """Returns the version that a rollback goes to.
+
+    An entry from the first release does not say, and there a rollback went by the numbers.
+    """
+    if "rolls_back_to" in entry:
+        return str(entry["rolls_back_to"]) if entry["rolls_back_to"] else None
     traffic = {int(number): weight for number, weight in entry["traffic"].items()}
     earlier = [v["version"] for v in entry["versions"] if v["version"] < max(traffic, default=0)]
     return str(max(earlier, key=lambda n: (traffic.get(n, 0), n))) if earlier else None
@@ -194,18 +197,31 @@ def _set(client: Client, arguments: _Arguments) -> int:
         if keep != "all" and not keep.isdecimal():
             raise SetupError("--keep-versions takes a number, or all.")
         changes["keep_versions"] = None if keep == "all" else int(keep)
+    if arguments.accept_coverage:
+        if changes or "@" not in arguments.name:
+            raise SetupError("--accept-coverage takes NAME@VERSION, and no other change.")
+        return _accept_coverage(client, arguments)
     if not changes:
-        raise SetupError("Give --traffic, --pinned, --no-pinned or --keep-versions.")
-    return _amend(client, arguments, arguments.name, changes)
+        raise SetupError(
+            "Give --traffic, --pinned, --no-pinned, --keep-versions or --accept-coverage."
+        )
+    path = adapter_path(arguments.name, versioned=False)
+    return _changed(client, arguments, client.call("PATCH", path, slow=True, json=changes))
 
 
-def _amend(client: Client, arguments: _Arguments, name: str, changes: dict[str, Any]) -> int:
-    body = client.call("PATCH", adapter_path(name, versioned=False), slow=True, json=changes)
-    line = f"{name} now serves {shares(body['traffic'])}{', pinned' * body['pinned']}."
-    answer(arguments, body, printable(line))
-    for warning in () if arguments.json else body.get("warnings", ()):
-        show(printable(f"Warning: {warning['message']}"))
-    return 0
+def _accept_coverage(client: Client, arguments: _Arguments) -> int:
+    path = adapter_path(arguments.name)
+    body = client.call("PATCH", path, slow=True, json={"accept_coverage": True})
+    return _changed(client, arguments, body, f"The coverage of {arguments.name} is accepted. ")
+
+
+def _changed(client: Client, arguments: _Arguments, body: dict[str, Any], done: str = "") -> int:
+    """Prints a name's traffic after a change. It says "serves" only if none of that is barred."""
+    barred = standing.barred_lines(client, body)
+    verb = "sends its calls to" if barred else "now serves"
+    state = f"{verb} {standing.traffic(body)}" if body["traffic"] else "has no traffic"
+    warnings = [printable(f"Warning: {one['message']}") for one in body.get("warnings", ())]
+    return answer(arguments, body, printable(f"{done}{body['name']} {state}."), *barred, *warnings)
 
 
 def _delete(client: Client, arguments: _Arguments) -> int:

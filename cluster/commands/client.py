@@ -18,6 +18,8 @@ from lorafleet.registry.storage.record import NAME_RULE, is_name
 DONE, REFUSED, WRONG_CALL, OUT_OF_REACH = range(4)
 EXITS = "Exits with 0 if done, 1 if refused, 2 on a wrong call, 3 if the server is out of reach."
 DEFAULT_URL = "http://127.0.0.1:8000"
+_API_KEY, _ADMIN_KEY = "LORAFLEET_API_KEY", "LORAFLEET_ADMIN_KEY"
+_KEY = re.compile(r"[!-~]+")
 _QUICK_SECONDS = 60
 _SLOW_SECONDS = 3600  # a server may take half an hour to fetch a source, and then reads it
 
@@ -50,8 +52,9 @@ class Client:
         self.url = self.url.removesuffix("/v1")  # as an OpenAI client is given it
         if "://" not in self.url:
             self.url = f"http://{self.url}"
+        self.key_advice = ""  # what to tell a user whose API key does not do
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        if key and not re.fullmatch(r"[!-~]+", key):
+        if key and not _KEY.fullmatch(key):
             raise SetupError("The key holds a space, or a character that is not ASCII.")
         if tenant is not None:
             headers["X-Lorafleet-Tenant"] = tenant_name(tenant)
@@ -103,6 +106,11 @@ class Client:
             if not page["has_more"] or not page["data"]:
                 return
             query["after"] = page["data"][-1][cursor]
+
+    def explain(self, error: Declined) -> str:
+        """Returns an error's message for a terminal, with advice if the API key is at fault."""
+        at_fault = error.code in ("invalid_api_key", "insufficient_scope") and self.key_advice
+        return f"{error.message}{f' {at_fault}' if at_fault else ''} ({error.code})"
 
     @cached_property
     def deployment(self) -> dict[str, Any]:
@@ -170,23 +178,35 @@ def run(
     API keys come from variables alone, since every user of a machine can read a command line.
     """
     tenant = getattr(arguments, "tenant", None)
-    keys = [os.environ.get(f"LORAFLEET_{kind}_KEY", "").strip() for kind in ("API", "ADMIN")]
-    key = next(filter(None, reversed(keys) if as_admin or tenant else keys), None)
+    wanted = [_ADMIN_KEY, _API_KEY] if as_admin or tenant else [_API_KEY, _ADMIN_KEY]
+    used = next((name for name in wanted if os.environ.get(name, "").strip()), None)
+    key = os.environ[used].strip() if used else None
+    if key and not _KEY.fullmatch(key):
+        raise SetupError(f"The key in {used} holds a space, or a character that is not ASCII.")
     client = Client(arguments.url, key, tenant)
+    client.key_advice = _key_advice(wanted[0], used)
     try:
         return command(client, arguments)
     except Declined as error:
         if arguments.json:
             print(json.dumps(error.body))
         else:
-            hint = " Set LORAFLEET_API_KEY." if error.status == 401 else ""
-            complain(f"{error.message}{hint} ({error.code})")
+            complain(client.explain(error))
         return error.exit_status
     except OutOfReach as error:
         complain(str(error))
         return OUT_OF_REACH
     finally:
         client.close()
+
+
+def _key_advice(wanted: str, used: str | None) -> str:
+    """Says which variable to mend, given the one that the command wants and the one it read."""
+    if used is None:
+        return f"Set {wanted}."
+    if used == wanted:
+        return f"The key that was sent is the one in {used}."
+    return f"Set {wanted}: without it, the key in {used} was sent."
 
 
 def complain(message: str) -> None:

@@ -67,7 +67,7 @@ def command(client: Client, arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         stopped = 130
     except (OutOfReach, Declined) as error:
-        complain(str(error))
+        complain(client.explain(error) if isinstance(error, Declined) else str(error))
         stopped = error.exit_status if isinstance(error, Declined) else OUT_OF_REACH
     counts = Counter(result["result"] for result in results)
     summary = ", ".join(f"{counts[kind]} {kind}" for kind in _STYLES if counts[kind]) or "none done"
@@ -113,6 +113,7 @@ def _line(result: dict[str, Any]) -> Text:
         version = f"@{report['version']}" if report["version"] else ""
         facts = [f"{report['coverage']} coverage", f"{report['wrapped_modules']} modules"]
         facts += ["no traffic"] * (result["result"] == "registered" and not report["active"])
+        facts += ["barred by today's flags"] * bool(report.get("refused"))
         facts += [f"warning {w['code']}: {w['message']}" for w in report["warnings"]]
         rest = f"{result['name']}{version}  {', '.join(facts)}"
     return Text.assemble((result["result"].ljust(12), _STYLES[result["result"]]), printable(rest))

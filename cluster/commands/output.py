@@ -48,9 +48,10 @@ def when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "-"
 
 
-def shares(traffic: dict[str, int]) -> str:
-    """Describes how traffic is split, as in `@2 90%, @3 10%`."""
-    return ", ".join(f"@{number} {percent(traffic, number)}" for number in traffic) or "none"
+def shares(traffic: dict[str, int], marks: dict[str, str] | None = None) -> str:
+    """Describes how traffic is split, as in `@2 90%, @3 10%`, with a version's mark after it."""
+    marks = marks or {}
+    return ", ".join(f"@{n} {percent(traffic, n)}{marks.get(n, '')}" for n in traffic) or "none"
 
 
 def percent(traffic: dict[str, int], number: object) -> str:

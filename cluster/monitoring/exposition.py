@@ -15,6 +15,7 @@ from redis import RedisError
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline
 from lorafleet.cluster.monitoring import call_metrics, pipeline_metrics
 from lorafleet.cluster.serving.context import FleetContext
+from lorafleet.registry.management.barred import Standing, survey
 from lorafleet.registry.planning.plan import Summary
 from lorafleet.registry.storage.tenant_record import name_of
 
@@ -98,7 +99,29 @@ async def _from_redis(
     )
     for tenant_and_code, count in refused.items():
         rejections.add_metric(tenant_and_code, count)
-    return [*counters, rejections], versions
+    return [*counters, rejections, await _barred(fleet, versions)], versions
+
+
+async def _barred(fleet: FleetContext, versions: list[Version]) -> Metric:
+    """Returns a series for each version that today's flags bar, those with traffic first.
+
+    Finding them reads the records again, so it skips tenants whose plans all apply in full.
+    """
+    barred = GaugeMetricFamily(
+        "lorafleet_adapter_barred", "Versions that today's flags bar.", labels=[*_VERSION, "code"]
+    )
+    suspects = {
+        owner
+        for owner, *_, summary in versions
+        if summary and (summary.skipped or not summary.layers or fleet.deployment.strict)
+    }
+    found: list[Standing] = []
+    async for page in survey(fleet.registry, suspects):
+        found += (one for one in page if one.objection)
+    for one in sorted(found, key=lambda one: not one.has_traffic)[:MAX_LISTED]:
+        assert one.objection
+        barred.add_metric([name_of(one.tenant), one.name, str(one.number), one.objection.code], 1)
+    return barred
 
 
 def listed_versions(

@@ -31,7 +31,7 @@ _COUNTERS = {
     "prompt_tokens": ("engine_prompt_tokens", "Prompt tokens admitted."),
     "cached_tokens": ("engine_cached_tokens", "Prompt tokens found in the prefix cache."),
     "generated_tokens": ("engine_generated_tokens", "Tokens generated."),
-    "preemptions": ("preemptions", "Requests put back in the queue for want of KV pages."),
+    "preemptions": ("preemptions", "Requests put back in the queue, for KV pages or for fairness."),
     "slot_hits": ("slot_hits", "Requests whose adapter had a slot already."),
     "slot_loads": ("slot_loads", "Adapters loaded into a slot."),
     "evictions": ("slot_evictions", "Adapters that lost their slot to another."),

@@ -33,6 +33,36 @@ groups:
             {{ $labels.tenant }}'s {{ $labels.adapter }}@{{ $labels.version }} takes traffic, and is
             applied only in part.
 
+      # One change of flags can bar thousands of versions, so they are counted by tenant.
+      - alert: LorafleetAdaptersBarred
+        expr: count by (job, tenant, code) (lorafleet_adapter_barred{job="lorafleet"} == 1)
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Today's flags bar {{ $value }} of {{ $labels.tenant }}'s versions ({{ $labels.code }}),
+            so calls to them fail.
+
+      # Each `unless` counts the calls that a series was born with, as above.
+      - alert: LorafleetTenantCallsFail
+        expr: |
+          (
+            sum by (job, tenant) (
+              lorafleet_requests_total{job="lorafleet",outcome!~"ok|cancelled"}
+              unless last_over_time(lorafleet_requests_total{job="lorafleet"}[1d] offset 10m)
+              or increase(lorafleet_requests_total{job="lorafleet",outcome!~"ok|cancelled"}[10m])
+            ) >= 5
+          )
+          / sum by (job, tenant) (
+            lorafleet_requests_total{job="lorafleet"}
+            unless last_over_time(lorafleet_requests_total{job="lorafleet"}[1d] offset 10m)
+            or increase(lorafleet_requests_total{job="lorafleet"}[10m])
+          ) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.tenant }}'s calls fail or are refused."
+
       - alert: LorafleetSlotsThrash
         expr: |
           rate(lorafleet_slot_evictions_total{job="lorafleet"}[5m]) > 0.1

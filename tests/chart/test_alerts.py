@@ -16,6 +16,12 @@ OTHER_STAGE = f'lorafleet_adapter_wrapped_modules{{{A},stage="1"}}'
 PARTIAL = f"lorafleet_partial_requests_total{{{A}}}"
 FAILURES = 'lorafleet_adapter_load_failures_total{pipeline="p",stage="0"}'
 EVICTIONS, HITS = (f'lorafleet_slot_{n}_total{{pipeline="p"}}' for n in ("evictions", "hits"))
+BARRED = f'lorafleet_adapter_barred{{{A},code="partial_coverage"}}'
+OK, REFUSED, FAILED, CANCELLED = (
+    f'lorafleet_requests_total{{{A},outcome="{outcome}"}}'
+    for outcome in ("ok", "partial_coverage", "pipeline_down", "cancelled")
+)
+NEIGHBOUR = OK.replace('tenant="t"', 'tenant="u"')
 READY, MINIMUM = "lorafleet_pipelines_ready{}", "lorafleet_pipelines_minimum{}"
 
 # Each case is half an hour of samples, a minute apart, and whether the alert fires at its end.
@@ -31,6 +37,21 @@ CASES = {
         ({PARTIAL: "_x27 1x3"}, True),  # its very first call
         ({PARTIAL: "5x30"}, False),
         ({PARTIAL: "5x8 _x18 5x3"}, False),  # back after Redis was away
+    ],
+    "LorafleetAdaptersBarred": [
+        ({BARRED: "_x25 1x5", BARRED.replace('"1"', '"2"'): "1x30"}, True),  # one alert for both
+        ({BARRED: "1x25 stale"}, False),  # its coverage was accepted
+    ],
+    "LorafleetTenantCallsFail": [
+        ({REFUSED: "1+1x30", NEIGHBOUR: "0+6000x30"}, True),  # a small tenant beside a large one
+        ({OK: "0+90x30", FAILED: "0+5x30", REFUSED: "0+5x30"}, True),
+        ({REFUSED: "_x23 50x7"}, True),  # a burst, all before the series' first scrape
+        ({OK: "0+99x30", FAILED: "0+1x30"}, False),
+        ({OK: "_x23 5000x7", FAILED: "_x23 10x7"}, False),
+        ({OK: "0+10x30", CANCELLED: "0+10x30"}, False),
+        ({FAILED: "0x22 2x7"}, False),  # too few calls to judge
+        ({OK: "0+10x30", FAILED: "0+10x10 100x19"}, False),  # it has recovered
+        ({FAILED: "50x8 _x14 50x7"}, False),  # back after Redis was away
     ],
     "LorafleetSlotsThrash": [
         ({EVICTIONS: "0+60x30", HITS: "0+10x30"}, True),

@@ -30,6 +30,8 @@ def test_each_json_answer_is_as_described(guarded, base, adapter, s3):
     assert call("PUT /v1/adapters/{name}", source=f"{source}/absent")["error"]["report"]
     assert call("PUT /v1/adapters/{name}", source=source)["skipped"]
     call("PATCH /v1/adapters/{name}", keep_versions=3)
+    tenant.add("a", adapter(base, seed=1), activate="true")
+    call("POST /v1/adapters/{name}:rollback")
     call("POST /v1/adapters/{name}:verify")
     asked = {"model": "a", "max_tokens": 2, "return_token_ids": True}
     call("POST /v1/completions", prompt="the user", echo=True, logprobs=1, **asked)

@@ -65,6 +65,8 @@ def test_adapters_outlive_kill_9_and_follow_the_flags_there_and_back(base, adapt
 
     with start("--lora-target-modules", "qkv_proj") as cluster:
         assert not (tmp_path / "scratch" / "left-over").exists()
+        before_banner = cluster.log.read_text().partition("lorafleet serves")[0]
+        assert "both@1 of default (partial_coverage)" in before_banner
         for name, code in (("down", "applies_nowhere"), ("both", "partial_coverage")):
             error = (response := cluster.complete(name, PROMPT)).json()["error"]
             assert (response.status_code, error["code"], len(error["report"]["skipped"])) == (

@@ -1,4 +1,4 @@
-"""The routes under /v1/adapters, which register, list, show, change and delete adapters."""
+"""The routes under /v1/adapters, which register, show, change, roll back and delete adapters."""
 
 import contextlib
 import json
@@ -13,17 +13,19 @@ from starlette.responses import Response
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json, read_query, receive_parts
-from lorafleet.cluster.http.spec.error_codes import CHANGING, NO_ADAPTER, REGISTERING
+from lorafleet.cluster.http.routes import adapter_views as views
+from lorafleet.cluster.http.spec.error_codes import CHANGING, NO_ADAPTER, REGISTERING, ROLLING_BACK
 from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.http.spec.responses import Adapter, Entry, Page, Report
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.errors import Refusal, StoreAway, StoreDamage, brief
+from lorafleet.registry.management import remedies
 from lorafleet.registry.management.intake import refused_plan
 from lorafleet.registry.planning.report import report
 from lorafleet.registry.storage.record import NAME_RULE, Record, is_name
 from lorafleet.registry.storage.record_patch import NOT_FOUND, RecordPatch, no_adapter
-from lorafleet.registry.storage.store import adapter_key, is_full
+from lorafleet.registry.storage.store import is_full
 from lorafleet.registry.storage.tenant_record import name_of
 from lorafleet.registry.uploads.scratch import Scratch
 from lorafleet.registry.uploads.sources import Source, UploadedFiles, keep_out_of, resolve
@@ -54,8 +56,11 @@ class SourceBody(Body):
 
 
 class Patch(BaseModel):
-    """Changes to an adapter's name. `traffic` gives versions their weights, and a null
-    `keep_versions` keeps all versions.
+    """Changes to an adapter.
+
+    For `NAME`: `traffic` gives versions their weights, and a null `keep_versions` keeps all
+    versions. For `NAME@VERSION`: `accept_coverage` serves it without the modules that today's flags
+    leave out.
     """
 
     model_config = ConfigDict(extra="forbid")
@@ -63,6 +68,7 @@ class Patch(BaseModel):
     traffic: dict[_Number, _Weight] | None = None
     pinned: bool | None = Field(None, strict=True)
     keep_versions: int | None = Field(None, ge=1, le=1_000_000, strict=True)
+    accept_coverage: bool | None = Field(None, strict=True)
 
 
 class Paging(Body):
@@ -121,6 +127,8 @@ async def register(request: Request, name: str) -> Response:
     body = report(outcome.plan, fleet.deployment, name, outcome.version, outcome.active)
     if verdict := outcome.refusal:
         raise ApiError(verdict.status, verdict.code, verdict.message, report=body)
+    if outcome.objection:
+        body["refused"] = views.notice(outcome.objection)
     return _json(body, 201 if outcome.created else 200)
 
 
@@ -143,35 +151,16 @@ async def _receive(
 async def list_adapters(request: Request) -> dict[str, Any]:
     """List adapters.
 
-    By name, with those that have no traffic.
+    By name, with those that have no traffic, and with `refused` on those that today's flags bar.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
     paging = read_query(request, Paging)
     async with fleet.mirror.patience():
         page = await fleet.registry.catalogue.page(tenant, paging.after, paging.limit + 1)
-    data = [
-        _entry(name, record)
-        for name, record in list(page.items())[: paging.limit]
-        if record.versions
-    ]
-    return {"data": data, "has_more": len(page) > paging.limit}
-
-
-def _entry(name: str, record: Record) -> dict[str, Any]:
-    """Returns a name's row in a listing."""
-    number = record.current or max(record.versions)
+    listed = {name: r for name, r in list(page.items())[: paging.limit] if r.versions}
     return {
-        "name": name,
-        "version": number,
-        "digest": record.versions[number].digest,
-        "active": record.current is not None,
-        "versions": [
-            {"version": n, "digest": v.digest, "created": v.created, "bytes": v.upload_bytes}
-            for n, v in record.versions.items()
-        ],
-        "traffic": record.traffic,
-        "pinned": record.pinned,
-        "keep_versions": record.keep_versions,
+        "data": await views.entries(fleet, tenant, listed),
+        "has_more": len(page) > paging.limit,
     }
 
 
@@ -183,27 +172,7 @@ async def show(request: Request, reference: Reference) -> Response:
     where it is resident.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
-    return _json(await _shown(fleet, tenant, *await fleet.find(tenant, reference, NOT_FOUND)))
-
-
-async def _shown(
-    fleet: FleetContext, tenant: str, name: str, record: Record, number: int | None
-) -> dict[str, Any]:
-    """Returns the entry and report of version `number`, by default the one with most traffic."""
-    number = number or record.current or max(record.versions)
-    key = adapter_key(tenant, record.versions[number].digest)
-    plan, _ = await fleet.registry.plan_of(tenant, record.versions[number])
-    objection = fleet.registry.objection(plan, record.versions[number])
-    body = _entry(name, record) | report(
-        plan, fleet.deployment, name, number, number in record.traffic and not objection
-    )
-    body["refused"] = objection and {"code": objection.code, "message": objection.message}
-    body["resident"] = [
-        {"pipeline": pipeline.id, "where": "slot" if key in pipeline.residency.slots else "host"}
-        for pipeline in fleet.pipelines.ready
-        if key in pipeline.residency.slots or key in pipeline.residency.host
-    ]
-    return body
+    return _json(await views.shown(fleet, tenant, *await fleet.find(tenant, reference, NOT_FOUND)))
 
 
 @routes.add(
@@ -213,15 +182,19 @@ async def _shown(
 async def change(request: Request, name: str) -> Response:
     """Move traffic, pin, or limit versions.
 
-    For a canary or a rollback. New requests on every router see it once it has returned.
+    New requests on every router see the change once it has returned. For `NAME@VERSION` it takes
+    only `accept_coverage`, which serves a version that today's flags made partial.
     """
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
     read_query(request, Body)
-    if "@" in name:
-        raise ApiError(400, "invalid_name", "A PATCH changes a name. Leave out @VERSION.", "name")
-    if not is_name(name):
+    if not is_name(name.partition("@")[0]):
         raise no_adapter(name)
     body, traffic = await read_json(request, Patch), None
+    if "@" in name:
+        return await _change_version(request, tenant, name, body)
+    if body.accept_coverage is not None:
+        message = f"Coverage is accepted for one version. Send this to {name}@VERSION."
+        raise ApiError(400, "invalid_request", message, "accept_coverage")
     if body.traffic is not None:
         traffic = {int(number): weight for number, weight in body.traffic.items()}
         if not any(traffic.values()):
@@ -231,12 +204,53 @@ async def change(request: Request, name: str) -> Response:
     await fleet.mirror.catch_up()
     patch = RecordPatch(traffic, body.pinned, keep)
     record = await fleet.registry.amend(tenant, name, patch, actor_of(request))
-    with contextlib.suppress(RedisError):  # the change is made, and a periodic task pins too
+    return await _changed(fleet, tenant, name, record)
+
+
+async def _change_version(request: Request, tenant: str, reference: str, body: Patch) -> Response:
+    fleet = fleet_of(request)
+    if body.model_fields_set != {"accept_coverage"}:
+        message = "NAME@VERSION takes only accept_coverage. For the rest, leave out @VERSION."
+        raise ApiError(400, "invalid_name", message, "name")
+    await fleet.mirror.catch_up()
+    name, record, number = await fleet.find(tenant, reference, NOT_FOUND)
+    if number and body.accept_coverage:
+        record = await remedies.accept_coverage(
+            fleet.registry, tenant, name, number, actor_of(request)
+        )
+    return await _changed(fleet, tenant, name, record, number)
+
+
+@routes.add(
+    "POST /v1/adapters/{name:path}:rollback", "manage", {200: [Adapter, Entry]}, ROLLING_BACK
+)
+@takes(Body, query=Body)
+async def roll_back(request: Request, reference: Reference) -> Response:
+    """Roll back.
+
+    Ends a canary in favour of the version that had all traffic before it. Otherwise gives all
+    traffic to the version that had it before the one in service, and was not itself rolled back.
+    `NAME@VERSION` names the version to go to.
+    """
+    fleet, tenant = fleet_of(request), tenant_of(request, "manage")
+    read_query(request, Body)
+    await read_json(request, Body)  # {"version": 2} must not roll back to some other version
+    await fleet.mirror.catch_up()
+    name, _, number = await fleet.find(tenant, reference, NOT_FOUND)
+    record = await remedies.roll_back(fleet.registry, tenant, name, number, actor_of(request))
+    return await _changed(fleet, tenant, name, record)
+
+
+async def _changed(
+    fleet: FleetContext, tenant: str, name: str, record: Record, number: int | None = None
+) -> Response:
+    """Answers a change that is committed, and so succeeds even if Redis or the store now fails."""
+    with contextlib.suppress(RedisError):  # a periodic task pins too
         await fleet.keep_pinned()
     try:
-        return _json(await _shown(fleet, tenant, name, record, None))
-    except (StoreDamage, StoreAway, Refusal):  # the change is made; a GET says what ails the files
-        return _json(_entry(name, record))
+        return _json(await views.shown(fleet, tenant, name, record, number))
+    except (StoreDamage, StoreAway, Refusal):  # a GET says what ails the files
+        return _json(await views.entry_of(fleet, tenant, name, record))
 
 
 @routes.add(

@@ -25,6 +25,7 @@ from lorafleet.cluster.serving.context import FleetContext, Target
 from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
+from lorafleet.registry.management.barred import served_names
 
 routes = Routes("Generating")
 _SSE = "text/event-stream"
@@ -145,17 +146,12 @@ async def _events(
 async def list_models(request: Request) -> dict[str, Any]:
     """List models.
 
-    The base, and each of the tenant's adapters that has traffic.
+    The base, and each of the tenant's adapters that has traffic and is not barred by today's flags.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
     cards = [_card(fleet, name, 0) for name in fleet.settings.base_names]
-    async for page in fleet.registry.catalogue.pages(tenant):
-        active = (
-            (name, record.versions[record.current])
-            for name, record in page.items()
-            if record.current
-        )
-        cards += [_card(fleet, name, version.created) for name, version in active]
+    async for name, number, record in served_names(fleet.registry, tenant):
+        cards.append(_card(fleet, name, record.versions[number].created))
     return {"object": "list", "data": cards}
 
 
@@ -169,9 +165,12 @@ async def show_model(request: Request, model: str) -> dict[str, Any]:
     if model in fleet.settings.base_names:
         return _card(fleet, model, 0)
     reference = fleet.settings.without_base(model)
-    _, record, number = await fleet.find(tenant, reference, "model_not_found")
+    name, record, number = await fleet.find(tenant, reference, "model_not_found")
     if not (number := number or record.current):
         raise ApiError(404, "model_not_found", f"No version of {reference} is active.")
+    plan, _ = await fleet.registry.plan_of(tenant, record.versions[number])
+    if objection := fleet.registry.objection(plan, record.versions[number]):
+        raise ApiError(404, "model_not_found", f"{name}@{number} is not served. {objection}")
     return _card(fleet, model, record.versions[number].created)
 
 

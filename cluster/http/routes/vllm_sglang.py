@@ -15,6 +15,7 @@ from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.http.spec.responses import SglangResult
 from lorafleet.cluster.params.fields import Body
 from lorafleet.registry.errors import Denied, Refusal
+from lorafleet.registry.management.barred import served_names
 from lorafleet.registry.management.intake import refused_plan
 from lorafleet.registry.planning.report import report
 from lorafleet.registry.storage.record import is_name
@@ -172,11 +173,7 @@ async def _as_sglang(
             raise
         status = 403 if found.status == 403 else 400  # a forbidden source or a quota, as elsewhere
         message = f"{found.code}: {found}"
-    loaded = {
-        name: f"{name}@{record.current}"
-        async for page in fleet_of(request).registry.catalogue.pages(tenant)
-        for name, record in page.items()
-        if record.current
-    }
+    served = served_names(fleet_of(request).registry, tenant)
+    loaded = {name: f"{name}@{number}" async for name, number, _ in served}
     body = {"success": status == 200, "error_message": message, "loaded_adapters": loaded}
     return Response(json.dumps(body), status, headers, "application/json")

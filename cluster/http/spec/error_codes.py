@@ -25,3 +25,4 @@ CHANGING = {
     403: "quota_exceeded",
     409: f"no_slot_to_pin no_active_version {BARRED}",
 }
+ROLLING_BACK = NO_ADAPTER | {409: f"nothing_to_roll_back_to {BARRED}"}

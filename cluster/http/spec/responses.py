@@ -106,7 +106,7 @@ class Report(Answer):
     """Null if it is not stored."""
     digest: str | None
     active: bool
-    """Whether this version has traffic."""
+    """Whether this version has traffic, and is not barred."""
     coverage: Literal["full", "partial", "none"]
     wrapped_modules: int
     """Modules that apply, counted as PEFT names them."""
@@ -118,6 +118,8 @@ class Report(Answer):
     forms: list[str]
     slot_bytes: int
     map: LayerMap | None
+    refused: Notice | None = None
+    """Why today's flags bar this stored version, if they do."""
 
 
 class Cause(Answer):
@@ -144,6 +146,10 @@ class Version(Answer):
     digest: str
     created: int
     bytes: int
+    planned: bool = True
+    """False while it is not known whether today's flags bar it, as just after they changed."""
+    refused: Notice | None = None
+    """Why today's flags bar it, if they do."""
 
 
 class Entry(Answer):
@@ -153,9 +159,14 @@ class Entry(Answer):
     version: int
     digest: str
     active: bool
+    """Whether `version` has traffic, and is not barred."""
+    refused: Notice | None = None
+    """Why today's flags bar `version`, if they do."""
     versions: list[Version]
     traffic: dict[str, int]
     """Each serving version's weight."""
+    rolls_back_to: int | None = None
+    """The version that a rollback would go to."""
     pinned: bool
     keep_versions: int | None
 

@@ -1,6 +1,6 @@
 // One adapter: its verdict, a comparison with the base, and its versions.
 
-import { adapterPath, call } from "./api.js";
+import { adapterPath, call, failing } from "./api.js";
 import { compareCard } from "./compare.js";
 import { act, button, card, confirmed, fill, h, problem, toast } from "./dom.js";
 import { verdict } from "./verdict.js";
@@ -31,7 +31,9 @@ export async function adapterView(app, name, version, signal) {
         `Verdict on version ${adapter.version}`,
         adapter.failure
           ? problem(adapter.failure, () => act(view, errors, () => draw(number)))
-          : verdict(adapter, adapter.refused),
+          : adapter.refused
+            ? barred(adapter)
+            : verdict(adapter),
       ),
       compareCard(app, adapter, AbortSignal.any([signal, comparing.signal])),
       versionsCard(app, adapter, (next) => changed(next, "[aria-label=Versions] [aria-current]")),
@@ -45,6 +47,22 @@ export async function adapterView(app, name, version, signal) {
     if (signal.aborted) return;
     history.replaceState(null, "", `#/adapters/${name}${number ? `@${number}` : ""}`);
     view.querySelector(focus)?.focus();
+  }
+
+  /** The verdict on a version that the server's flags bar, with what its owner can do about it. */
+  function barred(adapter) {
+    const { code } = adapter.refused;
+    const mendable = code === "partial_coverage" && !app.deployment.lora_strict_loading;
+    const cause = mendable ? adapter.warnings.find((one) => one.code === code) : adapter.refused;
+    const message = `The server's flags have changed, and calls to it fail. ${cause.message}`;
+    const accept = () =>
+      act(remedy, errors, async () => {
+        await call("PATCH", adapterPath(name, adapter.version), { accept_coverage: true });
+        toast(`${name}@${adapter.version} answers again, without the skipped modules.`);
+        await changed(adapter.version, "[aria-label=Versions] [aria-current]");
+      });
+    const remedy = h("div.row.end", button(".primary", "Accept partial coverage", accept));
+    return h("div", verdict(adapter, { code, message }, "Barred"), mendable && app.manages && remedy);
   }
 
   function heading(adapter) {
@@ -73,7 +91,7 @@ export async function adapterView(app, name, version, signal) {
     const top = h(
       "div.row.top",
       h("h1", name),
-      (adapter.refused || adapter.failure) && adapter.version in adapter.traffic
+      failing(adapter).length || (adapter.failure && adapter.version in adapter.traffic)
         ? h("span.chip.bad", "Failing")
         : serving
           ? h("span.chip.good", "Serving")

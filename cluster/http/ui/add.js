@@ -112,7 +112,11 @@ export function addView(app, givenName, signal) {
       const { created, report } = await upload(name.value, parts, query, onProgress, cancel.signal);
       if (dryRun) return show(verdict(report), "This was only a check: nothing is stored.");
       const reference = `${report.name}@${report.version}`;
-      const traffic = report.active ? "It is serving." : "It has no traffic yet.";
+      const traffic = report.refused
+        ? "The server's flags bar it, so calls to it fail."
+        : report.active
+          ? "It is serving."
+          : "It has no traffic yet.";
       toast(
         `${created ? `Registered ${reference}.` : `${reference} has this content already.`} ${traffic}`,
       );

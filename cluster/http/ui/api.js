@@ -15,6 +15,10 @@ export function adapterPath(name, version) {
   return `v1/adapters/${name}${version ? `@${version}` : ""}`;
 }
 
+/** The numbers of an adapter's versions that have traffic, but that the server's flags bar. */
+export const failing = ({ versions, traffic }) =>
+  versions.filter((one) => one.refused && one.version in traffic).map((one) => one.version);
+
 function headers({ key, tenant } = credentials()) {
   return {
     ...(key && { Authorization: `Bearer ${key}` }),

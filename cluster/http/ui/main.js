@@ -2,7 +2,7 @@
 
 import { adapterView } from "./adapter.js";
 import { addView } from "./add.js";
-import { call, credentials, forget, listAdapters, remember } from "./api.js";
+import { call, credentials, failing, forget, listAdapters, remember } from "./api.js";
 import { act, button, field, fill, h, loadInto, problem, toast } from "./dom.js";
 import { fromDrop } from "./files.js";
 import { usageView } from "./usage.js";
@@ -107,7 +107,8 @@ async function open(deployment) {
     const found = app.adapters.filter(({ name }) =>
       name.toLowerCase().includes(filter.value.trim().toLowerCase()),
     );
-    const items = found.slice(0, LISTED).map(({ name, traffic }) => {
+    const items = found.slice(0, LISTED).map((adapter) => {
+      const { name, traffic } = adapter;
       const link = {
         href: `#/adapters/${name}`,
         title: name,
@@ -116,7 +117,10 @@ async function open(deployment) {
       const serving = Object.keys(traffic)
         .map((number) => `v${number}`)
         .join(" + ");
-      return h("li", h("a", link, h("span", name), h("small", serving || "no traffic")));
+      const state = failing(adapter).length
+        ? h("small.barred", `${serving} · barred`)
+        : h("small", serving || "no traffic");
+      return h("li", h("a", link, h("span", name), state));
     });
     const none = app.adapters.length ? "No name matches." : "No adapters yet.";
     const note =

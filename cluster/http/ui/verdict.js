@@ -5,13 +5,13 @@ import { count, h, size } from "./dom.js";
 const CELLS = { "#": "applied", x: "skipped", ".": "absent", " ": "none" };
 const LISTED = 500;
 
-/** `refusal` has a code and a message. */
-export function verdict(report, refusal) {
+/** `refusal` has a code and a message, and `refused` is the word above it. */
+export function verdict(report, refusal, refused = "Refused") {
   const partial = report.coverage === "partial";
   const idle = report.warnings.some(({ code }) => code === "no_effect");
   const all = report.wrapped_modules + report.skipped.length;
   const [tone, title, detail] = refusal
-    ? [".bad", "Refused", refusal.message]
+    ? [".bad", refused, refusal.message]
     : partial
       ? [".warn", "Accepted in part.", `${report.wrapped_modules} of its ${all} modules apply.`]
       : idle

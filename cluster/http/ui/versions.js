@@ -1,23 +1,26 @@
 // An adapter's versions, and the traffic between them.
 
-import { adapterPath, call } from "./api.js";
+import { adapterPath, call, failing } from "./api.js";
 import { act, button, card, confirmed, fill, h, size, table, toast, when } from "./dom.js";
 
 /** `changed(version)` is told which version to show next. */
 export function versionsCard(app, adapter, changed) {
   const [{ name }, traffic] = [adapter, percentages(adapter.traffic)];
-  const newest = Math.max(0, ...Object.keys(traffic));
   const [errors, footer, inputs] = [h("div"), h("div.row.end"), new Map()];
 
-  const setTraffic = (shares) =>
+  const moveTraffic = (...request) =>
     act(form, errors, async () => {
-      const body = await call("PATCH", adapterPath(name), { traffic: shares });
-      const parts = Object.entries(percentages(body.traffic)).map(
-        ([number, share]) => `version ${number} (${share}%)`,
+      const body = await call(...request);
+      const barred = failing(body).map(String);
+      const split = Object.entries(percentages(body.traffic)).map(
+        ([n, share]) => `version ${n} (${share}%${barred.includes(n) ? ", barred" : ""})`,
       );
-      toast(`${name} now serves ${parts.join(" and ")}.`);
+      toast(`${name} ${barred.length ? "sends its calls to" : "now serves"} ${split.join(" and ")}.`);
       await changed(body.version);
     });
+  const setTraffic = (shares) => moveTraffic("PATCH", adapterPath(name), { traffic: shares });
+  // It names the version, so that a page that is out of date does what its button says.
+  const rollBack = (number) => moveTraffic("POST", `${adapterPath(name, number)}:rollback`);
 
   async function remove(number) {
     if (
@@ -60,7 +63,7 @@ export function versionsCard(app, adapter, changed) {
     );
   }
 
-  function row({ version: number, created, bytes, digest }) {
+  function row({ version: number, created, bytes, digest, refused }) {
     const share = traffic[number] ?? 0;
     const input = h("input.number", {
       type: "number",
@@ -72,14 +75,16 @@ export function versionsCard(app, adapter, changed) {
     inputs.set(number, input);
     const meter = h("span.meter", h("i"));
     meter.firstChild.style.width = `${share}%`;
-    const verb = number < newest ? "Roll back" : "Serve";
+    const back = number === adapter.rolls_back_to;
+    const serve = () => (back ? rollBack(number) : setTraffic({ [number]: 100 }));
     const link = {
       href: `#/adapters/${name}@${number}`,
       "aria-current": number === adapter.version && "true",
     };
+    const mark = refused && [" ", h("span.chip.bad", { title: refused.code }, "Barred")];
     return h(
       "tr",
-      h("th", { scope: "row" }, h("a", link, `Version ${number}`)),
+      h("th", { scope: "row" }, h("a", link, `Version ${number}`), mark),
       h("td", h("div.share", meter, app.manages ? input : share, "%")),
       h("td", when(created)),
       h("td", size(bytes)),
@@ -88,8 +93,9 @@ export function versionsCard(app, adapter, changed) {
         "td.actions",
         app.manages && [
           share < 100 &&
-            button(".small", verb, () => setTraffic({ [number]: 100 }), {
-              "aria-label": `${verb} ${number < newest ? "to " : ""}version ${number}`,
+            !refused &&
+            button(".small", back ? "Roll back" : "Serve", serve, {
+              "aria-label": `${back ? "Roll back to" : "Serve"} version ${number}`,
               title: "Give it all traffic",
             }),
           !share &&
