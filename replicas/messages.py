@@ -56,10 +56,13 @@ class Image(Struct, array_like=True):
 
     digest: bytes
     positions: list[int]  # of the prompt's tokens that stand for it
-    pixels: bytes  # float32
+    pixels: bytes  # float32, unless `normalization` is given
     shape: tuple[int, ...]
     mask: bytes = b""  # which pixels are not padding, where the tower asks
     grid: tuple[int, ...] = ()  # patches down and across, where positions follow them
+    # A gain and a shift for each colour. With them, `pixels` has a byte for each value, and only
+    # one of a patch's equal frames, which is up to 8 times smaller.
+    normalization: tuple[tuple[float, float], ...] = ()
 
 
 class Request(Struct, array_like=True):

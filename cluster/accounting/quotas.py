@@ -72,6 +72,7 @@ class _Call:
     tally: UsageTally
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     charged: int = 0
+    placed: bool = True  # among the running; a request that is admitted twice takes one place
 
     @property
     def owed(self) -> int:
@@ -112,7 +113,7 @@ class Quotas:
         most, rate = tenant.quota.concurrent_requests, tenant.quota.tokens_per_minute
         if most is None and rate is None:
             return
-        call = _Call(tally)
+        call = _Call(tally, placed=most is not None)
         stack.callback(self._end, tenant.id, call)  # the client may leave while Redis is asked
         if wait := await self._ask(tenant, call):
             await asyncio.sleep(_SECOND_LOOK_SECONDS)
@@ -148,7 +149,7 @@ class Quotas:
                 for call in own.running:
                     own.owed += call.owed
                     call.charged += call.owed
-                held = [call.id for call in own.running] if quota.concurrent_requests else []
+                held = [call.id for call in own.running if call.placed]
                 rate = quota.tokens_per_minute or 0
                 rows.append((*_places(tenant_id), LAPSE_SECONDS, rate, held, own.ended, own.owed))
                 own.ended, own.unconfirmed, own.owed, own.renewed = [], own.owed, 0, now
@@ -174,7 +175,7 @@ class Quotas:
             spent = own.owed + own.unconfirmed + sum(running.owed for running in own.running)
             if rate and spent > 0 and (short := spent + call.owed + 1 - rate) > 0:
                 return math.ceil(short / rate * 60)
-            return -1 if most and len(own.running) >= most else 0
+            return -1 if most and sum(running.placed for running in own.running) >= most else 0
         call.charged = call.owed * (wait == 0)
         return wait
 

@@ -22,6 +22,7 @@ _FAILURE_STATUS = {
     "pipeline_down": 503,
     "adapter_unavailable": 503,
     "grammar_failed": 400,
+    "client_too_slow": 408,
     "queue_full": 429,
     "overloaded": 503,
     "queue_timeout": 503,

@@ -14,10 +14,12 @@ from redis import RedisError
 from lorafleet.cluster.accounting import call_counters, usage
 from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.common.periodic import repeat
+from lorafleet.cluster.common.turns import tune_process
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.cluster.deploy import discovery
 from lorafleet.cluster.host.locks import bind
 from lorafleet.cluster.http.app import create_app
+from lorafleet.cluster.http.connection import BoundedConnection
 from lorafleet.cluster.http.middleware.request_log import RequestLog
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.management import maintenance
@@ -72,6 +74,7 @@ class Router:
         self._tasks = start_tasks(fleet)
         config = uvicorn.Config(
             RequestLog(create_app(fleet)),
+            http=BoundedConnection,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -85,6 +88,7 @@ class Router:
         # A full collection over all that torch and Ray have imported would stall every stream.
         gc.collect()
         gc.freeze()
+        tune_process()
 
     async def count_pipelines(self) -> int:
         return len(self._fleet.pipelines.ready)

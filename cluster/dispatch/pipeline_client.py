@@ -1,6 +1,8 @@
 """This module is a router's end of the links: one to each pipeline, with the requests on it."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Iterable, Sequence
@@ -9,14 +11,17 @@ from typing import Any
 
 import msgspec
 
-from lorafleet.cluster.dispatch import protocol
+from lorafleet.cluster.dispatch import protocol, submission
 from lorafleet.cluster.dispatch.routing import PipelineLoad, route
-from lorafleet.replicas.messages import PIPELINE_DOWN, AdapterRef, Output, Request, Scored
+from lorafleet.replicas.messages import PIPELINE_DOWN, AdapterRef, Failure, Output, Request, Scored
 
 log = logging.getLogger(__name__)
 
 _DOUBT_SECONDS = 2.0  # of silence, after which new requests go elsewhere if they can
 _REDIAL_SECONDS = 120.0
+_MOST_UNREAD = 1 << 20  # tokens and alternatives that wait for one call's client
+_TOO_SLOW = Failure("client_too_slow", "The answer is made faster than it is read. Ask for less.")
+_uploads = itertools.count()
 
 
 @dataclass(eq=False)
@@ -29,6 +34,8 @@ class Pipeline(PipelineLoad):
     open: bool = False  # to new requests
     trusted_until: float = 0.0
     tickets: dict[str, "Ticket"] = field(default_factory=dict)  # by request
+    _sending: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _senders: set[asyncio.Task[None]] = field(default_factory=set)
 
     def send(self, command: protocol.Command) -> None:
         assert self.writer is not None
@@ -37,10 +44,33 @@ class Pipeline(PipelineLoad):
     def take(self, ticket: "Ticket", requests: Sequence[Request]) -> None:
         """Submits requests, whose outputs will go to `ticket`."""
         ids = [request.id for request in requests]
-        self.send(protocol.Submit(ids, msgspec.Raw(msgspec.msgpack.encode(requests))))
+        encoded, repeated, pixels = submission.pack(requests)
+        if pixels or len(encoded) > protocol.FRAGMENT_BYTES:
+            submit = protocol.Submit(ids, msgspec.Raw(b"\x90"), repeated, next(_uploads))
+            self._senders.add(sender := asyncio.create_task(self._upload(submit, encoded, *pixels)))
+            sender.add_done_callback(self._senders.discard)
+        else:
+            self.send(protocol.Submit(ids, msgspec.Raw(encoded), repeated))
         self.tickets |= dict.fromkeys(ids, ticket)
         self.load += len(ids)
         self.expected.update(request.adapter.key for request in requests if request.adapter)
+
+    async def _upload(self, submit: protocol.Submit, *blobs: bytes) -> None:
+        """Sends a large call a fragment at a time, each once the link has taken the last."""
+        assert self.writer is not None and submit.upload is not None
+        size, ids = protocol.FRAGMENT_BYTES, submit.request_ids
+        with contextlib.suppress(OSError):  # the reading side learns of it too, and retries
+            for index, blob in enumerate(memoryview(blob) for blob in blobs):
+                for start in range(0, len(blob), size):
+                    async with self._sending:
+                        if self.tickets.keys().isdisjoint(ids):
+                            return self.send(protocol.Discard(submit.upload))
+                        self.send(protocol.Fragment(submit.upload, index, blob[start:][:size]))
+                        await self.writer.drain()
+                        await asyncio.sleep(0)
+            self.send(submit)
+            if aborted := [i for i in ids if i not in self.tickets]:
+                self.send(protocol.Abort(aborted))
 
     def let_go(self, request: Request) -> None:
         """Stops counting a request that has ended or was aborted."""
@@ -192,6 +222,7 @@ class Ticket:
     ) -> None:
         self._pipelines = pipelines
         self._arrived: list[Output] = []
+        self._unread = 0
         self._woken = asyncio.Event()
         self._open: dict[str, tuple[Request, Pipeline]] = {}
         # Requests that may be sent again, with the prompt's scores, held back so none comes twice.
@@ -203,7 +234,7 @@ class Ticket:
         """Waits for an output, and returns all that have arrived."""
         await self._woken.wait()
         self._woken.clear()
-        arrived, self._arrived = self._arrived, []
+        arrived, self._arrived, self._unread = self._arrived, [], 0
         return arrived
 
     def abort(self, *request_ids: str) -> None:
@@ -220,6 +251,10 @@ class Ticket:
         if output.finish or output.failure:
             self._let_go(output.id)
         self._arrived.append(output)
+        self._unread += 1 + len(output.scored.top if output.scored else ())
+        if self._unread > _MOST_UNREAD and self._open:
+            self._arrived += [Output(request_id, failure=_TOO_SLOW) for request_id in self._open]
+            self.close()
         self._woken.set()
 
     def _withholds(self, output: Output) -> bool:

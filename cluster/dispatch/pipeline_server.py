@@ -6,15 +6,15 @@ import hmac
 import logging
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import msgspec
 
 from lorafleet.cluster.common.periodic import repeat
-from lorafleet.cluster.dispatch import protocol
+from lorafleet.cluster.dispatch import protocol, submission
 from lorafleet.replicas.counters import Counters
-from lorafleet.replicas.messages import Failure, Output, Request, Residency
+from lorafleet.replicas.messages import Failure, Output, Residency
 from lorafleet.replicas.pipeline.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class _Router:
     residency: Residency | None = None
     outputs: list[Output] = field(default_factory=list)
     requests: dict[str, str] = field(default_factory=dict)  # id → tenant
+    uploads: dict[int, defaultdict[int, bytearray]] = field(default_factory=dict)  # their blobs
 
 
 class PipelineServer:
@@ -145,6 +146,11 @@ class PipelineServer:
                 match command := decoder.decode(await protocol.receive(reader)):
                     case protocol.Submit():
                         self._submit(router, command)
+                    case protocol.Fragment():
+                        blobs = router.uploads.setdefault(command.upload, defaultdict(bytearray))
+                        blobs[command.blob] += command.data
+                    case protocol.Discard():
+                        router.uploads.pop(command.upload, None)
                     case protocol.Abort():
                         self._abort(command.request_ids)
                     case protocol.Drop():
@@ -158,8 +164,13 @@ class PipelineServer:
             self._abort(list(router.requests))
 
     def _submit(self, router: _Router, command: protocol.Submit) -> None:
+        encoded, *pixels = (
+            [command.requests]
+            if command.upload is None
+            else router.uploads.pop(command.upload).values()
+        )
         try:
-            requests = msgspec.msgpack.decode(command.requests, type=list[Request])
+            requests = submission.unpack(encoded, command.repeated, pixels)
         except msgspec.ValidationError as error:
             log.error("A router sent a malformed request: %s", error)
             failure = Failure("internal_error", "The server failed. Its log has the cause.")

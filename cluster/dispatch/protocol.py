@@ -17,6 +17,7 @@ from lorafleet.replicas.messages import Output, Residency
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 15.0  # after which the other end is taken for dead
 BUFFER = 1 << 20
+FRAGMENT_BYTES = 1 << 18
 _HEADER = 8
 
 
@@ -48,6 +49,25 @@ class Submit(Struct, tag=True, array_like=True):
 
     request_ids: list[str]
     requests: Raw  # decoded apart, so that a malformed one does not end the link
+    repeated: list[list[str]] = []  # see submission.py
+    upload: int | None = None  # whose blobs hold the requests instead, and then the pixels
+
+
+class Fragment(Struct, tag=True, array_like=True):
+    """This command adds to one blob of a large call, which comes in fragments before its Submit.
+
+    Other calls' commands pass between the fragments, and so do not wait for all of it.
+    """
+
+    upload: int
+    blob: int
+    data: memoryview
+
+
+class Discard(Struct, tag=True, array_like=True):
+    """This command drops the fragments of a call that was aborted while they were sent."""
+
+    upload: int
 
 
 class Abort(Struct, tag=True, array_like=True):
@@ -68,7 +88,7 @@ class Pin(Struct, tag=True, array_like=True):
     pinned: dict[str, bool]  # by adapter key
 
 
-Command = Submit | Abort | Drop | Pin
+Command = Submit | Fragment | Discard | Abort | Drop | Pin
 
 
 def send(writer: asyncio.StreamWriter, message: PipelineUpdate | Command) -> None:

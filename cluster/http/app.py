@@ -16,6 +16,7 @@ from lorafleet.cluster.http.middleware.auth import (
     fleet_of,
 )
 from lorafleet.cluster.http.middleware.redis_patience import RedisPatience
+from lorafleet.cluster.http.middleware.take_turns import TakeTurns
 from lorafleet.cluster.http.routes import (
     adapters,
     admin,
@@ -134,6 +135,7 @@ def create_app(fleet: FleetContext) -> FastAPI:
     """Returns the application that one router serves, with `fleet` in reach of every route."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.fleet = fleet
+    app.add_middleware(TakeTurns)
     app.add_middleware(Authentication, fleet=fleet)
     app.add_middleware(RedisPatience, mirror=fleet.mirror)
     for group in _GROUPS:

@@ -1,18 +1,21 @@
 """This module holds what a router's routes share, and finds what serves a model's name."""
 
-import asyncio
 import random
 import re
+import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
+
+from msgspec.structs import replace
 
 from lorafleet.cluster.accounting.call_counters import CallCounters
 from lorafleet.cluster.accounting.quotas import Quotas
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.accounting.usage import UsageLedger
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import CURRENT, current_call, in_thread
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline, PipelineClient
 from lorafleet.cluster.text.images import Images
@@ -24,6 +27,7 @@ from lorafleet.registry.storage.mirror import Mirror
 from lorafleet.registry.storage.record import Record, is_name
 from lorafleet.registry.storage.record_patch import no_adapter, no_version
 from lorafleet.registry.storage.store import adapter_key
+from lorafleet.registry.storage.tenant_record import Tenant
 from lorafleet.replicas.messages import AdapterRef
 
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
@@ -40,6 +44,10 @@ class Target:
     name: str | None = None
     version: int | None = None
     weight: float = 1.0  # the tenant's, against other tenants on a busy pipeline
+
+
+def _no_pipeline() -> ApiError:
+    return ApiError(503, "no_pipeline", "No pipeline is running. Try again shortly.")
 
 
 class FleetContext:
@@ -84,6 +92,7 @@ class FleetContext:
     async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
         """Resolves a request's `model`: the base's name, an adapter's, or BASE:ADAPTER."""
         if model in self.settings.base_names:
+            await self.enter(tenant)
             weight = self.mirror.known(tenant).weight
             return Target(tenant, None, self.dialects.base, {}, weight=weight)
         reference = self.settings.without_base(model)
@@ -107,6 +116,7 @@ class FleetContext:
         key = adapter_key(tenant, version.digest)
         self.in_use[key] += 1
         stack.callback(self._release, key)
+        await self.enter(tenant, name, number)
 
         plan, text = await self.registry.plan(key, version.stored)
         if objection := self.registry.objection(plan, version):
@@ -117,23 +127,39 @@ class FleetContext:
         headers = {"X-Lorafleet-Adapter": f"{name}@{number}"}
         if plan.lost:
             headers["X-Lorafleet-Coverage"] = "partial"
-        build = self.dialects.of_adapter
-        dialect = (
-            await asyncio.to_thread(build, text, plan.vocab)
-            if text.added
-            else build(text, plan.vocab)
-        )
+        quick = self.dialects.is_quick(text)
+        dialect = await in_thread(self.dialects.of_adapter, text, plan.vocab, quick=quick)
         pinned = record.pinned and number == record.current
         adapter = AdapterRef(key, counts, plan.wide, pinned=pinned)
         weight = self.mirror.known(tenant).weight
         return Target(tenant, adapter, dialect, headers, name, number, weight)
+
+    async def enter(self, tenant: str, name: str | None = None, version: int | None = None) -> None:
+        """Gives the request a place among its tenant's running ones, or raises a 429.
+
+        This comes before any work on it, so a call that is over the quota costs nothing.
+        """
+        if (call := CURRENT.get()) and not call.admitted:
+            tally = UsageTally(tenant, name, version, time.monotonic())
+            try:
+                await self.quotas.admit(
+                    self._without(tenant, "tokens_per_minute"), tally, call.stack
+                )
+            except ApiError as error:
+                tally.outcome = error.code
+                self.meters.record(tally, partial=False)
+                raise
+            call.admitted = True
 
     async def admit(self, target: Target, tally: UsageTally, stack: ExitStack) -> None:
         """Admits a call under its tenant's quota, and records its `tally` when `stack` closes."""
         self.ledger.follow(target.tenant, tally)
         stack.callback(self._count, target, tally)
         try:
-            await self.quotas.admit(self.mirror.known(target.tenant), tally, stack)
+            tenant = self.mirror.known(target.tenant)
+            if current_call().admitted:
+                tenant = self._without(target.tenant, "concurrent_requests")
+            await self.quotas.admit(tenant, tally, stack)
         except ApiError as error:
             tally.outcome = error.code
             raise
@@ -142,10 +168,21 @@ class FleetContext:
         """Brings the pipelines' pins into line with the catalogue."""
         await self.pipelines.keep_pinned(await self.registry.catalogue.pinned())
 
+    def longest_request(self) -> int:
+        """Returns the most tokens that any ready pipeline takes."""
+        if not (ready := self.pipelines.ready):
+            raise _no_pipeline()
+        return max(pipeline.max_len for pipeline in ready)
+
     def pipeline_for(self, target: Target) -> Pipeline:
         if (pipeline := self.pipelines.choose(target.adapter)) is None:
-            raise ApiError(503, "no_pipeline", "No pipeline is running. Try again shortly.")
+            raise _no_pipeline()
         return pipeline
+
+    def _without(self, tenant_id: str, limit: str) -> Tenant:
+        """Returns the tenant with one limit lifted, which is checked at another moment."""
+        tenant = self.mirror.known(tenant_id)
+        return replace(tenant, quota=replace(tenant.quota, **{limit: None}))
 
     def _count(self, target: Target, tally: UsageTally) -> None:
         self.ledger.add(target.tenant, tally)

@@ -4,108 +4,35 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
 from lorafleet.cluster.accounting.tally import OK, UsageTally
 from lorafleet.cluster.common.errors import ApiError, failure_error
+from lorafleet.cluster.common.turns import ECHOES, pause, room
 from lorafleet.cluster.dispatch.pipeline_client import Ticket
 from lorafleet.cluster.params.generation import Options
+from lorafleet.cluster.serving.choice import Choice, Piece
 from lorafleet.cluster.serving.context import FleetContext, Target
 from lorafleet.cluster.serving.structured_output import grammar_for
-from lorafleet.cluster.text.detokenizer import Detokenizer, StopStrings
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
-from lorafleet.replicas.messages import Output, Request, Scored
+from lorafleet.replicas.messages import Request
 
+__all__ = ["Generation", "Piece", "check_prompt", "check_total"]
 
-@dataclass
-class Piece:
-    """A piece is what one choice has added since its last piece: text, tokens and scores."""
-
-    index: int
-    text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Scored | None] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # of each token, in the choice's whole text
-    finish: str | None = None
-    stop_reason: str | int | None = None
-
-    def extend(self, other: "Piece") -> None:
-        self.text += other.text
-        self.tokens += other.tokens
-        self.scores += other.scores
-        self.offsets += other.offsets
-        self.finish, self.stop_reason = other.finish, other.stop_reason
-
-
-class _Choice:
-    """A choice turns the outputs of one engine request into text, and ends it at a stop string."""
-
-    def __init__(
-        self,
-        index: int,
-        request: Request,
-        target: Target,
-        options: Options,
-        markers: dict[int, str],
-    ) -> None:
-        self._markers = markers
-        self.index, self.request = index, request
-        self.generated = self._length = 0
-        self.finished = False
-        self._dialect, self._options, self._echo = target.dialect, options, options.echoes
-        self._prompt_scores: list[Scored | None] = [None]  # nothing predicts the first token
-        self._detokenizer = Detokenizer(
-            target.dialect.tokenizer, request.prompt, options.skip_special_tokens
-        )
-        self._stops = StopStrings(options.stops, options.include_stop_str_in_output)
-
-    def take(self, output: Output, piece: Piece) -> None:
-        """Adds one output of the engine to `piece`."""
-        self._prompt_scores += output.prompt_scores
-        if self._echo and (output.token is not None or output.finish):
-            self._echo_prompt(piece)
-        text = ""
-        if (token := output.token) is not None:
-            self.generated += 1
-            piece.tokens.append(token)
-            piece.scores.append(output.scored)
-            piece.offsets.append(self._length)
-            if token in self._markers:  # the output parser needs it, even if it is a special token
-                text = self._detokenizer.flush() + self._markers[token]
-            elif output.finish != "stop" or self._options.include_stop_str_in_output:
-                text = self._detokenizer.add(token)
-            if output.finish == "stop" and token not in self._dialect.stop_ids:
-                piece.stop_reason = token
-        if output.finish:
-            text += self._detokenizer.flush()
-        self._length += len(text)
-        piece.text += self._stops.add(text) if self.generated > self._options.min_tokens else text
-        if self._stops.found is not None:
-            piece.finish, piece.stop_reason = "stop", self._stops.found
-        elif output.finish:
-            piece.finish = output.finish
-            piece.text += self._stops.flush()
-        self.finished = piece.finish is not None
-
-    def _echo_prompt(self, piece: Piece) -> None:
-        self._echo, prompt = False, self.request.prompt
-        detokenizer = Detokenizer(self._dialect.tokenizer, [], skip_special=False)
-        for token in prompt:
-            piece.offsets.append(len(piece.text))
-            piece.text += detokenizer.add(token)
-        piece.text += detokenizer.flush()
-        piece.tokens += prompt
-        piece.scores += self._prompt_scores
-        self._length = len(piece.text)
+PROMPT_TOKENS = 1 << 20  # in all the prompts of one call
+_ECHOES_IN_A_SCORE = 4  # a score takes about as much memory as this many echoed tokens
+_PIECE_VALUES = 512  # tokens and their alternatives, which a reply words in about a slice
 
 
 class Generation:
     """A generation is all the choices of one call: `n` for each prompt, on one pipeline."""
 
-    def __init__(self, choices: list[_Choice], ticket: Ticket, tally: UsageTally, n: int) -> None:
-        self._choices = {choice.request.id: choice for choice in choices}
-        self._ticket, self._tally, self._firsts = ticket, tally, set(choices[::n])
+    def __init__(
+        self, choices: dict[str, Choice], ticket: Ticket, tally: UsageTally, n: int, size: int = 1
+    ) -> None:
+        """`choices` are by their requests' ids. A piece has about `size` tokens at most."""
+        self._choices, self._ticket, self.tally, self._size = choices, ticket, tally, size
+        self._firsts = set([*choices.values()][::n])
         self._unfinished = len(choices)
 
     @classmethod
@@ -125,67 +52,88 @@ class Generation:
         """
         dialect, longest, count = target.dialect, fleet.pipeline_for(target).max_len, options.n
         wanted = options.wanted_tokens
+        rooms = []
         for prompt in prompts:
             _truncate(prompt, options.truncate_prompt_tokens, longest - (wanted or 1))
-        rooms = [check_prompt(p.tokens, wanted, dialect.vocab, longest) for p in prompts]
+            rooms.append(check_prompt(prompt.tokens, wanted, dialect.vocab, longest))
+            await pause()
+        check_total(total := sum(len(prompt.tokens) for prompt in prompts))
+        if options.echoes:
+            await _make_room_for_echoes(total * count, options.alternatives)
         grammar = await grammar_for(fleet, target, options, expected, count * len(prompts))
         markers = {i: text for text, i in dialect.single_tokens(expected.markers).items()}
-        choices: list[_Choice] = []
-        for prompt, room in zip(prompts, rooms, strict=True):
+        choices: dict[str, Choice] = {}
+        requests = []
+        for prompt, left in zip(prompts, rooms, strict=True):
             for copy in range(count):
                 request = Request(
                     uuid.uuid4().hex,
                     target.tenant,
                     prompt.tokens,
-                    options.sampling(dialect, room, copy, grammar),
+                    options.sampling(dialect, left, copy, grammar),
                     target.adapter,
                     prompt.images,
                     prompt.coordinates,
                     weight=target.weight,
                 )
-                choices.append(_Choice(len(choices), request, target, options, markers))
+                requests.append(request)
+                choices[request.id] = Choice(len(choices), prompt, dialect, options, markers)
+                await pause()
         tally = UsageTally(
             target.tenant, target.name, target.version, arrived, choices=len(choices)
         )
-        tally.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        tally.prompt_tokens = total
         await fleet.admit(target, tally, stack)
         try:
-            ticket = fleet.pipelines.submit(
-                fleet.pipeline_for(target), [c.request for c in choices]
-            )
+            ticket = fleet.pipelines.submit(fleet.pipeline_for(target), requests)
         except ApiError as error:
             tally.outcome = error.code
             raise
         stack.callback(ticket.close)
-        return cls(choices, ticket, tally, count)
+        return cls(
+            choices, ticket, tally, count, _PIECE_VALUES // (1 + (options.alternatives or 0))
+        )
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        """Yields the choices' pieces as they come. Tokens that arrived together form one piece."""
-        tally = self._tally
+        """Yields the choices' pieces as they come. Tokens that arrived together form one piece.
+
+        Pieces are small and come in the tenant's turns, so the caller may word each at once.
+        """
         while self._unfinished:
             pieces: dict[int, Piece] = {}
-            failure, before = None, tally.completion_tokens
+            failure = None
             for output in await self._ticket.outputs():
                 if (choice := self._choices[output.id]).finished:
                     continue
                 if failure := output.failure:
-                    tally.outcome = failure.code
+                    self.tally.outcome = failure.code
                     break
-                choice.take(output, pieces.setdefault(choice.index, Piece(choice.index)))
-                tally.completion_tokens += output.token is not None
+                if output.token is not None:
+                    self.tally.last_token = time.monotonic()
+                    self.tally.first_token = self.tally.first_token or self.tally.last_token
+                    self.tally.completion_tokens += 1
                 if output.cached_tokens and choice in self._firsts:
-                    tally.cached_tokens += output.cached_tokens
+                    self.tally.cached_tokens += output.cached_tokens
+                if choice.owes_echo:
+                    for part in await choice.echo(output.prompt_scores, self._size):
+                        if choice.index in pieces:
+                            yield pieces[choice.index]
+                            await pause()
+                        pieces[choice.index] = part
+                piece = pieces.setdefault(choice.index, Piece(choice.index))
+                choice.take(output, piece)
                 if choice.finished:
                     self._unfinished -= 1
                     self._ticket.abort(output.id)  # after a stop string it still runs
-            if tally.completion_tokens > before:
-                tally.last_token = time.monotonic()
-                tally.first_token = tally.first_token or tally.last_token
+                elif len(piece.tokens) >= self._size:
+                    yield pieces.pop(choice.index)
+                await pause()
             if not self._unfinished:
-                tally.outcome = OK
+                self.tally.outcome = OK
             for piece in pieces.values():
                 if piece.tokens or piece.finish:
                     yield piece
+                    await pause()
             if failure:
                 raise failure_error(failure)
 
@@ -199,10 +147,10 @@ class Generation:
     @property
     def prompts(self) -> list[list[int]]:
         """The tokens of each choice's prompt."""
-        return [choice.request.prompt for choice in self._choices.values()]
+        return [choice.prompt.tokens for choice in self._choices.values()]
 
     def usage(self) -> dict[str, object]:
-        tally = self._tally
+        tally = self.tally
         return {
             "prompt_tokens": tally.prompt_tokens,
             "completion_tokens": tally.completion_tokens,
@@ -211,20 +159,43 @@ class Generation:
         }
 
 
-def _truncate(prompt: Prompt, most: int | None, room: int) -> None:
-    """Cuts a prompt to its last `most` tokens, or to `room` tokens if `most` is -1."""
-    if most is not None and len(prompt.tokens) > (most := room if most < 0 else most) and room > 0:
+async def _make_room_for_echoes(tokens: int, alternatives: int | None) -> None:
+    """Refuses a call that would echo too much, or waits until the tenant's others leave room."""
+    each = 1 if alternatives is None else _ECHOES_IN_A_SCORE * (1 + alternatives)
+    if tokens * each > ECHOES.size:
+        scored = "" if alternatives is None else f" with logprobs at {alternatives}"
+        message = (
+            f"echo{scored} can repeat {ECHOES.size // each} tokens in a call, and n times the "
+            f"prompts is {tokens}. Ask for fewer at once."
+        )
+        raise ApiError(400, "too_many_choices", message, "echo")
+    async with room(ECHOES) as hold:
+        hold(tokens * each)
+
+
+def check_total(tokens: int) -> None:
+    if tokens > PROMPT_TOKENS:
+        message = f"The prompts of a call may have {PROMPT_TOKENS} tokens in all. Send fewer."
+        raise ApiError(413, "too_large", message, "prompt")
+
+
+def _truncate(prompt: Prompt, most: int | None, fits: int) -> None:
+    """Cuts a prompt to its last `most` tokens, or to `fits` tokens if `most` is -1."""
+    if most is not None and len(prompt.tokens) > (most := fits if most < 0 else most) and fits > 0:
         if prompt.images:
             message = "A prompt with images cannot be truncated."
             raise ApiError(400, "invalid_request", message, "truncate_prompt_tokens")
-        prompt.tokens = prompt.tokens[len(prompt.tokens) - most :]
+        cut = len(prompt.tokens) - most
+        prompt.tokens, starts = prompt.tokens[cut:], prompt.starts[cut:]
+        if prompt.text is not None and starts:
+            prompt.text, prompt.starts = prompt.text[starts[0] :], [s - starts[0] for s in starts]
 
 
 def check_prompt(prompt: list[int], wanted: int | None, vocab: int, max_len: int) -> int:
     """Refuses a prompt that the model cannot take, and returns how many tokens may follow it."""
     if not prompt:
         raise ApiError(400, "invalid_request", "The prompt is empty.", "prompt")
-    if max(prompt) >= vocab:
+    if len(prompt) <= max_len and max(prompt) >= vocab:
         message = f"The prompt holds token {max(prompt)}, and this model has {vocab} tokens."
         raise ApiError(400, "invalid_request", message, "prompt")
     if len(prompt) + (1 if wanted is None else wanted) > max_len:

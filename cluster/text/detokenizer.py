@@ -3,6 +3,7 @@
 It never gives out half a character, or the beginning of a stop string.
 """
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -57,28 +58,39 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], keep: bool) -> None:
         self.found: str | None = None
         self._stops, self._keep = stops, keep
+        self._longest = max(map(len, stops), default=0)
         self._held = ""
+        self._shown: list[str] = []  # for each held character: itself, or "" if it is hidden
 
-    def add(self, text: str) -> str:
-        """Returns the text that may be shown now. Once `found` is set, no more follows."""
+    def add(self, text: str, hidden: bool = False) -> str:
+        """Returns the text that may be shown now. Once `found` is set, no more follows.
+
+        Hidden text, such as a special token that is skipped, counts only towards a stop string.
+        """
         if not self._stops:
-            return text
-        text = self._held + text
+            return "" if hidden else text
+        self._shown += [""] * len(text) if hidden else text
+        text = self._held = self._held + text
         hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if hits:
-            end, start, self.found = min(hits)
-            self._held = ""
-            return text[: end if self._keep else start]
-        starts = (
-            i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)
-        )
-        safe = next(starts, len(text))
-        self._held = text[safe:]
-        return text[:safe]
+            _, start, self.found = min(hits)
+            before = self._release(start)
+            self.flush()
+            return before + self.found * self._keep
+        last = range(max(0, len(text) - self._longest), len(text))
+        starts = (i for i in last if any(stop.startswith(text[i:]) for stop in self._stops))
+        return self._release(next(starts, len(text)))
+
+    def names(self, text: str) -> bool:
+        return any(text in stop for stop in self._stops)
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        shown, self._shown = self._shown[:count], self._shown[count:]
+        self._held = self._held[count:]
+        return "".join(shown)
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
@@ -96,7 +108,12 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
         return text.encode()
     if match := re.fullmatch(r"<0x(..)>", piece := tokenizer.id_to_token(token) or ""):
         return bytes.fromhex(match[1])
+    byte_of = _byte_alphabet()
+    return bytes(map(byte_of.__getitem__, piece)) if set(piece) <= byte_of.keys() else text.encode()
+
+
+@functools.cache
+def _byte_alphabet() -> dict[str, int]:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
-    return bytes(map(byte_of.__getitem__, piece)) if set(piece) <= byte_of.keys() else text.encode()
+    return {character: byte for byte, character in bytes_to_unicode().items()}

@@ -1,6 +1,5 @@
 """This module turns a request's image URLs into pixels, and places them in the prompt."""
 
-import asyncio
 import base64
 import hashlib
 import io
@@ -11,10 +10,19 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
 from PIL import Image as pillow
 from PIL import ImageOps
 
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import (
+    DOWNLOADS,
+    PIXELS,
+    current_call,
+    in_thread,
+    room,
+    wait_in_thread,
+)
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.registry.errors import SetupError, brief
 from lorafleet.registry.limits import MIB
@@ -23,6 +31,9 @@ from lorafleet.replicas.messages import Coordinates, Image, text_coordinates
 
 IMAGE_BYTES = 10 * MIB
 _FETCH_SECONDS = 10
+_URL_CHARACTERS = 8192  # of one that is fetched
+_BASE64_BLOCK = 1 << 18
+_RAW = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # the stage does those
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
@@ -33,10 +44,38 @@ class Prompt:
     tokens: list[int]
     images: list[Image] = field(default_factory=list)
     coordinates: list[Coordinates] = field(default_factory=list)
+    text: str | None = None  # as it was sent, if it is to be echoed
+    starts: list[int] = field(default_factory=list)  # of each token in `text`
 
 
 def _bad(message: str) -> ApiError:
     return ApiError(400, "invalid_image", message, "messages")
+
+
+def _from_data_url(url: str) -> bytes:
+    """Decodes a block at a time, since each call keeps the GIL."""
+    if not url.endswith(";base64", 0, comma := max(0, url.find(","))):
+        raise ValueError("it is not base64")
+    blocks, rest = [], ""
+    for start in range(comma + 1, len(url), _BASE64_BLOCK):
+        text = rest + "".join(url[start : start + _BASE64_BLOCK].split())
+        whole = len(text) - len(text) % 4
+        blocks.append(base64.b64decode(text[:whole], validate=True))
+        rest = text[whole:]
+    return b"".join([*blocks, base64.b64decode(rest, validate=True)])
+
+
+def _normalization(processor: Any) -> tuple[tuple[float, float], ...]:
+    """Returns each colour's gain and shift, which turn its bytes into the model's values."""
+    scale = processor.rescale_factor if processor.do_rescale else 1
+    mean, spread = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    pairs = zip(np.broadcast_to(mean, 3).tolist(), np.broadcast_to(spread, 3).tolist(), strict=True)
+    return tuple((scale / s, -m / s) for m, s in pairs)
+
+
+def _as_bytes(values: Any) -> bytes:
+    """Returns a tensor of whole numbers below 256, with a byte for each."""
+    return np.ascontiguousarray(values.numpy(), np.uint8).tobytes()
 
 
 class Images:
@@ -53,7 +92,9 @@ class Images:
             self._processor: Any = kind.from_pretrained(deployment.tokenizer_folder)
         except Exception as error:  # it raises many unrelated types
             raise SetupError(f"Cannot load the model's image processor: {error}") from error
-        self._turn = asyncio.Lock()  # a processor is not made for threads, and images are large
+        self._normalization = _normalization(
+            getattr(self._processor, "image_processor", self._processor)
+        )
 
     async def place(self, tokens: list[int], urls: list[str], max_len: int) -> Prompt:
         """Expands each image token into the run of tokens that stands for the next URL's image."""
@@ -65,26 +106,31 @@ class Images:
             raise _bad(
                 f"The chat template made room for {places} images, and {len(urls)} were sent."
             )
-        files = [await asyncio.to_thread(self._fetch, url) for url in urls]
-        async with self._turn:
-            return await asyncio.to_thread(self._expand, tokens, files, max_len)
+        if fetched := IMAGE_BYTES * sum(not url.startswith("data:") for url in urls):
+            async with room(DOWNLOADS) as hold:
+                hold(fetched)
+        files = []
+        for url in urls:
+            run = in_thread if url.startswith("data:") else wait_in_thread
+            files.append(await run(self._fetch, url))
+        async with room(PIXELS) as hold:
+            prompt = await in_thread(self._expand, tokens, files, max_len)
+            hold(sum(len(image.pixels) + len(image.mask) for image in prompt.images))
+        current_call().let_go(DOWNLOADS)
+        return prompt
 
     def _fetch(self, url: str) -> bytes:
         try:
-            if url.startswith("data:"):
-                header, _, payload = url.partition(",")
-                if not header.endswith(";base64"):
-                    raise ValueError("it is not base64")
-                data = base64.b64decode("".join(payload.split()), validate=True)
-            else:
-                data = self._download(url)
+            data = _from_data_url(url) if url.startswith("data:") else self._download(url)
         except (ValueError, OSError, HTTPException) as error:
-            raise _bad(f"Cannot read the image {brief(url, 80)}: {error}.") from error
+            raise _bad(f"Cannot read the image {brief(url[:100], 80)}: {error}.") from error
         if len(data) > IMAGE_BYTES:
             raise _bad(f"An image may have at most {IMAGE_BYTES} bytes.")
         return data
 
     def _download(self, url: str) -> bytes:
+        if len(url) > _URL_CHARACTERS:
+            raise ValueError(f"its URL has over {_URL_CHARACTERS} characters")
         parts = urlsplit(url)
         listed = {host.lower() for host in self._settings.allowed_media_domains}
         if (
@@ -132,27 +178,23 @@ class Images:
     def _process(self, data: bytes) -> tuple[list[int], Image]:
         """Returns the tokens that stand for an image file, and its pixels."""
         picture, digest = self._decode(data), hashlib.sha256(data).digest()
+        mask, grid = b"", []
         try:
             if merge := self._vision.merge:
-                out = self._processor(images=[picture], return_tensors="pt")
-                pixels, (_, down, across) = out["pixel_values"], out["image_grid_thw"][0].tolist()
-                run, mask, grid = (
-                    [self._vision.image_token] * (down * across // merge**2),
-                    b"",
-                    [down, across],
-                )
+                out = self._processor(images=[picture], **_RAW)
+                pixels, (_, *grid) = out["pixel_values"], out["image_grid_thw"][0].tolist()
+                run = [self._vision.image_token] * (len(pixels) // merge**2)
+                sides = self._processor.patch_size**2
+                sent = pixels.reshape(len(pixels), len(self._normalization), -1, sides)[:, :, 0]
             else:
                 text = self._processor.image_token
-                out = self._processor(
-                    text=text, images=[picture], add_special_tokens=False, return_tensors="pt"
-                )
-                pixels, run, grid = out["pixel_values"][0], out["input_ids"][0].tolist(), []
-                mask = out["pixel_attention_mask"].bool().numpy().tobytes()
+                out = self._processor(text=text, images=[picture], add_special_tokens=False, **_RAW)
+                sent = pixels = out["pixel_values"][0]
+                run, mask = out["input_ids"][0].tolist(), _as_bytes(out["pixel_attention_mask"])
         except ValueError as error:  # such as an extreme ratio of its sides
             raise _bad(f"The model cannot take this image: {error}") from error
-        return run, Image(
-            digest, [], pixels.float().numpy().tobytes(), tuple(pixels.shape), mask, tuple(grid)
-        )
+        shape = tuple(pixels.shape)
+        return run, Image(digest, [], _as_bytes(sent), shape, mask, (*grid,), self._normalization)
 
     def _decode(self, data: bytes) -> pillow.Image:
         most = self._settings.max_image_pixels

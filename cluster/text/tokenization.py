@@ -3,27 +3,31 @@
 import asyncio
 import hashlib
 import json
-from collections import defaultdict
+import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 from tokenizers import Tokenizer
 
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import in_thread
+from lorafleet.cluster.text.added_tokens import sharing_tokenizer
+from lorafleet.cluster.text.encoding import Encoded, TooManyTokens, encode
 from lorafleet.cluster.text.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Outline, assemble
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.tokenizer_files import GenerationConfig, TextSettings
 from lorafleet.registry.errors import Refusal, SetupError
 from lorafleet.registry.models.chat_template import render
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.tokenizer import AddedToken, base_tokenizer, with_tokens
+from lorafleet.registry.models.tokenizer import AddedToken, base_tokenizer
 from lorafleet.registry.uploads.sandbox import Sandbox, SandboxPool
 
-_QUICK = 2000  # characters that are encoded faster than a thread wakes
+MOST_TOKENS = 1 << 22  # of a text that need not fit a context
+_CACHED_TOKENS = 1 << 19  # added tokens in the adapters' tokenizers, at about 300 bytes each
 _CACHED_GRAMMAR_BYTES = 16 * limits.MIB
 
 
@@ -43,20 +47,34 @@ class Dialect:
     defaults: dict[str, Any]
     tool_template: str | None = None
     added: tuple[AddedToken, ...] = ()  # by an adapter
+    max_len: int | None = None  # see `within`
+    truncates: bool = False
 
     def single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
         """Returns the ids of those of `texts` that are a single token."""
         ids = {text: self.tokenizer.token_to_id(text) for text in texts}
         return {text: i for text, i in ids.items() if i is not None and i < self.vocab}
 
+    def within(self, max_len: int, truncates: bool = False) -> "Dialect":
+        """Returns the dialect for a prompt that must fit a context, or be cut to its end."""
+        return replace(self, max_len=max_len, truncates=truncates)
+
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        encode = partial(
-            self.tokenizer.encode_batch_fast, [text], add_special_tokens=add_special_tokens
-        )
-        ids: list[int] = (encode() if len(text) < _QUICK else await asyncio.to_thread(encode))[
-            0
-        ].ids
-        return ids
+        """Returns the text's tokens, in the tenant's turn. One that is far too long is a 400."""
+        return (await self.encoded(text, add_special_tokens)).ids
+
+    async def encoded(self, text: str, add_special_tokens: bool, starts: bool = False) -> Encoded:
+        most = self.max_len or MOST_TOKENS
+        try:
+            return await encode(
+                self.tokenizer, text, add_special_tokens, most, self.truncates, starts
+            )
+        except TooManyTokens:
+            if self.max_len is None:
+                message = f"A text may have {most} tokens. Send it in pieces."
+                raise ApiError(413, "too_large", message, "prompt") from None
+            message = f"This model's maximum context length is {most} tokens. The prompt has more."
+            raise ApiError(400, "context_length_exceeded", message, "prompt") from None
 
 
 class Dialects:
@@ -78,12 +96,19 @@ class Dialects:
             None if template else loaded.templates.get("tool_use"),
         )
         self._grammars: LRUCache[tuple[str, bytes], str] = LRUCache(_CACHED_GRAMMAR_BYTES, len)
-        self._with_tokens = lru_cache(16)(partial(with_tokens, loaded.tokenizer))
+        self._tokenizers: LRUCache[Any, Tokenizer] = LRUCache(_CACHED_TOKENS, _added_count)
+        self._with_tokens = cached(self._tokenizers, lambda added: added, threading.Lock())(
+            lambda added: sharing_tokenizer(loaded.tokenizer, added)
+        )
         self._sandboxes = SandboxPool(4)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def close(self) -> None:
         self._sandboxes.close()
+
+    def is_quick(self, text: TextSettings) -> bool:
+        """Says whether `of_adapter` has no tokenizer to build."""
+        return not text.added or text.added in self._tokenizers
 
     def of_adapter(self, text: TextSettings, vocab: int) -> Dialect:
         """Returns the base's dialect, overridden by what the adapter's own files say."""
@@ -109,7 +134,7 @@ class Dialects:
         variables = dialect.special | variables
         try:
             if dialect.trusted:
-                return await asyncio.to_thread(render, template, variables)
+                return await in_thread(render, template, variables)
             return await self._confined(tenant, _render_confined, template, variables)
         except Refusal as refusal:
             raise ApiError(400, "chat_template_failed", refusal.message, "messages") from None
@@ -134,13 +159,14 @@ class Dialects:
 
         The tenant's turn lasts until the job ends, even if its client has hung up.
         """
+        turn = self._turns.setdefault(tenant, asyncio.Lock())
 
         def end_turn(task: asyncio.Task[str]) -> None:
-            self._turns[tenant].release()
+            turn.release()
             if not task.cancelled():
                 task.exception()  # a client that has left needs no report of it
 
-        await self._turns[tenant].acquire()
+        await turn.acquire()
         running = asyncio.create_task(self._sandboxes.run(job, *arguments))
         running.add_done_callback(end_turn)
         return await asyncio.shield(running)
@@ -177,6 +203,10 @@ def _assemble_confined(sandbox: Sandbox, outline: Outline) -> str:
     return sandbox.call(
         str, assemble, outline, what="Compiling it", seconds=GRAMMAR_SECONDS, memory=GRAMMAR_MEMORY
     )
+
+
+def _added_count(tokenizer: Tokenizer) -> int:
+    return 32 + len(tokenizer.get_added_tokens_decoder())
 
 
 def _stop_ids(

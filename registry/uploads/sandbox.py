@@ -29,6 +29,7 @@ from lorafleet.registry.errors import Refusal, SetupError
 
 _T = TypeVar("_T")
 _START_SECONDS = 120.0  # importing a job's modules is not the job's fault
+_ANSWER_SECONDS = 1.0  # for an idle child; replacing one that was only slow does no harm
 
 
 class Sandbox:
@@ -54,18 +55,12 @@ class Sandbox:
 
         `memory` is what the call may take beyond what the process holds already.
         """
-        if self._child and self._child[0].poll():  # an idle pipe is readable only once it died
+        if self._child and not _answers(self._child[0]):
             self.close()
-        self._child = self._child or self._start()
-        connection = self._child[0]
         try:
-            connection.send((function, arguments, memory))
-            if not connection.poll(_START_SECONDS):
-                raise RuntimeError("The sandbox process did not start.")
-            connection.recv_bytes()
-        except BaseException:
-            self.close()
-            raise
+            connection = self._begin(function, arguments, memory)
+        except (EOFError, ConnectionError):  # it was killed before the call began
+            connection = self._begin(function, arguments, memory)
         kind, value = self._outcome(connection, seconds)
         if kind == "result":
             return msgspec.convert(value, returns, str_keys=True)
@@ -87,6 +82,20 @@ class Sandbox:
             kill()
             wait()
             connection.close()
+
+    def _begin(self, *job: object) -> Connection:
+        """Hands a call to the child, and waits until that has imported what the call needs."""
+        self._child = self._child or self._start()
+        connection = self._child[0]
+        try:
+            connection.send(job)
+            if not connection.poll(_START_SECONDS):
+                raise RuntimeError("The sandbox process did not start.")
+            connection.recv_bytes()
+        except BaseException:
+            self.close()
+            raise
+        return connection
 
     def _outcome(self, connection: Connection, seconds: float) -> tuple[str, Any]:
         try:
@@ -148,6 +157,15 @@ class SandboxPool:
             sandbox.close()
 
 
+def _answers(connection: Connection) -> bool:
+    """Says whether an idle child is still there. It may have been killed, or be frozen."""
+    try:
+        connection.send(None)
+        return connection.poll(_ANSWER_SECONDS) and connection.recv_bytes() == b""
+    except (EOFError, ConnectionError):
+        return False
+
+
 def _serve(connection: Connection) -> None:
     """Runs the parent's calls, in the child. An empty message says that a call has begun."""
     os.nice(10)  # generation comes first
@@ -155,9 +173,11 @@ def _serve(connection: Connection) -> None:
     threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         while True:
-            function, arguments, memory = connection.recv()
+            job = connection.recv()
             connection.send_bytes(b"")
-            connection.send_bytes(json.dumps(_run(function, arguments, memory)).encode())
+            if job:  # or else the parent only asks whether it is there
+                connection.send_bytes(json.dumps(_run(*job)).encode())
+            del job
 
 
 def _die_with(parent: int) -> None:

@@ -1,5 +1,6 @@
 """The vision tower and connector, on stage 0: transformers' modules, with adapters hooked in."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -44,9 +45,7 @@ class VisionTower:
     def encode(self, image: Image, slot: int) -> Tensor:
         """Returns [the image's tokens, 1 + deep layers, hidden], under the adapter in `slot`."""
         self._parts = self._pool.contents[slot].eager
-        pixels = (
-            _unpack(image.pixels, torch.float32).view(image.shape).to(self._device, self._dtype)
-        )
+        pixels = pixel_values(image, self._device).to(self._dtype)
         inner = self._model.model
         if self._vision.merge:
             out = inner.visual(
@@ -89,6 +88,21 @@ class VisionTower:
             y = y + functional.linear(inputs[0], parts["a"]) @ parts["b"]
         y = (y * parts.get("gain", 1) + parts.get("shift", 0)).to(output.dtype)
         return y.movedim(-1, 1) if site.patch else y
+
+
+def pixel_values(image: Image, device: torch.device) -> Tensor:
+    """Returns the float32 values that the model's image processor gives for an image."""
+    if not image.normalization:
+        return _unpack(image.pixels, torch.float32).view(image.shape).to(device)
+    rows, colours = image.shape[0], len(image.normalization)
+    gain, shift = torch.tensor(image.normalization, device=device).T[:, :, None, None]
+    values: Tensor = (
+        _unpack(image.pixels, torch.uint8).to(device).view(rows, colours, 1, -1) * gain + shift
+    )
+    if image.mask:  # padding is zero after normalization
+        values *= _unpack(image.mask, torch.bool).to(device).view(rows, 1, 1, -1)
+    frames = math.prod(image.shape) // values.numel()
+    return values.expand(-1, -1, frames, -1).reshape(image.shape)
 
 
 def _unpack(data: bytes, dtype: torch.dtype) -> Tensor:

@@ -4,18 +4,23 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import IO, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import BODIES, in_thread, pause, room
+from lorafleet.cluster.http.middleware.auth import Caller, fleet_of
+from lorafleet.cluster.http.middleware.json_body import parse, validate
 from lorafleet.registry import limits
 from lorafleet.registry.errors import Refusal, brief
 from lorafleet.registry.uploads.scratch import Scratch
 from lorafleet.registry.uploads.sources import UploadedFiles
 
 JSON_BYTES = 16 * limits.MIB
+_SMALL_BYTES = 16 << 10  # of a body that is validated faster than a thread wakes
+_QUERY_FIELDS = 64
 _IDLE_SECONDS = 60
 _RESERVE_STEP = 64 * limits.MIB  # when the length is not known beforehand
 _HEADER_BYTES = 8192
@@ -40,40 +45,48 @@ async def _chunks(request: Request) -> AsyncIterator[bytes]:
 
 
 async def read_json(request: Request, model: type[_Model]) -> _Model:
-    """Returns the body as `model`, or raises a 4xx. An empty body stands for `{}`."""
-    body = bytearray()
-    async for chunk in _chunks(request):
+    """Returns the body as `model`, or raises a 4xx. An empty body stands for `{}`.
+
+    A large body is not read until the call is admitted under its tenant's quota, and the tenant's
+    other bodies have left room for it.
+    """
+    announced = int(request.headers.get("content-length", 0))
+    if announced > JSON_BYTES:
+        raise _too_large()
+    chunks, body = _chunks(request), bytearray()
+    if announced <= _SMALL_BYTES and await _read(chunks, body, _SMALL_BYTES):
+        return await in_thread(parse, bytes(body) or b"{}", model, quick=True)
+    if isinstance(caller := request.scope.get("caller"), Caller):
+        await fleet_of(request).enter(caller.tenant.id)
+    async with room(BODIES) as hold:
+        if not announced and not await _read(chunks, body, JSON_BYTES):
+            raise _too_large()
+        hold(announced or len(body))
+    await _read(chunks, body, JSON_BYTES)
+    return await in_thread(parse, body, model)
+
+
+async def _read(chunks: AsyncIterator[bytes], body: bytearray, most: int) -> bool:
+    """Adds to `body` until the request ends, or returns False once it has over `most` bytes."""
+    async for chunk in chunks:
         body += chunk
-        if len(body) > JSON_BYTES:
-            raise ApiError(413, "too_large", f"A JSON body may have at most {JSON_BYTES} bytes.")
-    try:
-        return model.model_validate_json(body or b"{}")
-    except ValidationError as error:
-        raise _invalid(error) from None
+        if len(body) > most:
+            return False
+        await pause()
+    return True
+
+
+def _too_large() -> ApiError:
+    return ApiError(413, "too_large", f"A JSON body may have at most {JSON_BYTES} bytes.")
 
 
 def read_query(request: Request, model: type[_Model]) -> _Model:
     """Returns the query as `model`, or raises a 400."""
+    if request.scope["query_string"].count(b"&") >= _QUERY_FIELDS:
+        raise ApiError(400, "invalid_request", f"A query may have {_QUERY_FIELDS} parameters.")
     if len(request.query_params.multi_items()) > len(request.query_params):
         raise ApiError(400, "invalid_request", "The query gives a parameter twice.")
-    try:
-        return model.model_validate(dict(request.query_params))
-    except ValidationError as error:
-        raise _invalid(error) from None
-
-
-def _invalid(error: ValidationError) -> ApiError:
-    """Turns pydantic's first complaint into a 400 that names the parameter."""
-    first = error.errors()[0]
-    param = str(first["loc"][0])[:100] if first["loc"] else None
-    message = first["msg"].removeprefix("Value error, ")
-    if first["type"] == "extra_forbidden":
-        return ApiError(
-            400, "unsupported_parameter", f"{brief(first['loc'][-1])} is not supported.", param
-        )
-    return ApiError(
-        400, "invalid_request", f"{param}: {message}." if param else f"{message}.", param
-    )
+    return validate(dict(request.query_params), model)
 
 
 async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
@@ -98,7 +111,7 @@ async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
             if received > reserved:
                 await asyncio.to_thread(space.reserve, _RESERVE_STEP)
                 reserved += _RESERVE_STEP
-            await asyncio.to_thread(parser.write, chunk)
+            await in_thread(parser.write, chunk)
         if not writer.ended:
             raise FormParserError("it ends before its last boundary")
     except FormParserError as error:

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from lorafleet.cluster.common.turns import metered
+
 
 class CancelOnDisconnect(Response):
     """A response that runs `work` and sends its result, and cancels it if the client hangs up.
@@ -31,11 +33,16 @@ class CancelOnDisconnect(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        answering, listening = tasks = asyncio.create_task(answer()), asyncio.create_task(hang_up())
+        answering, listening = (
+            asyncio.create_task(metered(answer())),
+            asyncio.create_task(hang_up()),
+        )
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((answering, listening), return_when=asyncio.FIRST_COMPLETED)
         finally:
             listening.cancel()
             unfinished = answering.cancel()
-        if not unfinished:
+        if unfinished:  # it lets go of what it holds before the call's own stack closes
+            await asyncio.wait([answering])
+        if not answering.cancelled():
             answering.result()

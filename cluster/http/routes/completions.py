@@ -1,20 +1,21 @@
 """OpenAI's routes: /v1/completions, /v1/chat/completions and /v1/models."""
 
-import asyncio
+import dataclasses
 import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from typing import Any
 
-import msgspec
 from fastapi import Request
 from starlette.responses import Response, StreamingResponse
 
 from lorafleet.cluster.common.errors import ApiError, as_api_error
+from lorafleet.cluster.common.turns import pause
 from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
+from lorafleet.cluster.http.middleware.json_reply import json_reply
 from lorafleet.cluster.http.routes.replies import ChatReply, CompletionReply, Reply
 from lorafleet.cluster.http.spec import openai_responses as openai
 from lorafleet.cluster.http.spec.error_codes import MODEL, NO_MODEL, RUNNING
@@ -22,14 +23,14 @@ from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.params.generation import MOST_CHOICES, ChatBody, CompletionBody, Options
 from lorafleet.cluster.serving.chat import expectation, render
 from lorafleet.cluster.serving.context import FleetContext, Target
-from lorafleet.cluster.serving.generation import Generation, Piece
+from lorafleet.cluster.serving.generation import Generation, Piece, check_total
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
 from lorafleet.registry.management.barred import served_names
 
 routes = Routes("Generating")
 _SSE = "text/event-stream"
-_CHOICES_WITH_IMAGES = 4  # each carries its own copy of the pixels
+_CHOICES_WITH_IMAGES = 4  # the vision tower encodes the images again for each
 
 
 @routes.add("POST /v1/completions", "generate", {200: [openai.Completion, _SSE]}, MODEL | RUNNING)
@@ -51,9 +52,12 @@ async def complete(request: Request) -> Response:
         )
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.chosen_model(*fleet.settings.base_names), stack)
-        encode, special = target.dialect.encode, body.add_special_tokens
-        prompts = [Prompt(await encode(p, special) if isinstance(p, str) else p) for p in given]
+        target = await _target(fleet, tenant, body, stack)
+        prompts, total = [], 0
+        for each in given:
+            prompts.append(await _prompt(target, each, body))
+            check_total(total := total + len(prompts[-1].tokens))
+            await pause()
         return await _answer(fleet, target, prompts, body, ExpectedOutput(), arrived, stack)
 
     return CancelOnDisconnect(work)
@@ -79,12 +83,32 @@ async def chat(request: Request) -> Response:
         )
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.chosen_model(*fleet.settings.base_names), stack)
+        target = await _target(fleet, tenant, body, stack, bool(body.image_urls))
         rendered = await render(fleet, target, body)
         expected = expectation(body, rendered)
         return await _answer(fleet, target, [rendered.prompt], body, expected, arrived, stack)
 
     return CancelOnDisconnect(work)
+
+
+async def _target(
+    fleet: FleetContext, tenant: str, options: Options, stack: ExitStack, images: bool = False
+) -> Target:
+    """Returns the call's target, whose dialect tokenizes no more text than the call can use."""
+    target = await fleet.target(tenant, options.chosen_model(*fleet.settings.base_names), stack)
+    longest, kept = fleet.longest_request(), options.truncate_prompt_tokens
+    if kept is None or kept > longest or images:
+        dialect = target.dialect.within(longest)
+    else:
+        dialect = target.dialect.within(kept if kept > 0 else longest, truncates=True)
+    return dataclasses.replace(target, dialect=dialect)
+
+
+async def _prompt(target: Target, given: str | list[int], body: CompletionBody) -> Prompt:
+    if not isinstance(given, str):
+        return Prompt(given)
+    encoded = await target.dialect.encoded(given, body.add_special_tokens, body.echo)
+    return Prompt(encoded.ids, text=given if body.echo else None, starts=encoded.starts)
 
 
 async def _answer(
@@ -106,14 +130,7 @@ async def _answer(
         events = _events(generation, first, pieces, reply, options)
         headers = target.headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type=_SSE)
-    whole, usage = await generation.whole(), generation.usage()
-    if options.alternatives is None:
-        body = reply.body(whole, usage)
-    else:  # detokenizing each token of a long prompt would hold up other streams
-        body = await asyncio.to_thread(reply.body, whole, usage)
-    return Response(
-        msgspec.json.encode(body), headers=target.headers, media_type="application/json"
-    )
+    return await json_reply(await reply.whole(generation), headers=target.headers)
 
 
 async def _events(
@@ -129,6 +146,7 @@ async def _events(
         if isinstance(options, ChatBody) and options.n > 1:
             for index in range(options.n):  # the `openai` package needs them to begin in order
                 yield event(reply.body([Piece(index)], None))
+                await pause()
         piece: Piece | None = first
         while piece:
             yield event(
@@ -143,7 +161,7 @@ async def _events(
 
 
 @routes.add("GET /v1/models", "generate", {200: openai.Models})
-async def list_models(request: Request) -> dict[str, Any]:
+async def list_models(request: Request) -> Response:
     """List models.
 
     The base, and each of the tenant's adapters that has traffic and is not barred by today's flags.
@@ -152,7 +170,8 @@ async def list_models(request: Request) -> dict[str, Any]:
     cards = [_card(fleet, name, 0) for name in fleet.settings.base_names]
     async for name, number, record in served_names(fleet.registry, tenant):
         cards.append(_card(fleet, name, record.versions[number].created))
-    return {"object": "list", "data": cards}
+        await pause()
+    return await json_reply({"object": "list", "data": cards})
 
 
 @routes.add("GET /v1/models/{model:path}", "generate", {200: openai.ModelCard}, NO_MODEL)

@@ -5,18 +5,23 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
+import msgspec
 from tokenizers import Tokenizer
 
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import LOGPROBS, current_call, in_thread
+from lorafleet.cluster.http.middleware.json_reply import EncodedList
 from lorafleet.cluster.params.generation import ChatBody, Options
-from lorafleet.cluster.serving.generation import Piece
+from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.cluster.text.detokenizer import token_bytes, token_text
 from lorafleet.cluster.text.output_parser import ExpectedOutput, OutputParser, ToolCall
 from lorafleet.cluster.text.tool_formats import CallFormat
 
 _LOWEST = -9999.0  # JSON has no -inf
+_QUICK = 2000  # characters of an answer that are parsed faster than a thread wakes
 
 
 class Reply(ABC):
@@ -35,8 +40,9 @@ class Reply(ABC):
         expected: ExpectedOutput,
         prompts: list[list[int]],
     ) -> None:
-        self._options, self._tokenizer = options, tokenizer
-        self._expected, self._prompts = expected, prompts
+        self._options, self._expected, self._prompts = options, expected, prompts
+        self._text_of = cache(partial(token_text, tokenizer))
+        self._bytes_of = cache(lambda token: list(token_bytes(tokenizer, token)))
         self._begun: set[int] = set()
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -46,24 +52,60 @@ class Reply(ABC):
         }
 
     def body(self, pieces: list[Piece], usage: dict[str, object] | None) -> dict[str, Any]:
-        """Returns the JSON of a reply or of a chunk, with one choice for each piece."""
-        choices: list[dict[str, Any]] = []
-        body = self._head | {"choices": choices, "usage": usage}
-        for piece in pieces:
-            choice = {
-                "index": piece.index,
-                "logprobs": None if self._options.alternatives is None else self._logprobs(piece),
-                "finish_reason": piece.finish,
-                "stop_reason": piece.stop_reason,
-                **self._content(piece),
-            }
-            if self._options.return_token_ids:
-                choice["token_ids"] = piece.tokens
-                if piece.index not in self._begun:
-                    self._add_prompt(body, choice, self._prompts[piece.index])
-            self._begun.add(piece.index)
-            choices.append(choice)
+        """Returns a reply, or a stream's chunk, that has one choice for each piece."""
+        body, scored = self._head | {"choices": [], "usage": usage}, self._options.alternatives
+        body["choices"] = [
+            self._choice(body, piece, None if scored is None else self._logprobs(piece))
+            for piece in pieces
+        ]
         return body
+
+    async def whole(self, generation: Generation) -> dict[str, Any]:
+        """Waits for the generation's end, and returns its reply as `json_reply` takes it.
+
+        Scores are encoded as they come: as Python objects, millions would stall the collector.
+        """
+        wholes = [Piece(index) for index in range(len(self._prompts))]
+        scores: defaultdict[int, dict[str, bytearray]] = defaultdict(dict)
+        async for piece in generation.pieces():
+            if self._options.alternatives is not None:
+                self._keep_scores(piece, scores[piece.index], generation)
+            piece.scores, piece.offsets = [], []
+            wholes[piece.index].extend(piece)
+        body, choices = self._head | {"choices": [], "usage": generation.usage()}, []
+        for piece in wholes:
+            own = {name: EncodedList([items]) for name, items in scores[piece.index].items()}
+            quick = len(piece.text) < _QUICK
+            choices.append(await in_thread(self._choice, body, piece, own or None, quick=quick))
+        return body | {"choices": iter(choices)}
+
+    def _keep_scores(
+        self, piece: Piece, kept: dict[str, bytearray], generation: Generation
+    ) -> None:
+        call = current_call()
+        for name, values in self._logprobs(piece).items():
+            items, encoded = kept.setdefault(name, bytearray()), msgspec.json.encode(values)[1:-1]
+            items += b"," + encoded if items and encoded else encoded
+            call.hold(LOGPROBS, len(encoded))
+        if call.tenant.held[LOGPROBS] > LOGPROBS.size:
+            generation.tally.outcome = "reply_too_large"
+            message = f"A tenant's calls may hold {LOGPROBS.size} {LOGPROBS.name}. Set stream."
+            raise ApiError(400, "reply_too_large", message, "logprobs")
+
+    def _choice(self, body: dict[str, Any], piece: Piece, logprobs: object) -> dict[str, Any]:
+        choice = {
+            "index": piece.index,
+            "logprobs": logprobs,
+            "finish_reason": piece.finish,
+            "stop_reason": piece.stop_reason,
+            **self._content(piece),
+        }
+        if self._options.return_token_ids:
+            choice["token_ids"] = piece.tokens
+            if piece.index not in self._begun:
+                self._add_prompt(body, choice, self._prompts[piece.index])
+        self._begun.add(piece.index)
+        return choice
 
     def _add_prompt(self, body: dict[str, Any], choice: dict[str, Any], prompt: list[int]) -> None:
         choice["prompt_token_ids"] = prompt
@@ -71,7 +113,7 @@ class Reply(ABC):
     def _name(self, token: int) -> str:
         if self._options.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        return token_text(self._tokenizer, token)
+        return self._text_of(token)
 
     @abstractmethod
     def _content(self, piece: Piece) -> dict[str, Any]: ...
@@ -151,7 +193,7 @@ class ChatReply(Reply):
 
     def _logprobs(self, piece: Piece) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            encoded = list(token_bytes(self._tokenizer, token))
+            encoded = self._bytes_of(token)
             return {"token": self._name(token), "logprob": max(logprob, _LOWEST), "bytes": encoded}
 
         content = [

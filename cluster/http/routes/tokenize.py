@@ -1,17 +1,19 @@
 """vLLM's routes /tokenize and /detokenize. An adapter's own tokens and template apply."""
 
-import asyncio
+from collections import Counter
 from contextlib import ExitStack
 
-import msgspec
 from fastapi import Request
 from pydantic import Field, model_validator
 from starlette.responses import Response
+from tokenizers import Tokenizer
 
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import BODIES, current_call, in_thread
 from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
+from lorafleet.cluster.http.middleware.json_reply import encoded_list, json_reply
 from lorafleet.cluster.http.spec.error_codes import MODEL
 from lorafleet.cluster.http.spec.openai_responses import Detokenized, Tokenized
 from lorafleet.cluster.http.spec.operation import Routes, takes
@@ -21,6 +23,8 @@ from lorafleet.cluster.serving.chat import render
 from lorafleet.cluster.serving.context import Target
 
 routes = Routes("vLLM and SGLang")
+TEXT_CHARACTERS = 1 << 24  # that /detokenize writes, as the vocabulary spells its tokens
+_BLOCK = 4096
 
 
 class TokenizeBody(Conversation):
@@ -69,12 +73,13 @@ async def tokenize(request: Request) -> Response:
             tokens = (await render(fleet, target, body)).prompt.tokens
         else:
             tokens = await target.dialect.encode(body.prompt, body.add_special_tokens)
-        names, name_of = None, target.dialect.tokenizer.id_to_token
-        if body.return_token_strs:
-            names = await asyncio.to_thread(lambda: [name_of(token) for token in tokens])
-        longest = fleet.pipelines.max_len
-        return _reply(
-            target, count=len(tokens), max_model_len=longest, tokens=tokens, token_strs=names
+        names = encoded_list(map(target.dialect.tokenizer.id_to_token, tokens))
+        return await _reply(
+            target,
+            count=len(tokens),
+            max_model_len=fleet.pipelines.max_len,
+            tokens=tokens,
+            token_strs=names if body.return_token_strs else None,
         )
 
     return CancelOnDisconnect(work)
@@ -93,15 +98,32 @@ async def detokenize(request: Request) -> Response:
     async def work(stack: ExitStack) -> Response:
         model = fleet.settings.base_name if body.model is None else body.model
         target = await fleet.target(tenant, model, stack)
-        if (highest := max(body.tokens, default=0)) >= (vocab := target.dialect.vocab):
-            message = f"tokens holds {highest}, and this model has {vocab} tokens."
-            raise ApiError(400, "invalid_request", message, "tokens")
-        decode = target.dialect.tokenizer.decode_batch  # unlike decode, it lets other threads run
-        (text,) = await asyncio.to_thread(decode, [body.tokens], body.skip_special_tokens)
-        return _reply(target, prompt=text)
+        dialect, quick = target.dialect, len(body.tokens) < 256
+        size = await in_thread(_measure, dialect.tokenizer, dialect.vocab, body.tokens, quick=quick)
+        current_call().hold(BODIES, size)
+        decode = dialect.tokenizer.decode_batch  # unlike decode, it lets go of the GIL
+        (text,) = await in_thread(
+            decode, [body.tokens], body.skip_special_tokens, quick=size < 4096
+        )
+        return await _reply(target, prompt=text)
 
     return CancelOnDisconnect(work)
 
 
-def _reply(target: Target, **body: object) -> Response:
-    return Response(msgspec.json.encode(body), 200, target.headers, "application/json")
+def _measure(tokenizer: Tokenizer, vocab: int, tokens: list[int]) -> int:
+    """Returns about how long the tokens' text is, or refuses them before any is written."""
+    counts: Counter[int] = Counter()
+    for start in range(0, len(tokens), _BLOCK):  # a single call would keep the GIL throughout
+        counts.update(tokens[start : start + _BLOCK])
+        if (highest := max(tokens[start : start + _BLOCK])) >= vocab:
+            message = f"tokens holds {highest}, and this model has {vocab} tokens."
+            raise ApiError(400, "invalid_request", message, "tokens")
+    size = sum(len(tokenizer.id_to_token(token) or "") * count for token, count in counts.items())
+    if size > TEXT_CHARACTERS:
+        message = f"The tokens stand for over {TEXT_CHARACTERS} characters. Send fewer at once."
+        raise ApiError(413, "too_large", message, "tokens")
+    return size
+
+
+async def _reply(target: Target, **body: object) -> Response:
+    return await json_reply(body, headers=target.headers)

@@ -48,6 +48,7 @@ async def verify(request: Request, reference: Reference) -> Response:
     async def work(stack: ExitStack) -> Response:
         target = await fleet.adapter_target(tenant, reference, stack, NOT_FOUND)
         pipeline, base = fleet.pipeline_for(target), fleet.dialects.base
+        base = base.within(pipeline.max_len)
         prompt = await base.encode(body.prompt, add_special_tokens=True)  # tokens that both have
         shared = min(base.vocab, target.dialect.vocab)
         check_prompt(prompt, 0, shared, pipeline.max_len)

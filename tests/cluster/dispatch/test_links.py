@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import os
 import socket
 import time
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from lorafleet.cluster.dispatch import protocol
 from lorafleet.cluster.dispatch.pipeline_client import PipelineClient
 from lorafleet.cluster.dispatch.pipeline_server import PipelineServer
 from lorafleet.cluster.host import locks
-from lorafleet.replicas.messages import Request, Sampling
+from lorafleet.replicas.messages import Image, Request, Sampling
 from support.models import deploy, prompt
 from support.pipeline import Pipeline
 
@@ -198,6 +199,44 @@ async def test_wrong_secret_gets_nothing_and_a_malformed_request_fails_alone(lin
         running = ask(router, max_tokens=50)
         assert await ending(ask(router, top_k=0.5)) == "internal_error"
         assert await ending(running) == "length"
+
+
+@in_loop
+async def test_small_call_passes_a_large_one_whose_choices_share_one_copy(linked, tools):
+    async with linked(1) as (router, a):
+        (pipeline,), arrived, written = router.ready, [], []
+        real = protocol.send
+        tools.patch(a.engine, "submit", lambda *requests: arrived.append(requests))
+        tools.patch(protocol, "send", lambda *given: written.append(given[1]) or real(*given))
+        image = Image(b"digest", [0], os.urandom(1 << 20) * 38, (1,))
+        tokens, bias = prompt(12_000), dict.fromkeys(range(300), 1.0)
+        images = [image]
+        large = [
+            Request(f"large {i}", "t", tokens, Sampling(seed=i, logit_bias=bias), images=images)
+            for i in range(4)
+        ]
+        router.submit(pipeline, [replace(large[0], id="left")]).close()
+        kept = router.submit(pipeline, large)
+        await until(lambda: any(isinstance(sent, protocol.Fragment) for sent in written))
+        kept.abort("large 3")
+        router.submit(pipeline, [Request("small", "other", [5], Sampling())])
+        await until(lambda: len(arrived) == 2)
+        assert (arrived[0][0].id, [*arrived[1]]) == ("small", large)
+        assert arrived[1][3].prompt is arrived[1][0].prompt
+        sizes = [len(sent.data) for sent in written if isinstance(sent, protocol.Fragment)]
+        assert sum(sizes) < len(image.pixels) + 50_000
+        await until(lambda: a.server._unfinished["t"] == 3)
+        assert not any(each.uploads for each in a.server._routers)
+
+
+@in_loop
+async def test_call_whose_outputs_are_not_taken_is_ended(linked, tools):
+    tools.patch("lorafleet.cluster.dispatch.pipeline_client._MOST_UNREAD", 20)
+    async with linked(1) as (router, a):
+        ticket = ask(router, max_tokens=400)
+        await until(lambda: not router.ready[0].tickets)
+        assert await ending(ticket) == "client_too_slow"
+        await until(lambda: not a.held())
 
 
 def test_client_that_stops_reading_is_disconnected(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -29,6 +30,18 @@ def test_job_past_a_limit_is_refused_and_the_next_one_runs(job, code, word):
             sandbox.call(int, *job, **bounds)
         assert caught.value.code == code
         assert sandbox.call(int, os.getpid, **bounds) not in (first, os.getpid())
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
+def test_idle_sandbox_that_is_frozen_or_killed_is_replaced_at_once(fate):
+    bounds = {"what": "It", "seconds": 20, "memory": 64 << 20}
+    with contextlib.closing(Sandbox()) as sandbox:
+        first = sandbox.call(int, os.getpid, **bounds)
+        os.kill(first, fate)
+        began = time.monotonic()
+        assert sandbox.call(int, len, bytes(4 << 20), **bounds) == 4 << 20  # more than a pipe holds
+        assert time.monotonic() - began < 20
+        assert sandbox.call(int, os.getpid, **bounds) != first
 
 
 def test_reservations_add_up_and_spare_the_floor(tmp_path):
