@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -48,18 +49,33 @@ def base_tokenizer(deployment: Deployment) -> BaseTokenizer:
     raise SetupError(f"{folder} holds no tokenizer. Name one with --tokenizer.")
 
 
-@lru_cache(2)
-def _load(folder: Path) -> BaseTokenizer:
+def load_pretrained(folder: Path) -> Any:
     """Loads through transformers, which may override tokenizer.json with rules of its own."""
     from transformers import AutoTokenizer
 
+    # With mistral-common installed, it would choose that library's tokenizer, which has no backend.
+    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    loaded.backend_tokenizer.no_truncation()
+    loaded.backend_tokenizer.no_padding()
+    return loaded
+
+
+def frame(tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the tokens that the tokenizer puts before every text, and those after it."""
+    probe = tokenizer.encode_batch(["a"])[0]
+    own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    return tuple(probe.ids[: own[0]]), tuple(probe.ids[own[-1] + 1 :])
+
+
+@lru_cache(2)
+def _load(folder: Path) -> BaseTokenizer:
+    if (folder / "tokenizer.model").exists() and not (folder / "tokenizer.json").exists():
+        _check_sentencepiece(folder / "tokenizer.model")
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        tokenizer: Tokenizer = loaded.backend_tokenizer
+        loaded = load_pretrained(folder)
     except Exception as error:  # each tokenizer format has errors of its own
         raise SetupError(f"Cannot load the tokenizer in {folder}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    tokenizer: Tokenizer = loaded.backend_tokenizer
     special = {k: v for k, v in loaded.special_tokens_map.items() if isinstance(v, str)}
     templates = loaded.chat_template or {}
     if (path := folder / "chat_template.json").exists():  # a processor's, which knows of images
@@ -67,6 +83,19 @@ def _load(folder: Path) -> BaseTokenizer:
     return BaseTokenizer(
         tokenizer, special, {"default": templates} if isinstance(templates, str) else templates
     )
+
+
+def _check_sentencepiece(path: Path) -> None:
+    """Refuses what transformers would load as an empty vocabulary, or blame on tiktoken."""
+    from sentencepiece import SentencePieceProcessor
+
+    try:
+        SentencePieceProcessor(model_file=str(path))
+    except (OSError, RuntimeError) as error:
+        raise SetupError(
+            f"{path} is damaged, or is no SentencePiece model. Add the model's tokenizer.json, or "
+            "name a copy that has one with --tokenizer."
+        ) from error
 
 
 @lru_cache(1)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -35,6 +35,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+_SMALL_FILES = CONFIG_FILES + TOKENIZER_FILES
 ROUTER_BIAS = "e_score_correction_bias"
 _CPU = torch.device("cpu")
 
@@ -48,28 +49,38 @@ class ModelFiles:
 
     name: str
     commit: str | None = None
+    # Those of the config and tokenizer files that the repository has. A machine's cache may hold
+    # any few of them, after an interrupted download or from another program.
+    small_files: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def find(cls, model: str, revision: str = "main") -> "ModelFiles":
         """Resolves --model. For a hub id, it downloads the small files and notes their commit."""
         if os.path.isdir(folder := os.path.expanduser(model)):
             return cls(os.path.abspath(folder))
-        return cls(model, _download(model, revision, CONFIG_FILES + TOKENIZER_FILES).name)
+        snapshot = _download(model, revision, _SMALL_FILES)
+        return cls(model, snapshot.name, tuple(n for n in _SMALL_FILES if (snapshot / n).exists()))
 
-    def folder(self, patterns: tuple[str, ...] = CONFIG_FILES + TOKENIZER_FILES) -> Path:
+    def folder(self, patterns: tuple[str, ...] = _SMALL_FILES) -> Path:
         """Returns a local folder with these files. The hub is asked only for what is missing."""
         if self.commit is None:
             return Path(self.name)
+        folder = self._cached_folder()
+        if folder and (patterns != WEIGHT_FILES or all(s.exists() for s in _shards(folder))):
+            return folder
+        return _download(self.name, self.commit, _SMALL_FILES + patterns)
+
+    def _cached_folder(self) -> Path | None:
+        """Returns the commit's folder in this machine's cache, if every small file is there."""
         from huggingface_hub import try_to_load_from_cache
 
-        weights = patterns == WEIGHT_FILES
-        for name in ("config.json", "tokenizer_config.json"):
-            cached = try_to_load_from_cache(self.name, name, revision=self.commit)
-            if isinstance(cached, str):
-                folder = Path(cached).parent
-                if not weights or all(shard.exists() for shard in _shards(folder)):
-                    return folder
-        return _download(self.name, self.commit, CONFIG_FILES + TOKENIZER_FILES + patterns)
+        paths = [
+            try_to_load_from_cache(self.name, n, revision=self.commit) for n in self.small_files
+        ]
+        cached = [Path(path) for path in paths if isinstance(path, str)]
+        if not paths or len(cached) < len(paths):
+            return None
+        return min(cached, key=lambda path: len(path.parts)).parent
 
 
 def _download(repository: str, revision: str, patterns: tuple[str, ...]) -> Path:

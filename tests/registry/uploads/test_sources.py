@@ -1,17 +1,11 @@
 """Folders, archives, S3 and the hub; and that none of them leads out of its folder."""
 
-import hashlib
-import http.server
-import io
-import json
 import os
 import shutil
 import tarfile
-import threading
 import zipfile
 
 import pytest
-from huggingface_hub import constants
 
 from lorafleet.cluster.commands.upload import CONFIG, WEIGHTS, choose
 from lorafleet.registry import limits
@@ -19,6 +13,7 @@ from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES, read_text_fil
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.uploads.scratch import scratch
 from lorafleet.registry.uploads.sources import Forbidden, fetch, resolve
+from support.hub import local_hub
 from support.models import tokenizer
 from support.plans import assert_refused, plan_of
 
@@ -126,40 +121,9 @@ def test_s3_folder_and_archive(s3, run_folder, deployment, digest, tmp_path):
 def hub(plain, monkeypatch):
     """org/repo on a local stand-in: the adapter is at the top of main, and under sub/ in v2."""
     files = {path.name: path.read_bytes() for path in plain.iterdir()}
-    commits = {"a" * 40: files, "b" * 40: {f"sub/{name}": data for name, data in files.items()}}
-    revisions = {"/api/models/org/repo": "a" * 40, "/api/models/org/repo/revision/v2": "b" * 40}
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def send_head(self):
-            path = self.path.partition("?")[0]
-            commit, _, name = path.removeprefix("/org/repo/resolve/").partition("/")
-            body = commits.get(commit, {}).get(name)
-            if commit := revisions.get(path):
-                siblings = [
-                    {"rfilename": n, "size": len(data)} for n, data in commits[commit].items()
-                ]
-                body = json.dumps({"id": "org/repo", "sha": commit, "siblings": siblings}).encode()
-            self.send_response(404 if body is None else 200)
-            self.send_header("Content-Length", len(body or b""))
-            self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.end_headers()
-            return io.BytesIO(body or b"")
-
-        do_HEAD = send_head
-
-        def do_GET(self):
-            shutil.copyfileobj(self.send_head(), self.wfile)
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    below = {f"sub/{name}": data for name, data in files.items()}
+    with local_hub(monkeypatch, {"main": files, "v2": below}):
         yield
-        server.shutdown()
 
 
 def test_hub_id_revision_and_subfolder(hub, deployment, digest):
