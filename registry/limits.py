@@ -9,6 +9,7 @@ GIB = 1 << 30
 UPLOAD_BYTES = 16 * GIB
 UNPACKED_BYTES = 32 * GIB
 FILES = 10_000
+SHARDS = 256  # of an adapter's weights, which are all open at once
 TENSORS = 200_000
 KEY_LENGTH = 512
 CONFIG_BYTES = MIB
@@ -16,6 +17,7 @@ CONFIG_DEPTH = 16
 TOKENIZER_BYTES = 64 * MIB
 PATTERN_SECONDS = 5.0  # for all of a config's regular expressions together
 PATTERN_LENGTH = 65_536
+PREFIX_TOKENS = 16  # that an adapter's tokenizer may put before every prompt
 
 TEMPLATE_BYTES = 256 << 10
 TEMPLATE_SECONDS = 2.0

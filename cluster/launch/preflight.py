@@ -1,6 +1,7 @@
 """The checks and registrations that precede any replica, under the launcher and KubeRay alike."""
 
 import asyncio
+import json
 import logging
 import os
 import uuid
@@ -14,12 +15,14 @@ from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.deploy import startup_progress
 from lorafleet.cluster.text.images import Images
 from lorafleet.cluster.text.tokenization import read_generation
+from lorafleet.registry.adapter.generation_config import GENERATION_CONFIG, unapplied_generation
 from lorafleet.registry.documents import decode
 from lorafleet.registry.errors import Refusal, SetupError
 from lorafleet.registry.management.maintenance import review_at_start
 from lorafleet.registry.management.migration import upgrade_records
 from lorafleet.registry.management.service import Registry
 from lorafleet.registry.models.chat_template import check_syntax
+from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.tokenizer import base_tokenizer
 from lorafleet.registry.storage.store import Store
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, name_of
@@ -49,6 +52,7 @@ def prepare(settings: Settings, redis_url: str, on_gpu: bool) -> Blueprint:
     longest_request(blueprint.deployment, blueprint.engine_options())
     base_tokenizer(blueprint.deployment)
     read_generation(blueprint.deployment)
+    warn_of_generation_settings(blueprint.deployment)
     if blueprint.deployment.spec.vision:
         Images(blueprint.deployment, settings)
     log.info("Reading the weights of %s.", settings.model)
@@ -57,6 +61,14 @@ def prepare(settings: Settings, redis_url: str, on_gpu: bool) -> Blueprint:
     log.info("Adapters are packed under the fingerprint %s.", fingerprint)
     asyncio.run(_prepare_registry(blueprint))
     return blueprint
+
+
+def warn_of_generation_settings(deployment: Deployment) -> None:
+    """Tells the operator which settings in the base's generation_config.json are not applied."""
+    if (path := deployment.files.folder() / GENERATION_CONFIG).exists():
+        document = dict(json.loads(path.read_bytes()))
+        if settings := unapplied_generation(document, deployment.spec.rope.max_positions):
+            log.warning("These settings of the base are not applied: %s.", ", ".join(settings))
 
 
 def _read_template(given: str | None) -> str | None:

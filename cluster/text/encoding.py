@@ -12,6 +12,7 @@ from tokenizers import Encoding, Tokenizer
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import in_thread
+from lorafleet.registry.models.tokenizer import frame
 
 WINDOW = 1 << 16  # characters
 WIDEST = 1 << 20  # to which a window grows while it has no place for a seam
@@ -57,7 +58,7 @@ async def encode(
     if begin:
         del found.ids[:_LEAD], found.starts[:_LEAD]
     if special:
-        before, after = _frame(tokenizer)
+        before, after = frame(tokenizer)
         found.ids[:0], found.starts[:0] = before, [0] * len(before) * starts
         found.ids += after
         found.starts += [len(text)] * len(after) * starts
@@ -68,13 +69,6 @@ def _word_start(text: str, at: int) -> int:
     """Returns the start of a word near `at`, where the text can be entered, or else 0."""
     match = _WORD_START.search(text, at, at + WINDOW // 2) if at > 0 else None
     return match.start() if match else 0
-
-
-def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """Returns the tokens that the tokenizer puts before every text, and those after it."""
-    probe = tokenizer.encode_batch(["a"])[0]
-    own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
 
 async def _encode_from(

@@ -19,6 +19,7 @@ from lorafleet.cluster.text.added_tokens import sharing_tokenizer
 from lorafleet.cluster.text.encoding import Encoded, TooManyTokens, encode
 from lorafleet.cluster.text.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Outline, assemble
 from lorafleet.registry import limits
+from lorafleet.registry.adapter.generation_config import parse_generation, sampling_defaults
 from lorafleet.registry.adapter.tokenizer_files import GenerationConfig, TextSettings
 from lorafleet.registry.errors import Refusal, SetupError
 from lorafleet.registry.models.chat_template import render
@@ -47,6 +48,7 @@ class Dialect:
     defaults: dict[str, Any]
     tool_template: str | None = None
     added: tuple[AddedToken, ...] = ()  # by an adapter
+    prefix: tuple[int, ...] | None = None  # what an adapter adds in place of the base's BOS
     max_len: int | None = None  # see `within`
     truncates: bool = False
 
@@ -64,6 +66,11 @@ class Dialect:
         return (await self.encoded(text, add_special_tokens)).ids
 
     async def encoded(self, text: str, add_special_tokens: bool, starts: bool = False) -> Encoded:
+        if add_special_tokens and self.prefix is not None:
+            found = await self.encoded(text, False, starts)
+            return Encoded(
+                [*self.prefix, *found.ids], [0] * len(self.prefix) * starts + found.starts
+            )
         most = self.max_len or MOST_TOKENS
         try:
             return await encode(
@@ -85,6 +92,7 @@ class Dialects:
 
     def __init__(self, deployment: Deployment, template: str | None) -> None:
         loaded, generation = base_tokenizer(deployment), read_generation(deployment)
+        self._generation = generation
         self.base = Dialect(
             loaded.tokenizer,
             deployment.spec.vocab,
@@ -92,7 +100,7 @@ class Dialects:
             True,
             loaded.special,
             _stop_ids(loaded.tokenizer, loaded.special, generation),
-            _defaults(generation),
+            sampling_defaults(generation),
             None if template else loaded.templates.get("tool_use"),
         )
         self._grammars: LRUCache[tuple[str, bytes], str] = LRUCache(_CACHED_GRAMMAR_BYTES, len)
@@ -122,9 +130,10 @@ class Dialects:
             text.template is None and text.tool_template is None,
             base.special | text.special,
             frozenset(token for token in stop_ids if token < vocab),
-            base.defaults | _defaults(text.generation),
+            sampling_defaults(self._generation, text.generation),
             text.tool_template or (None if text.template else base.tool_template),
             text.added,
+            text.prefix,
         )
 
     async def render(
@@ -178,12 +187,12 @@ def read_generation(deployment: Deployment) -> GenerationConfig:
     path = folder / "generation_config.json"
     try:
         if path.exists():
-            return msgspec.convert(json.loads(path.read_bytes()), GenerationConfig)
+            return parse_generation(dict(json.loads(path.read_bytes())))
         path = folder / "config.json"
         return msgspec.convert(
             {"eos_token_id": json.loads(path.read_bytes()).get("eos_token_id")}, GenerationConfig
         )
-    except (ValueError, msgspec.ValidationError) as error:
+    except (TypeError, ValueError, msgspec.ValidationError) as error:
         raise SetupError(f"Cannot read {path}: {error}") from error
 
 
@@ -214,8 +223,3 @@ def _stop_ids(
 ) -> frozenset[int]:
     eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
     return frozenset(generation.stop_ids + (() if eos is None else (eos,)))
-
-
-def _defaults(generation: GenerationConfig) -> dict[str, Any]:
-    given = msgspec.structs.asdict(generation).items()
-    return {name: value for name, value in given if value is not None and name != "eos_token_id"}

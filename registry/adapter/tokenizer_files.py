@@ -1,14 +1,20 @@
 """This module reads what an adapter changes about text: template, tokens and sampling defaults."""
 
 import json
-import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from jinja2 import TemplateSyntaxError
 
 from lorafleet.registry import limits
+from lorafleet.registry.adapter.generation_config import (
+    GENERATION_CONFIG,
+    parse_generation,
+    unapplied_generation,
+)
+from lorafleet.registry.adapter.generation_config import GenerationConfig as GenerationConfig
+from lorafleet.registry.adapter.tokenizer_rules import compare_rules
 from lorafleet.registry.documents import read_object, read_text
 from lorafleet.registry.errors import Refusal, brief
 from lorafleet.registry.models.chat_template import check_syntax
@@ -34,24 +40,6 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "tool_use.jinja",  # beside the others, or where transformers saves it
 )
-_BOOKKEEPING = re.compile(r"_.*|output_.*|.*_token_id|transformers_version|use_cache|do_sample")
-_Id = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
-
-
-class GenerationConfig(msgspec.Struct, frozen=True):
-    """These are the values of generation_config.json that apply where a request gives none."""
-
-    eos_token_id: _Id | tuple[_Id, ...] | None = None
-    temperature: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
-    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    top_k: Annotated[int, msgspec.Meta(ge=-1, lt=1 << 31)] | None = None
-    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, msgspec.Meta(ge=0.01, le=100)] | None = None
-
-    @property
-    def stop_ids(self) -> tuple[int, ...]:
-        ids = self.eos_token_id
-        return (ids,) if isinstance(ids, int) else ids or ()
 
 
 class TextSettings(msgspec.Struct):
@@ -67,6 +55,7 @@ class TextSettings(msgspec.Struct):
     generation: GenerationConfig = GenerationConfig()
     unapplied: tuple[str, ...] = ()  # settings that its owner is told of
     tool_template: str | None = None  # for requests with tools
+    prefix: tuple[int, ...] | None = None  # the tokens that add_special_tokens puts first
 
 
 def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
@@ -79,15 +68,23 @@ def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
         for name in present
         if name.endswith(".json")
     }
-    base = base_tokenizer(deployment)
+    base, document = base_tokenizer(deployment), files.get(GENERATION_CONFIG, {})
+    try:
+        generation = parse_generation(document)
+    except msgspec.ValidationError as error:
+        message = f"{GENERATION_CONFIG} has a wrong value: {brief(str(error))}. Correct it."
+        raise Refusal("invalid_adapter", message) from error
     try:
         template, tool_template = _templates(upload, files, base)
         text = TextSettings(
             template,
             _special(files, base),
             _added(files, base),
-            msgspec.convert(files.get("generation_config.json", {}), GenerationConfig),
-            _unapplied(files, deployment.tokenizer_folder),
+            generation,
+            (
+                *unapplied_generation(document, deployment.spec.rope.max_positions),
+                *_image_settings(files, deployment.tokenizer_folder),
+            ),
             tool_template,
         )
         # A Struct checks its types only when it is decoded.
@@ -95,10 +92,17 @@ def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
     except (msgspec.MsgspecError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise Refusal(
             "invalid_adapter",
-            f"One of {', '.join(present)} is not as transformers writes it ({brief(str(error))}). "
+            f"One of {', '.join(n for n in present if n != GENERATION_CONFIG)} is not as "
+            f"transformers writes it ({brief(str(error))}). "
             "Save the tokenizer again, or leave its files out.",
         ) from error
     _check_usable(text, base)
+    rules = compare_rules(files, text.added, deployment)
+    text.added, text.prefix = rules.added, rules.prefix
+    text.unapplied = (*rules.unapplied, *text.unapplied)
+    for name, token in rules.special.items():  # a template may use a model's own, as image_token
+        if name not in SPECIAL_NAMES and token != base.special.get(name):
+            text.special[name] = token
     return text
 
 
@@ -171,19 +175,8 @@ def _added(files: dict[str, Any], base: BaseTokenizer) -> tuple[AddedToken, ...]
     )
 
 
-def _unapplied(files: dict[str, Any], base_folder: Path) -> tuple[str, ...]:
-    """Lists the settings in the upload that are not applied, so that its owner can be warned.
-
-    Images are always prepared by the base's processor, and of generation_config.json only the
-    fields of GenerationConfig are used.
-    """
-    found = [
-        f"{brief(key, 40)} in generation_config.json"
-        for key, value in files.get("generation_config.json", {}).items()
-        if value
-        and key not in GenerationConfig.__struct_fields__
-        and not _BOOKKEEPING.fullmatch(key)
-    ]
+def _image_settings(files: dict[str, Any], base_folder: Path) -> list[str]:
+    """Names the image processor's settings that differ from the base's, whose processor is used."""
     own: dict[str, Any] = {}
     base: dict[str, Any] = {}
     for name in ("preprocessor_config.json", "processor_config.json"):
@@ -191,15 +184,14 @@ def _unapplied(files: dict[str, Any], base_folder: Path) -> tuple[str, ...]:
         if (base_folder / name).exists():
             base |= json.loads((base_folder / name).read_bytes())
     own, base = ((each | each.pop("image_processor", {})) for each in (own, base))
-    differing = (key for key, value in base.items() if own.get(key, value) != value)
-    return (
-        *found,
-        *(
-            f"the image processor's {key}"
-            for key in differing
-            if not key.endswith(("_type", "_class"))
-        ),
-    )
+    size = base.get("size")
+    if isinstance(size, dict) and "shortest_edge" in size:  # Qwen's has two names for each
+        base = {"min_pixels": size["shortest_edge"], "max_pixels": size.get("longest_edge")} | base
+    return [
+        f"the image processor's {key}"
+        for key, value in base.items()
+        if own.get(key) not in (None, value) and not key.endswith(("_type", "_class"))
+    ]
 
 
 def _check_usable(text: TextSettings, base: BaseTokenizer) -> None:

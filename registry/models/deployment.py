@@ -20,7 +20,7 @@ from lorafleet.registry.models.weights import (
 
 # Raise this with any change to the packed form or to what a plan decides: plans and packed files
 # are then made again from the uploads.
-PACK_FORMAT = 2
+PACK_FORMAT = 3
 
 
 @dataclass(frozen=True)

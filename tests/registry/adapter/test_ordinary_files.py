@@ -2,8 +2,6 @@
 
 import json
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,14 +10,7 @@ from safetensors.torch import load_file
 from lorafleet.registry.planning.planner import make_plan
 from support.models import LAYERS, deploy, tokenizer
 from support.oracle import edit_config, edit_tensors
-from support.plans import assert_refused, plan_of
-
-
-def packed(folder, deployment):
-    with tempfile.TemporaryDirectory() as output:
-        plan = make_plan(folder, deployment, Path(output))
-        assert plan.is_full, plan.refused
-        return Path(output, "weights.bin").read_bytes()
+from support.plans import assert_refused, packed, plan_of
 
 
 @pytest.mark.parametrize(
