@@ -21,8 +21,9 @@ from lorafleet.cluster.commands.client import (
     complain,
 )
 from lorafleet.cluster.commands.output import answer, printable, show
-from lorafleet.cluster.commands.upload import CONFIG, WEIGHTS, register
+from lorafleet.cluster.commands.upload import register
 from lorafleet.cluster.common.progress_bars import bars
+from lorafleet.registry.adapter.file_names import CONFIG, weights_among
 from lorafleet.registry.errors import SetupError, brief
 from lorafleet.registry.storage.record import NAME_RULE, is_name
 
@@ -129,7 +130,7 @@ def find_adapters(files: Iterable[str]) -> list[tuple[str, str]]:
         for path in map(PurePosixPath, files)
         if not any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
     ]
-    folders = {path.parent for path in paths if path.name in (CONFIG, *WEIGHTS)}
+    folders = {path.parent for path in paths if path.name == CONFIG or weights_among([path.name])}
     wanted = folders | {path for path in paths if _ARCHIVE.search(path.name)}
     wanted = {path for path in wanted if folders.isdisjoint(path.parents)}  # not its checkpoints
     above = {parent for path in wanted for parent in path.parents} | {PurePosixPath()}

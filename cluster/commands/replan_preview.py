@@ -19,7 +19,7 @@ from lorafleet.registry.management.service import Registry
 from lorafleet.registry.planning.plan import kinds
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.record import Record, Version
-from lorafleet.registry.storage.store import adapter_key, upload_folder
+from lorafleet.registry.storage.store import adapter_key
 from lorafleet.registry.storage.tenant_record import name_of
 from lorafleet.registry.uploads.sandbox import Sandbox
 from lorafleet.registry.uploads.scratch import scratch
@@ -75,7 +75,7 @@ def _effect(registry: Registry, sandbox: Sandbox, tenant: str, version: Version)
     key, store = adapter_key(tenant, version.digest), registry.store
     with scratch(registry.scratch_root, floor=0) as space:
         try:
-            store.get(upload_folder(key), space.folder("upload"))
+            store.get_upload(key, space.folder("upload"))
             plan = plan_upload(sandbox, space, registry.deployment, pack=False)
         except FileNotFoundError:
             plan = None

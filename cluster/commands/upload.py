@@ -11,12 +11,18 @@ from typing import IO, Any
 from rich.progress import Progress
 
 from lorafleet.cluster.commands.client import Client, adapter_path
+from lorafleet.registry.adapter.file_names import CONFIG as CONFIG
+from lorafleet.registry.adapter.file_names import (
+    NAMES_LISTED,
+    REPORTED,
+    files_to_read,
+    reported_below,
+    weights_among,
+)
+from lorafleet.registry.adapter.file_names import WEIGHTS as WEIGHTS
 from lorafleet.registry.errors import SetupError, brief
 
-CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the second only without the first
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_NAMES_SENT = 200
 _NO_PARTS = {
     "content": b"--end--\r\n",
     "headers": {"Content-Type": "multipart/form-data; boundary=end"},
@@ -69,8 +75,8 @@ def _multipart(
 def choose(top: Path, needed: Collection[str]) -> dict[str, Path | None]:
     """Returns the files to upload, by the names that they are sent under.
 
-    If the folder is no whole adapter, most names go with None, for no content: the server needs
-    only the names to say what is wrong.
+    A name goes with None, for no content, where the server needs only the name: to warn that the
+    file is not applied, or to say why the folder is no whole adapter.
     """
     if top.is_file():
         return {top.name: top}
@@ -87,12 +93,13 @@ def choose(top: Path, needed: Collection[str]) -> dict[str, Path | None]:
             if child.is_dir() and not child.is_symlink() and child.name not in (".git", "__MACOSX")
         ]
     if len(configs) == 1:
-        files = {f.name: f for f in seen if f.parent == configs[0].parent and f.name in needed}
-        if (template := configs[0].parent / _TOOL_TEMPLATE).is_file():
-            files[_TOOL_TEMPLATE] = template
-        if WEIGHTS[0] in files:
-            files.pop(WEIGHTS[1], None)
-        if files.keys() & set(WEIGHTS):
-            return dict(files)
-    named = [*configs, *seen][:_NAMES_SENT]
+        folder = configs[0].parent
+        names = [file.name for file in seen if file.parent == folder]
+        files: dict[str, Path | None] = {n: folder / n for n in files_to_read(names, needed)}
+        if (folder / _TOOL_TEMPLATE).is_file():
+            files[_TOOL_TEMPLATE] = folder / _TOOL_TEMPLATE
+        if weights_among(names):
+            reported = [name for name in names if REPORTED.fullmatch(name) and name not in files]
+            return files | dict.fromkeys([*reported, *reported_below(folder)][:NAMES_LISTED])
+    named = [*configs, *seen][:NAMES_LISTED]
     return {str(file.relative_to(top)): file if file in configs else None for file in named}

@@ -32,9 +32,8 @@ from lorafleet.cluster.http.spec.operation import Operation, Routes
 from lorafleet.cluster.http.spec.responses import Deployment, Health, Ready
 from lorafleet.cluster.monitoring.exposition import exposition
 from lorafleet.cluster.serving.context import FleetContext
-from lorafleet.registry.adapter.config import CONFIG
-from lorafleet.registry.adapter.tensors import WEIGHTS
-from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES
+from lorafleet.registry.adapter.file_names import REPORTED, SHARD
+from lorafleet.registry.uploads.adapter_files import NEEDED
 
 routes = Routes("Operating")
 _MODULES = completions, adapters, verify, usage_audit, vllm_sglang, tokenize, admin
@@ -101,7 +100,8 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
         "lora_strict_loading": deployment.strict,
         "lora_target_modules": deployment.targets,
         "modules": list(deployment.served),
-        "adapter_files": [CONFIG, *WEIGHTS, *TEXT_FILES],
+        "adapter_files": NEEDED,
+        "adapter_file_patterns": {"shard": SHARD.pattern, "reported": REPORTED.pattern},
         "tenant": caller.tenant.name,
         "scope": caller.scope,
     }

@@ -10,9 +10,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from lorafleet.registry.adapter.file_names import CONFIG as CONFIG
 from lorafleet.registry.errors import Refusal, brief
-
-CONFIG = "adapter_config.json"
 
 _Rank = Annotated[int, Field(gt=0, lt=1 << 31)]
 _Alpha = Annotated[float, Field(allow_inf_nan=False)]
@@ -47,7 +46,8 @@ _HARMLESS = frozenset(
     fan_in_fan_out init_lora_weights megatron_config megatron_core loftq_config eva_config
     corda_config astra_config lora_ga_config velora_config monteclora_config use_qalora
     qalora_group_size runtime_config merge_weights unsloth_fixed lora_dtype lorap_lr_ratio
-    lorap_emb_lr transformers_version _name_or_path _commit_hash""".split()  # noqa: SIM905
+    lorap_emb_lr transformers_version _name_or_path _commit_hash _from_model_config
+    unsloth_version unsloth_training_method unsloth_load_in_4bit""".split()  # noqa: SIM905
 )
 
 
@@ -101,7 +101,7 @@ def parse_config(document: dict[str, Any]) -> AdapterConfig:
         except Refusal as also:
             message += f" Besides: {also}"
         raise Refusal("invalid_adapter", message)
-    if method != "LORA":
+    if method.upper().removeprefix("PEFTTYPE.") != "LORA":
         raise Refusal("unsupported", f"peft_type is {brief(method)}, not LORA. {_RETRAIN}")
     # PEFT reads null as an option's default, but cannot compute with a null rank or alpha.
     given = {k: v for k, v in document.items() if v is not None or k in ("r", "lora_alpha")}

@@ -8,6 +8,7 @@ import regex
 
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.config import AdapterConfig
+from lorafleet.registry.adapter.tensor_keys import TINKER_HEAD, spellings
 from lorafleet.registry.errors import Refusal, brief
 from lorafleet.registry.models.sites import Site
 from lorafleet.registry.models.spec import ModelSpec
@@ -51,10 +52,11 @@ class Selection:
         if any(self._match(rf"(^|.*\.){s}($|\..*)", name) for s in self.config.modules_to_save):
             return False
         if isinstance(targets, str):
-            if targets.lower() == "all-linear":
-                return site.kind == "linear" and not site.patch
+            if targets.lower() == "all-linear":  # PEFT leaves the head out of it; Tinker does not
+                return (site.kind == "linear" and not site.patch) or name.endswith(TINKER_HEAD)
             return self._names(targets, name)
-        return name in targets or (self._names(targets, name) and self._in_layers(name))
+        named_in_full = any(spelling in targets for spelling in spellings(name))
+        return named_in_full or (self._names(targets, name) and self._in_layers(name))
 
     def adapts_parameter(self, name: str) -> bool:
         """Whether target_parameters names this parameter, as it does for fused experts."""
@@ -103,15 +105,15 @@ class Selection:
         if self.adapts_parameter(f"{name}.weight"):
             name = f"{name}.weight"
         for key, value in pattern.items():
-            if self._match(rf"(.*\.)?({key})$", name, whole=False):
+            if any(self._match(rf"(.*\.)?({key})$", s, whole=False) for s in spellings(name)):
                 return value
         return default
 
     def _names(self, names: str | list[str], name: str) -> bool:
         """Whether a config entry, be it one regex or a list of endings, names this module."""
         if isinstance(names, str):
-            return self._match(names, name) is not None
-        return any(name == entry or name.endswith(f".{entry}") for entry in names)
+            return any(self._match(names, spelling) for spelling in spellings(name))
+        return any(f".{s}".endswith(f".{entry}") for s in spellings(name) for entry in names)
 
     def _in_layers(self, name: str) -> bool:
         """Whether the module lies in one of the layers that layers_to_transform allows."""

@@ -3,10 +3,12 @@
 Trainers and PEFT versions spell the same key in several ways, which all end here as one.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from lorafleet.registry.models.checkpoint_names import todays_path
+from lorafleet.registry.models.sites import HEAD
 from lorafleet.registry.models.spec import ModelSpec
 
 Role = Literal[
@@ -14,6 +16,7 @@ Role = Literal[
     "bias", "weight", "copy", "tokens", "training",
 ]  # fmt: skip
 
+TINKER_HEAD = "model.unembed_tokens"
 _PREFIX = ["base_model", "model"]
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # An ending, its role, and how PEFT writes it today if that differs. Longer endings come first.
@@ -37,6 +40,8 @@ _ENDINGS: tuple[tuple[str, Role, str | None], ...] = (
     ("bias", "bias", None),
 )
 _NAMED_AFTER = ("lora_", "modules_to_save", "trainable_tokens_delta")
+# A model that was wrapped twice, by PEFT or for data parallelism, has these before its paths.
+_OUTER_MODELS = re.compile(r"(module\.|base_model\.model\.)+")
 _TRAINING_ONLY = ("lora_velora_", "lora_monteclora_")
 
 
@@ -56,7 +61,7 @@ def parse_key(key: str, spec: ModelSpec) -> TensorKey | None:
     Only whole dotted components are renamed, so that no substring can match by accident.
     """
     parts = key.split(".")
-    while parts[0] in _WRAPPERS and len(parts) > 1:
+    while parts[0] in (*_WRAPPERS, "module") and len(parts) > 1:
         del parts[0]
     if parts[:2] == _PREFIX:
         del parts[:2]
@@ -75,6 +80,22 @@ def parse_key(key: str, spec: ModelSpec) -> TensorKey | None:
     return None
 
 
+def spellings(saved_as: str) -> tuple[str, ...]:
+    """Returns the names by which a config may refer to a module that was saved under this one.
+
+    Where a trainer's name is not transformers', its config may have been written for either.
+    """
+    usual = _usual_name(saved_as)
+    return (saved_as,) if usual == saved_as else (saved_as, usual)
+
+
+def _usual_name(name: str) -> str:
+    if outer := _OUTER_MODELS.match(name):
+        name = name[outer.end() :]
+    return HEAD if name == TINKER_HEAD else name
+
+
 def _key(saved_as: list[str], role: Role, ending: str, spec: ModelSpec) -> TensorKey:
-    path = todays_path(".".join(part for part in saved_as if part not in _WRAPPERS), spec)
+    name = _usual_name(".".join(part for part in saved_as if part not in _WRAPPERS))
+    path = todays_path(name, spec)
     return TensorKey(".".join(saved_as), path, role, ".".join([*_PREFIX, path, ending]))

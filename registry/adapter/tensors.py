@@ -1,4 +1,4 @@
-"""This module opens an adapter's weights file, so that one tensor at a time can be read."""
+"""This module opens an adapter's weights, whole or sharded, to read one tensor at a time."""
 
 import pickle
 import zipfile
@@ -10,10 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from lorafleet.registry import limits
+from lorafleet.registry.adapter.file_names import SHARD, weights_among
+from lorafleet.registry.adapter.file_names import WEIGHTS as WEIGHTS
+from lorafleet.registry.adapter.left_out import read_note
 from lorafleet.registry.documents import refuse_placeholder
-from lorafleet.registry.errors import Refusal, brief
+from lorafleet.registry.errors import Refusal, brief, some
 
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -30,19 +32,62 @@ class TensorFile:
 
 
 def open_tensors(folder: Path) -> TensorFile:
-    """Opens the weights file that PEFT would choose, or raises a Refusal that names its fault."""
-    path = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
-    if path is None:
-        raise Refusal("invalid_adapter", f"There is no {' or '.join(WEIGHTS)}. Send it too.")
-    with path.open("rb") as file:
-        refuse_placeholder(path.name, file.read(64))
-    tensors = _open_pickle(path) if path.suffix == ".bin" else _open_safetensors(path)
-    if len(tensors.shapes) > limits.TENSORS:
-        raise Refusal("too_large", f"{path.name} has more than {limits.TENSORS} tensors.")
-    for key in tensors.shapes:
+    """Opens the adapter's weights, or raises a Refusal that names their fault."""
+    names = weights_among([path.name for path in folder.iterdir()])
+    if not names:
+        advice = "Send it too."
+        if others := read_note(folder).names:
+            advice = f"If one of {some(others)} holds the adapter's weights, rename it."
+        raise Refusal("invalid_adapter", f"There is no {' or '.join(WEIGHTS)}. {advice}")
+    _check_shards(names)
+    shapes: dict[str, tuple[int, ...]] = {}
+    holders: dict[str, TensorFile] = {}
+    for name in names:
+        file = _open_one(folder / name)
+        if twice := shapes.keys() & file.shapes.keys():
+            raise Refusal(
+                "invalid_adapter",
+                f"{brief(min(twice))} is in {name} and in an earlier shard. Send the shards of "
+                "one save.",
+            )
+        shapes |= file.shapes
+        holders |= dict.fromkeys(file.shapes, file)
+        if len(shapes) > limits.TENSORS:
+            raise Refusal("too_large", f"The adapter has more than {limits.TENSORS} tensors.")
+    for key in shapes:
         if len(key) > limits.KEY_LENGTH:
             raise Refusal("too_large", f"{brief(key)} is over {limits.KEY_LENGTH} characters long.")
-    return tensors
+    dtypes = {key: file.dtypes[key] for key, file in holders.items()}
+    return TensorFile(shapes, dtypes, lambda key: holders[key].read(key))
+
+
+def _check_shards(names: list[str]) -> None:
+    """Refuses an incomplete set of shards. Their names tell that, so no index file is needed."""
+    shards = [(int(found[1]), int(found[2])) for found in map(SHARD.fullmatch, names) if found]
+    if not shards:
+        return
+    count, *other_counts = sorted({count for _, count in shards}, reverse=True)
+    if count > limits.SHARDS:
+        raise Refusal("too_large", f"The weights are in more than {limits.SHARDS} shards.")
+    if other_counts or len(shards) > count:
+        raise Refusal(
+            "invalid_adapter",
+            f"These shards are from more than one save: {some(names)}. Remove the older ones.",
+        )
+    numbers = {number for number, _ in shards}
+    first = 0 if 0 in numbers else 1
+    if missing := [str(n) for n in range(first, first + count) if n not in numbers]:
+        raise Refusal(
+            "invalid_adapter",
+            f"The weights are in {count} shards, and these are missing: {some(missing)}. Send "
+            "them all.",
+        )
+
+
+def _open_one(path: Path) -> TensorFile:
+    with path.open("rb") as file:
+        refuse_placeholder(path.name, file.read(64))
+    return _open_pickle(path) if path.suffix == ".bin" else _open_safetensors(path)
 
 
 def _unreadable(path: Path, cause: object) -> Refusal:
@@ -75,7 +120,11 @@ def _open_pickle(path: Path) -> TensorFile:
     except Exception as error:  # a damaged pickle raises nearly any type
         raise _unreadable(path, error) from error
     if not isinstance(state, dict) or not all(map(_is_named_tensor, state.items())):
-        raise _unreadable(path, "it is not a dictionary of dense tensors")
+        raise Refusal(
+            "invalid_adapter",
+            f"{path.name} is not a flat dictionary of dense tensors; a trainer's checkpoint "
+            "holds more. Save the adapter with save_pretrained.",
+        )
     shapes = {key: tuple(tensor.shape) for key, tensor in state.items()}
     dtypes = {key: _FLOATS.get(tensor.dtype, str(tensor.dtype)) for key, tensor in state.items()}
     return TensorFile(shapes, dtypes, lambda key: state[key].detach())

@@ -24,7 +24,7 @@ from lorafleet.registry.planning.planner import upload_digest
 from lorafleet.registry.storage import redis_keys
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.file_leases import EVERYTHING, renewing
-from lorafleet.registry.storage.store import Store, adapter_key, upload_folder
+from lorafleet.registry.storage.store import Store, adapter_key
 
 FORMAT = 1
 _INDEX, _CATALOGUE = "backup.json", "catalogue.jsonl"
@@ -133,10 +133,10 @@ def _copy_upload(key: str, source: Store, target: Store) -> bool:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         try:
-            source.get(upload_folder(key), folder)
+            source.get_upload(key, folder)
             digest = upload_digest(folder, read_object(folder / CONFIG, limits.CONFIG_BYTES))
         except (FileNotFoundError, Refusal):
             return False
         if intact := adapter_key(key.partition("/")[0], digest) == key:
-            target.put(folder, upload_folder(key))
+            target.put_upload(folder, key)
         return intact

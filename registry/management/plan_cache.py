@@ -102,7 +102,7 @@ class PlanCache:
             try:
                 sizes = await asyncio.to_thread(self._store.sizes, upload_folder(key))
                 await asyncio.to_thread(space.reserve, sum(sizes.values()))
-                await asyncio.to_thread(self._store.get, upload_folder(key), space.folder("upload"))
+                await asyncio.to_thread(self._store.get_upload, key, space.folder("upload"))
             except FileNotFoundError:
                 raise StoreDamage(_DAMAGED) from None
             plan = await self._sandboxes.run(plan_upload, space, self._deployment, True)

@@ -26,7 +26,7 @@ from lorafleet.registry.storage.record_patch import (
     require_version,
 )
 from lorafleet.registry.storage.storage_quota import QUOTA_EXCEEDED, no_slot_to_pin
-from lorafleet.registry.storage.store import Store, adapter_key, is_full, upload_folder
+from lorafleet.registry.storage.store import Store, adapter_key, is_full
 from lorafleet.registry.storage.stored_verdicts import StoredVerdict
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
 from lorafleet.registry.uploads.sandbox import SandboxPool
@@ -250,7 +250,7 @@ class Registry:
         """Stores an adapter's files, and keeps the collector off them while the block commits."""
         async with self.catalogue.locked(key) as confirm_lock:
             await self.catalogue.mark(key)
-            await asyncio.to_thread(self.store.put, space.folder("upload"), upload_folder(key))
+            await asyncio.to_thread(self.store.put_upload, space.folder("upload"), key)
             await self.plans.put(key, plan, space)
             await confirm_lock()
             yield

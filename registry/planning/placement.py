@@ -13,6 +13,7 @@ from lorafleet.registry.errors import Code, Refusal, brief, foremost
 from lorafleet.registry.models.checkpoint_names import Piece, split_expert
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import Site
+from lorafleet.registry.planning.misplaced import explain
 
 _FACTORS: dict[Role, Role] = {"embedding_a": "a", "embedding_b": "b"}
 _CLASSIFIER_HEADS = ("score", "classifier", "qa_outputs")
@@ -88,15 +89,7 @@ class Placement:
         key = key and self._name_fused(key)
         site, within = self._site_of(key.path) if key else (None, None)
         if key is None or site is None:
-            example = next(
-                s for s in self._deployment.sites.values() if s.kind == "linear" and not s.tower
-            )
-            raise refuse(
-                "unknown_module",
-                f"names no module of this {self._deployment.spec.layers}-layer model, whose keys "
-                f"look like base_model.model.{example.path}.lora_A.weight. Was it trained on "
-                "another base?",
-            )
+            raise refuse("unknown_module", explain(name, key, self._deployment))
         if key.role == "training":
             self.training_only.append(name)
             return
@@ -178,9 +171,10 @@ class Placement:
             "tokens": site.is_end,
         }.get(role, True)
         if not fits:
-            raise refuse(
-                "unknown_module", f"has no place in {site.path}. Was it trained on another base?"
-            )
+            cause = f"is not a tensor that PEFT gives a module of this kind ({site.kind})."
+            if role == "bias":
+                cause = f"is a bias, and {site.path} has none. Was it trained on another base?"
+            raise refuse("unknown_module", cause)
         if not asked:
             raise refuse(
                 "unknown_module",

@@ -70,6 +70,7 @@ class Plan(msgspec.Struct):
     vocab: int = 0
     wide: bool = False  # needs one of --saved-module-slots
     refused: Refused | None = None
+    why_no_effect: str = ""
 
     @property
     def applied(self) -> list[Module]:
@@ -108,8 +109,8 @@ class Plan(msgspec.Struct):
         if not self.has_effect:
             return Refusal(
                 "no_effect",
-                "The adapter changes nothing: it answers exactly as the base model does. Was it "
-                "saved before training?",
+                "The adapter changes nothing: it answers exactly as the base model does. "
+                f"{self.why_no_effect}".rstrip(),
             )
         return None
 

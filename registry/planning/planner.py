@@ -14,6 +14,8 @@ import torch
 
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.config import CONFIG, canonical, parse_config, refuse_other_formats
+from lorafleet.registry.adapter.file_names import NOTE
+from lorafleet.registry.adapter.left_out import files_not_applied
 from lorafleet.registry.adapter.selection import Selection
 from lorafleet.registry.adapter.tensors import WEIGHTS, open_tensors
 from lorafleet.registry.adapter.tokenizer_files import (
@@ -29,6 +31,7 @@ from lorafleet.registry.models.sites import Site
 from lorafleet.registry.planning import packed
 from lorafleet.registry.planning.embedding_and_head import is_wide, resolve_ends
 from lorafleet.registry.planning.experts import gather_pieces
+from lorafleet.registry.planning.no_effect import ZERO_ALPHA, scale_of, why_no_effect
 from lorafleet.registry.planning.placement import Placed, Placement
 from lorafleet.registry.planning.plan import PLAN, Module, Notice, Plan, Refused, kinds
 from lorafleet.registry.planning.reduction import form_names, reduce_module
@@ -47,7 +50,7 @@ def make_plan(
 
     A refusal is returned inside the plan. `reserve` is asked for disk space before it is used.
     """
-    plan = Plan(upload_bytes=sum(file.stat().st_size for file in upload.iterdir()))
+    plan = Plan(upload_bytes=sum(file.stat().st_size for file in _own_files(upload)))
     try:
         if output is None:
             _fill(plan, upload, deployment, lambda site, parts: None)
@@ -128,8 +131,14 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
                 sink(site, reduced.parts)
     plan.warnings = _warnings(modules, placement, selection, deployment)
     if text.unapplied:
-        message = f"These settings are not applied: {some(text.unapplied)}."
+        message = f"These settings are not applied: {some(text.unapplied, 32)}."
         plan.warnings.append(Notice("settings_not_applied", message))
+    if left_out := files_not_applied(upload, deployment):
+        plan.warnings.append(Notice("files_not_applied", left_out))
+    if not plan.has_effect:
+        plan.why_no_effect = why_no_effect(modules, config, deployment)
+    elif not config.lora_alpha and any(m.rank and not scale_of(m) for m in modules.values()):
+        plan.warnings.append(Notice("zero_alpha", ZERO_ALPHA))
     _refuse_if_nowhere(plan, deployment)
     return text
 
@@ -141,7 +150,7 @@ def upload_digest(upload: Path, config: dict[str, Any]) -> str:
     digest.
     """
     hashes = {CONFIG: hashlib.sha256(canonical(config)).hexdigest()}
-    for path in upload.iterdir():
+    for path in _own_files(upload):
         if path.name != CONFIG:
             with path.open("rb") as file:
                 hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
@@ -151,17 +160,27 @@ def upload_digest(upload: Path, config: dict[str, Any]) -> str:
     return f"sha256:{hashlib.sha256(listing.encode()).hexdigest()}"
 
 
+def _own_files(upload: Path) -> list[Path]:
+    return [path for path in upload.iterdir() if path.name != NOTE]
+
+
 def _refuse_if_nowhere(plan: Plan, deployment: Deployment) -> None:
     """Refuses an adapter if nothing applies, or if all that has an effect is left out."""
     applied = plan.applied
     if applied and (any(module.effect for module in applied) or not plan.has_effect):
         return
-    own = f"It changes {kinds(plan.lost or [module.path for module in plan.modules])}"
+    if not plan.modules:
+        raise Refusal(
+            "applies_nowhere",
+            "The adapter would apply nowhere. It holds no tensors that act on the model, as when "
+            "its state dict is filtered twice or not gathered. Save it with save_pretrained alone.",
+        )
+    own = kinds(plan.lost or [module.path for module in plan.modules])
     raise Refusal(
         "applies_nowhere",
-        f"The adapter would apply nowhere. {own if plan.modules else 'It holds no tensors'}; this "
-        f"deployment serves {kinds([*deployment.served])}. Train on those modules, or ask for "
-        "other --lora-target-modules.",
+        f"The adapter would apply nowhere. It changes {own}; this deployment serves "
+        f"{kinds([*deployment.served])}. Train on those modules, or ask for other "
+        "--lora-target-modules.",
     )
 
 

@@ -6,8 +6,11 @@ from lorafleet.registry.adapter.selection import Selection
 from lorafleet.registry.adapter.tensor_keys import Role
 from lorafleet.registry.errors import Refusal, foremost
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.sites import Site
 from lorafleet.registry.planning.experts import orient_fused
 from lorafleet.registry.planning.placement import Placed
+
+_OTHER_BASE = "Check the base model."
 
 
 def check_shapes(modules: dict[str, Placed], selection: Selection, deployment: Deployment) -> int:
@@ -70,11 +73,12 @@ def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Ite
     resized = "If tokens were added, save with save_embedding_layers=True."
     for role, stored in module.tensors.items():
         if stored.shape != expected[role]:
-            hint = f" {resized}" if site.is_end and vocab == base else ""
+            hint = _cause(role, stored.shape, expected[role], site)
+            hint += f" {resized}" if site.is_end and vocab == base and hint == _OTHER_BASE else ""
             yield Refusal(
                 "shape_mismatch",
                 f"{stored.key} has shape {list(stored.shape)}, where this model and the config "
-                f"call for {list(expected[role])}. Check the base model and the rank.{hint}",
+                f"call for {list(expected[role])}. {hint}",
             )
     if module.token_ids and max(module.token_ids) >= vocab:
         yield Refusal(
@@ -88,3 +92,19 @@ def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Ite
             "trainable_token_indices lists a token twice, so it is undefined which row counts. "
             "Train with each token listed once.",
         )
+
+
+def _cause(role: Role, found: tuple[int, ...], expected: tuple[int, ...], site: Site) -> str:
+    """Tells from the axes that differ whether the config, the layout or the base is at fault."""
+    if found == expected[::-1]:
+        return "It is transposed. Convert the adapter to PEFT's layout."
+    if len(found) == len(expected):
+        axes = [axis for axis, size in enumerate(found) if size != expected[axis]]
+        if (role, axes) in (("a", [0]), ("b", [1])) and not site.experts:
+            return (
+                f"Its rank is {found[axes[0]]}, which r and rank_pattern do not give it. Send the "
+                "config that was saved with these weights."
+            )
+        if (role, axes) == ("tokens", [0]):
+            return "trainable_token_indices lists another number of tokens."
+    return "Check the base model and the rank." if site.experts else _OTHER_BASE

@@ -2,6 +2,7 @@
 
 store.json                                      the format, and the catalogue's id
 adapters/TENANT/DIGEST/upload/…                 the files as they came
+adapters/TENANT/DIGEST/left_out.json            a note of other files that came with them, if any
 adapters/TENANT/DIGEST/packed-FINGERPRINT/…     the plan and the packed form
 """
 
@@ -16,6 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from lorafleet.registry.adapter.file_names import NOTE
 from lorafleet.registry.errors import SetupError, StoreAway
 from lorafleet.registry.planning.plan import PLAN
 
@@ -107,11 +109,34 @@ class Store:
         target = self.location if folder == "." else f"{self.location}/{folder}"
         with _reaching(missing_ok=False):
             for file in sorted(source.iterdir(), key=lambda file: file.name == PLAN):
-                if self.local:
-                    _move_durably(file, Path(target) / file.name)
-                else:
-                    self._files.put_file(str(file), f"{target}/{file.name}")
-                    file.unlink()
+                self._move_in(file, f"{target}/{file.name}")
+
+    def put_upload(self, source: Path, key: str) -> None:
+        """Moves an adapter's files in, and replaces or removes the note of an earlier push.
+
+        The note is kept outside the upload's folder, all of which the digest names.
+        """
+        note = f"{self.location}/adapters/{key}/{NOTE}"
+        with _reaching(missing_ok=False):
+            if (source / NOTE).exists():
+                self._move_in(source / NOTE, note)
+            else:
+                with contextlib.suppress(FileNotFoundError):
+                    self._files.rm_file(note)
+        self.put(source, upload_folder(key))
+
+    def get_upload(self, key: str, target: Path) -> None:
+        """Copies what `put_upload` stored into the local folder `target`."""
+        self.get(upload_folder(key), target)
+        with contextlib.suppress(FileNotFoundError):
+            (target / NOTE).write_bytes(self.read(f"adapters/{key}/{NOTE}"))
+
+    def _move_in(self, file: Path, target: str) -> None:
+        if self.local:
+            _move_durably(file, Path(target))
+        else:
+            self._files.put_file(str(file), target)
+            file.unlink()
 
     def get(self, folder: str, target: Path) -> None:
         """Copies the files of a stored folder into the local folder `target`."""

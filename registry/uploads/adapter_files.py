@@ -16,13 +16,22 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from lorafleet.registry import limits
-from lorafleet.registry.adapter.config import CONFIG
-from lorafleet.registry.adapter.tensors import WEIGHTS
+from lorafleet.registry.adapter.file_names import (
+    COMPARED,
+    CONFIG,
+    REPORTED,
+    SHARD,
+    WEIGHTS,
+    files_to_read,
+    weights_among,
+)
+from lorafleet.registry.adapter.left_out import write_note
 from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES
 from lorafleet.registry.errors import Refusal, brief, some
 from lorafleet.registry.models.weights import TOOL_TEMPLATE
 from lorafleet.registry.uploads.scratch import Scratch
 
+NEEDED = (CONFIG, *WEIGHTS, *TEXT_FILES, *COMPARED)  # by name; shards are needed too
 _DAMAGE = (
     tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError,
     EOFError, ValueError, RuntimeError, OverflowError, OSError,
@@ -45,13 +54,13 @@ def gather(entries: Iterable[Entry], scratch: Scratch) -> None:
     """
     listed = _bounded(entries)
     only = listed[0] if len(listed) == 1 else None
-    if only is None or _path(only).name in (CONFIG, *WEIGHTS):
-        return _copy(_choose(listed), scratch)
+    if only is None or _path(only).name == CONFIG or weights_among([_path(only).name]):
+        return _copy(*_choose(listed), scratch)
     archive = scratch.folder("archive") / "file"
     _copy_one(only, archive, scratch)
     try:
         with _open_archive(archive, only.name) as members:
-            _copy(_choose(_bounded(members)), scratch)
+            _copy(*_choose(_bounded(members)), scratch)
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.errno not in (None, 22):  # 22: a wild offset
             raise
@@ -98,8 +107,11 @@ def _bounded(entries: Iterable[Entry]) -> list[Entry]:
     return listed
 
 
-def _choose(entries: list[Entry]) -> dict[str, Entry]:
-    """Returns the adapter's files by name: those beside the shallowest adapter_config.json."""
+def _choose(entries: list[Entry]) -> tuple[dict[str, Entry], list[str]]:
+    """Returns the files to read by name, and the paths of those to report as left out.
+
+    The adapter is the one with the shallowest adapter_config.json.
+    """
     entries = [entry for entry in entries if "__MACOSX" not in _path(entry).parts]
     configs = [path for path in map(_path, entries) if path.name == CONFIG]
     if not configs:
@@ -109,18 +121,21 @@ def _choose(entries: list[Entry]) -> dict[str, Entry]:
     if len(shallowest) > 1:
         found = some(brief(str(path)) for path in shallowest)
         raise Refusal("invalid_adapter", f"There are several adapters: {found}. Send one of them.")
-    chosen: dict[str, Entry] = {}
     top = shallowest[0].parent
     beside = [e for e in entries if _path(e).parent == top or _path(e) == top / TOOL_TEMPLATE]
+    wanted = set(files_to_read({_path(entry).name for entry in beside}, NEEDED))
+    chosen: dict[str, Entry] = {}
     for entry in beside:
         name = _path(entry).name
-        if name in (CONFIG, *WEIGHTS, *TEXT_FILES) and chosen.setdefault(name, entry) is not entry:
+        if name in wanted and chosen.setdefault(name, entry) is not entry and name not in COMPARED:
             raise Refusal("invalid_adapter", f"{name} is there twice. Send it once.")
-    if WEIGHTS[0] in chosen:
-        chosen.pop(WEIGHTS[1], None)
-    elif WEIGHTS[1] not in chosen:
+    below = {str(path.relative_to(top)) for path in map(_path, entries) if top in path.parents}
+    left_out = sorted(filter(REPORTED.fullmatch, below - chosen.keys()))
+    if not weights_among(chosen):
         _refuse_shards({_path(entry).name for entry in entries})
-    return chosen
+    elif any(map(SHARD.fullmatch, chosen)):  # the others are the same weights as pickles
+        left_out = [name for name in left_out if not SHARD.fullmatch(name)]
+    return chosen, left_out
 
 
 def _refuse_shards(names: set[str]) -> None:
@@ -147,11 +162,20 @@ def _no_config(names: set[str]) -> Refusal:
     return Refusal("invalid_adapter", f"There is no {CONFIG}, only {found}. Send a PEFT folder.")
 
 
-def _copy(chosen: dict[str, Entry], scratch: Scratch) -> None:
-    if sum(entry.size for entry in chosen.values()) > limits.UPLOAD_BYTES:
+def _copy(chosen: dict[str, Entry], left_out: list[str], scratch: Scratch) -> None:
+    own = {name: entry for name, entry in chosen.items() if name not in COMPARED}
+    if sum(entry.size for entry in own.values()) > limits.UPLOAD_BYTES:
         raise Refusal("too_large", f"The adapter is larger than {limits.UPLOAD_BYTES} bytes.")
+    compared = []
     for name, entry in chosen.items():
-        _copy_one(entry, scratch.folder("upload") / name, scratch)
+        if name in own:
+            _copy_one(entry, scratch.folder("upload") / name, scratch)
+        elif entry.copy_to is None or entry.size > limits.TOKENIZER_BYTES:
+            left_out = [*left_out, name]
+        else:
+            compared.append(scratch.folder("compared") / name)
+            _copy_one(entry, compared[-1], scratch)
+    write_note(scratch.folder("upload"), left_out, compared)
 
 
 def _copy_one(entry: Entry, target: Path, scratch: Scratch) -> None:

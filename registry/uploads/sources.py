@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from lorafleet.registry.adapter.config import CONFIG
+from lorafleet.registry.adapter.file_names import CONFIG, reported_below
 from lorafleet.registry.errors import Refusal, brief
 from lorafleet.registry.models.weights import TOOL_TEMPLATE
 from lorafleet.registry.uploads.adapter_files import Entry, Received, copy_stream, gather
@@ -127,6 +127,8 @@ def _list_local(source: Source, scratch: Scratch) -> Iterator[Entry]:
         if adapters := [child.parent for child in children if child.name == CONFIG]:
             if os.path.lexists(template := adapters[0] / TOOL_TEMPLATE):
                 yield entry(template, str(template.relative_to(top)))
+            for name in reported_below(adapters[0]):
+                yield Entry(str(adapters[0].relative_to(top) / name), 0, None)
             return
         level = [c for c in children if c.is_dir() and not c.is_symlink() and c.name != ".git"]
 

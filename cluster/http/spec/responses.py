@@ -220,6 +220,9 @@ class Deployment(Answer):
     """Every module that an adapter may change."""
     adapter_files: list[str]
     """The files of a folder that are read. Others need not be sent."""
+    adapter_file_patterns: dict[str, str] = {}
+    """Regular expressions for whole paths in that folder. A `shard` of the weights is read too.
+    A file that matches `reported`, in any case, gets a warning, and may be sent empty."""
     tenant: str
     scope: Literal["generate", "manage"]
 

@@ -54,7 +54,7 @@ export function addView(app, givenName, signal) {
 
   function take(files) {
     if (form.ariaBusy) return toast("Wait for this upload, or cancel it.");
-    parts = choose(files, app.deployment.adapter_files);
+    parts = choose(files, app.deployment);
     fill(result);
     fill(status, !parts.length && problem(new Error("That holds no files.")));
     const left = files.length - parts.length;

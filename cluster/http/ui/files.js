@@ -2,6 +2,7 @@
 
 const CONFIG = "adapter_config.json";
 const WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]; // in order of preference
+const VOCABULARIES = ["tokenizer.model", "vocab.json"]; // not read beside a tokenizer.json
 const TEMPLATES = "additional_chat_templates/";
 const IGNORED = [".git", "__MACOSX"];
 const NAMES_SENT = 200;
@@ -9,11 +10,12 @@ const NAMES_SENT = 200;
 const leaf = (path) => path.split("/").at(-1);
 const folder = (path) => path.slice(0, -leaf(path).length);
 const depth = (path) => path.split("/").length;
+const nameOnly = (path) => ({ path, file: new Blob() });
 
 export const fromInput = (input) =>
   [...input.files].map((file) => ({ path: file.webkitRelativePath || file.name, file }));
 
-/** Goes no deeper than the first config, so a training run's checkpoints are not even listed. */
+/** Goes no deeper than the first config, so a training run's checkpoints are never read. */
 export async function fromDrop(transfer) {
   let level = [...transfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
   if (!level.length) return fromInput(transfer);
@@ -26,8 +28,9 @@ export async function fromDrop(transfer) {
     }
     level = below;
   }
-  for (const entry of level.filter((e) => e.isFile && e.fullPath.endsWith(TEMPLATES + e.name))) {
-    found.push(await read(entry));
+  for (const entry of level.filter((e) => e.isFile)) {
+    const isTemplate = entry.fullPath.endsWith(TEMPLATES + entry.name);
+    found.push(isTemplate ? await read(entry) : nameOnly(entry.fullPath.slice(1)));
   }
   return found;
 }
@@ -46,8 +49,8 @@ async function children(directory) {
   }
 }
 
-/** Of a folder that is no whole adapter, names go without content: the server says what is wrong. */
-export function choose(given, needed) {
+/** A name goes without content where the server needs no more to warn, or to say what is wrong. */
+export function choose(given, { adapter_files: needed, adapter_file_patterns: patterns }) {
   const all = given.filter(({ path }) => !path.split("/").some((part) => IGNORED.includes(part)));
   if (all.length === 1 && depth(all[0].path) === 1) return all; // an archive
   let configs = all.filter(({ path }) => leaf(path) === CONFIG);
@@ -56,12 +59,28 @@ export function choose(given, needed) {
   if (configs.length === 1) {
     const top = folder(configs[0].path);
     const beside = all.filter(({ path }) => [top, top + TEMPLATES].includes(folder(path)));
-    const weights = WEIGHTS.find((name) => beside.some(({ path }) => leaf(path) === name));
-    const wanted = needed.filter((name) => name === weights || !WEIGHTS.includes(name));
-    if (weights) return beside.filter(({ path }) => wanted.includes(leaf(path)));
+    const present = beside.map(({ path }) => leaf(path));
+    const weights = weightsAmong(present, new RegExp(`^(?:${patterns.shard})$`));
+    const spare = [...WEIGHTS, ...(present.includes("tokenizer.json") ? VOCABULARIES : [])];
+    const wanted = [...weights, ...needed.filter((name) => !spare.includes(name))];
+    const sent = beside.filter(({ path }) => wanted.includes(leaf(path)));
+    const reported = new RegExp(`^(?:${patterns.reported})$`, "i");
+    const isReported = ({ path }) => path.startsWith(top) && reported.test(path.slice(top.length));
+    if (weights.length) return withNames(sent, all.filter(isReported));
   }
-  const names = all.filter((part) => !configs.includes(part)).slice(0, NAMES_SENT);
-  return [...configs, ...names.map(({ path }) => ({ path, file: new Blob() }))];
+  return withNames(configs, all);
+}
+
+function weightsAmong(names, shard) {
+  const whole = WEIGHTS.find((name) => names.includes(name));
+  const shards = names.filter((name) => shard.test(name));
+  const safe = shards.filter((name) => name.endsWith(".safetensors"));
+  return whole ? [whole] : safe.length ? safe : shards;
+}
+
+function withNames(sent, others) {
+  const named = others.filter((part) => !sent.includes(part)).slice(0, NAMES_SENT);
+  return [...sent, ...named.map(({ path }) => nameOnly(path))];
 }
 
 export function suggestName(given) {

@@ -59,3 +59,20 @@ def test_family_equals_transformers_over_three_stages(model, adapter, name):
             answer = pipeline.ask(tokens, source and pipeline.add(source), max_tokens=20)
             peft = oracle.load_oracle(model(name), source)
             oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
+
+
+@pytest.mark.parametrize("base", ["llama", "llama-tied"])
+def test_keys_of_tinker_and_of_wrapped_models_equal_peft(model, adapter, base):
+    options = {"target_modules": ["q_proj", "lm_head"], "save_embedding_layers": False}
+    folder, tokens = adapter(model(base), **options), prompt(20)
+    peft = oracle.train(model(base), target_modules=options["target_modules"])
+    oracle.assert_has_effect(peft, oracle.load_oracle(model(base)), tokens)
+
+    def respell(key):
+        return "module.base_model.model." + key.replace("lm_head", "model.unembed_tokens")
+
+    oracle.edit_tensors(folder, lambda tensors: {respell(k): t for k, t in tensors.items()})
+    oracle.edit_config(folder, target_modules="all-linear", peft_type="lora")
+    with Pipeline(deploy(model(base))) as pipeline:
+        answer = pipeline.ask(tokens, pipeline.add(folder))
+    oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
