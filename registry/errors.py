@@ -6,6 +6,7 @@ from typing import Literal, get_args
 # In order of precedence: where several fit, the first is the verdict.
 Code = Literal[
     "too_large",
+    "quota_exceeded",
     "no_space",
     "invalid_adapter",
     "unsupported",
@@ -37,7 +38,7 @@ class Refusal(Exception):
 
     @property
     def status(self) -> int:
-        return {"too_large": 413, "no_space": 507}.get(self.code, 422)
+        return {"too_large": 413, "quota_exceeded": 403, "no_space": 507}.get(self.code, 422)
 
 
 class Denied(Exception):

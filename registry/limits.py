@@ -29,6 +29,10 @@ FETCH_MEMORY = 4 * GIB
 READ_SECONDS = 120.0
 READ_SECONDS_PER_GIB = 60.0  # of the adapter and of the base, which DoRA reads whole
 
+# While it is unpacked, an upload may take this many times its tenant's `bytes` quota on disk, and
+# the slack: an archive lies beside its content, and may hold files that are not stored.
+UPLOAD_ROOM_FACTOR = 3
+UPLOAD_ROOM_SLACK = 64 * MIB
 DISK_FLOOR = GIB  # never taken by uploads: Redis stops when it cannot append to its log
 
 # More trainable tokens than this take a slot of the kind that holds whole saved modules.

@@ -172,6 +172,7 @@ RENAMED = {
         "Formats.shapes": "formats",
         "StructuredOutputs.shapes": "formats",
     },
+    "cluster.http.bodies": {"receive_parts": "cluster.http.middleware.multipart:receive_parts"},
     "cluster.http.logged": {"Logged": "RequestLog"},
     "cluster.http.operation": {"Shape": "Content"},
     "cluster.link": {"News": "PipelineUpdate"},

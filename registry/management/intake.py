@@ -1,5 +1,6 @@
 """Fetches and plans an adapter in a sandbox, under the stated limits."""
 
+import dataclasses
 import math
 
 from lorafleet.registry import limits
@@ -14,6 +15,17 @@ from lorafleet.registry.uploads.sources import Source, UploadedFiles, fetch
 
 def refused_plan(refusal: Refusal) -> Plan:
     return Plan(refused=Refused(refusal.code, refusal.message))
+
+
+def warm_up(sandbox: Sandbox) -> None:
+    """Starts a sandbox, and has it import this module, and so what fetching and planning need."""
+    sandbox.call(
+        type(None), _imported, what="Starting", seconds=limits.READ_SECONDS, memory=limits.GIB
+    )
+
+
+def _imported() -> None:
+    """Does nothing. To unpickle it, the sandbox must import this module."""
 
 
 def take_in(
@@ -61,7 +73,7 @@ def plan_upload(sandbox: Sandbox, scratch: Scratch, deployment: Deployment, pack
         upload,
         deployment,
         scratch.folder("packed") if pack else None,
-        scratch.reserve,
+        dataclasses.replace(scratch, limit=None).reserve,  # no quota counts packed forms
         what="Reading the adapter",
         seconds=limits.READ_SECONDS
         + limits.READ_SECONDS_PER_GIB * (size + 2 * sum(base)) / limits.GIB,

@@ -1,6 +1,5 @@
 """The registry registers, changes and deletes adapters, keeping catalogue and store in step."""
 
-import asyncio
 import contextlib
 import functools
 import logging
@@ -9,14 +8,15 @@ import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from lorafleet.registry.adapter.tokenizer_files import TextSettings
 from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreAway, StoreDamage
 from lorafleet.registry.management.intake import refused_plan, take_in
+from lorafleet.registry.management.isolation import GrowingPool, Queues, in_own_thread
 from lorafleet.registry.management.plan_cache import PlanCache
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.planning.plan import Plan, kinds
+from lorafleet.registry.storage import redis_client
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.record import Record, Version
@@ -36,6 +36,7 @@ from lorafleet.registry.uploads.sources import Source, UploadedFiles
 log = logging.getLogger(__name__)
 
 _UPLOADS_AT_ONCE = 2  # of one tenant: the next arrives while one is checked
+_INSPECTIONS_AT_ONCE = 12  # of all tenants, since each may take a process of 250 MB
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,8 @@ class Registry:
     ) -> None:
         self.deployment, self.catalogue, self.store = deployment, catalogue, store
         self.scratch_root, self.slots = scratch_root, slots
-        self.sandboxes = SandboxPool(2)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._uploads: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self.plans = PlanCache(deployment, catalogue, store, self.sandboxes, self.workspace)
+        self.sandboxes, self._queues = GrowingPool(lambda: SandboxPool(1)), Queues()
+        self.plans = PlanCache(deployment, catalogue, store, self.sandboxes, self._scratch)
 
     async def close(self) -> None:
         self.sandboxes.close()
@@ -78,18 +77,18 @@ class Registry:
 
     @contextlib.asynccontextmanager
     async def workspace(self, tenant: str = DEFAULT_TENANT) -> AsyncIterator[Scratch]:
-        """Yields a scratch folder for one upload.
+        """Yields a scratch folder for one upload, with as much room as the tenant's quota warrants.
 
-        A tenant other than the operator's own gets a few at once, and so cannot reserve all the
-        disk.
+        A tenant other than the operator's own gets a few at once, and so cannot take all the disk.
+        Inside it a slow Redis is waited for, since a 503 would cost the whole upload.
         """
-        turn = self._uploads.setdefault(tenant, asyncio.Semaphore(_UPLOADS_AT_ONCE))
-        async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
-            stack = contextlib.ExitStack()
-            try:
-                yield await asyncio.to_thread(stack.enter_context, scratch(self.scratch_root))
-            finally:
-                await asyncio.to_thread(stack.close)  # removing gigabytes takes a while
+        turn = self._queues.of("uploads", tenant, at_once=_UPLOADS_AT_ONCE)
+        async with (
+            contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn,
+            self._scratch(await self.catalogue.upload_room(tenant)) as space,
+        ):
+            with redis_client.waiting():
+                yield space
 
     async def pair(self, allow_base_change: bool) -> None:
         """Makes sure that the catalogue, the store and the base model belong together."""
@@ -110,7 +109,7 @@ class Registry:
                 )
             identity = stored or uuid.uuid4().hex
             if stored is None:
-                async with self.workspace() as space:
+                async with self._scratch() as space:
                     self.store.set_identity(identity, space.folder("mark"))
             await self.catalogue.set_meta(identity, base)
             await self.catalogue.renew_fingerprint(self.deployment.fingerprint)
@@ -124,10 +123,15 @@ class Registry:
     ) -> Plan:
         """Fetches and plans an adapter in `space`, and with `pack` makes its packed form.
 
-        A tenant other than the operator's own gets one sandbox, and so cannot take all.
+        A tenant gets one sandbox at a time. The operator's own gets more, and its uploads do not
+        queue behind its downloads.
         """
-        turn = self._turns.setdefault(tenant, asyncio.Lock())
-        async with contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn:
+        if tenant != DEFAULT_TENANT:
+            turn = self._queues.of("inspections", tenant)
+        else:
+            remote = isinstance(source, Source) and "://" in source.location
+            turn = self._queues.of("the operator's", remote, at_once=3 if remote else 2)
+        async with turn, self._queues.of("inspections", at_once=_INSPECTIONS_AT_ONCE):
             return await self.sandboxes.run(take_in, source, space, self.deployment, pack)
 
     async def register(
@@ -155,6 +159,8 @@ class Registry:
             self.slots - 1,
         )
         try:
+            if refusal and refusal.code == QUOTA_EXCEEDED:  # its files outgrew the workspace
+                raise Denied(refusal.code, refusal.status, refusal.message)
             if refusal is None:
                 outcome = await update(rehearse=True)
                 if dry_run:
@@ -246,11 +252,19 @@ class Registry:
         return await self.plan(adapter_key(tenant, version.digest), version.stored)
 
     @contextlib.asynccontextmanager
+    async def _scratch(self, limit: int | None = None) -> AsyncIterator[Scratch]:
+        stack, job = contextlib.ExitStack(), scratch(self.scratch_root, limit=limit)
+        try:
+            yield await in_own_thread(stack.enter_context, job)
+        finally:
+            await in_own_thread(stack.close)  # removing gigabytes takes a while
+
+    @contextlib.asynccontextmanager
     async def _storing(self, key: str, plan: Plan, space: Scratch) -> AsyncIterator[None]:
         """Stores an adapter's files, and keeps the collector off them while the block commits."""
         async with self.catalogue.locked(key) as confirm_lock:
             await self.catalogue.mark(key)
-            await asyncio.to_thread(self.store.put_upload, space.folder("upload"), key)
+            await in_own_thread(self.store.put_upload, space.folder("upload"), key)
             await self.plans.put(key, plan, space)
             await confirm_lock()
             yield

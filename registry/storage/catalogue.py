@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from redis.exceptions import ResponseError
 
+from lorafleet.registry import limits
 from lorafleet.registry.errors import SetupError, StoreDamage
 from lorafleet.registry.planning.plan import Summary
 from lorafleet.registry.storage import change_feed, long_records, redis_client, redis_keys
@@ -129,6 +130,18 @@ class Catalogue(FileLeases):
         """Returns what a tenant uses of its `adapters` and `bytes` quotas."""
         names = await self.redis.zcard(redis_keys.NAMES + tenant)
         return {"adapters": names, "bytes": await self._upload_bytes(tenant)}
+
+    async def upload_room(self, tenant: str) -> int | None:
+        """Returns how much disk one of a tenant's uploads may take before it is judged, if limited.
+
+        This goes by the whole quota, and by what is held above a lowered one, since an upload may
+        repeat or replace a stored version.
+        """
+        stored = await self.redis.get(redis_keys.TENANT + name_of(tenant))
+        if (quota := Tenant.decode(stored, name_of(tenant)).quota.bytes) is None:
+            return None
+        largest = max(quota, await self._upload_bytes(tenant))
+        return limits.UPLOAD_ROOM_FACTOR * largest + limits.UPLOAD_ROOM_SLACK
 
     async def pinned(self) -> set[str]:
         """Returns the adapter keys of all pinned versions."""

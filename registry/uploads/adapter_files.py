@@ -47,6 +47,12 @@ class Entry:
     copy_to: Callable[[Path], object] | None  # None for a link, a device and the like
 
 
+def may_be_read(name: str) -> bool:
+    """Says whether `gather` may need the content of a file at this path, if it is no archive."""
+    name = PurePosixPath(name.replace("\\", "/")).name
+    return name in NEEDED or SHARD.fullmatch(name) is not None
+
+
 def gather(entries: Iterable[Entry], scratch: Scratch) -> None:
     """Copies the adapter's files into the scratch folder `upload`.
 

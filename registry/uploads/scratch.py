@@ -20,10 +20,14 @@ _RESERVED = "reserved"
 
 @dataclass(frozen=True)
 class Scratch:
-    """This is one job's folder. No reservation may leave less than `floor` bytes of disk free."""
+    """This is one job's folder.
+
+    No reservation may leave less than `floor` bytes of disk free, or take the folder past `limit`.
+    """
 
     path: Path
     floor: int = limits.DISK_FLOOR
+    limit: int | None = None
 
     def folder(self, name: str) -> Path:
         (self.path / name).mkdir(exist_ok=True)
@@ -31,20 +35,35 @@ class Scratch:
 
     def reserve(self, size: int) -> None:
         """Reserves room for `size` bytes beyond what the folder holds now, or raises a Refusal."""
+        held = _used(self.path)
+        if self.limit is not None and held + size > self.limit:
+            raise self.over_limit()
         with _locked(self.path.parent):
-            others = sum(_unused(job) for job in self.path.parent.iterdir() if job != self.path)
-            room = shutil.disk_usage(self.path).free - others - self.floor
-            if size > room:
-                raise Refusal(
-                    "no_space",
-                    f"The adapter needs {size} bytes of disk, which the server cannot spare. "
-                    "Delete adapters that are not needed, or try again later.",
-                )
-            (self.path / _RESERVED).write_text(str(_used(self.path) + size))
+            self.check_room(size)
+            (self.path / _RESERVED).write_text(str(held + size))
+
+    def check_room(self, size: int) -> None:
+        """Raises a Refusal if the disk cannot spare `size` bytes now. It reserves nothing."""
+        others = sum(_unused(job) for job in self.path.parent.iterdir() if job != self.path)
+        if size > shutil.disk_usage(self.path).free - others - self.floor:
+            raise Refusal(
+                "no_space",
+                f"The adapter needs {size} bytes of disk, which the server cannot spare. "
+                "Delete adapters that are not needed, or try again later.",
+            )
+
+    def over_limit(self) -> Refusal:
+        return Refusal(
+            "quota_exceeded",
+            f"Under this tenant's quota of bytes, an upload may take {self.limit} bytes while it "
+            "is unpacked. Leave out files that are not the adapter's, or ask for more.",
+        )
 
 
 @contextlib.contextmanager
-def scratch(root: Path, floor: int = limits.DISK_FLOOR) -> Iterator[Scratch]:
+def scratch(
+    root: Path, floor: int = limits.DISK_FLOOR, limit: int | None = None
+) -> Iterator[Scratch]:
     """Makes a job's folder under `root`, and removes it afterwards.
 
     The job holds a lock on the folder while it lives, by which `sweep` tells it from a dead one's.
@@ -55,7 +74,7 @@ def scratch(root: Path, floor: int = limits.DISK_FLOOR) -> Iterator[Scratch]:
             path = Path(tempfile.mkdtemp(dir=root))
             stack.enter_context(_locked(path))
         stack.callback(shutil.rmtree, path)
-        yield Scratch(path, floor)
+        yield Scratch(path, floor, limit)
 
 
 def sweep(root: Path) -> None:

@@ -12,7 +12,8 @@ from starlette.responses import Response
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
-from lorafleet.cluster.http.middleware.body_reader import read_json, read_query, receive_parts
+from lorafleet.cluster.http.middleware.body_reader import read_json, read_query
+from lorafleet.cluster.http.middleware.multipart import receive_parts
 from lorafleet.cluster.http.routes import adapter_views as views
 from lorafleet.cluster.http.spec.error_codes import CHANGING, NO_ADAPTER, REGISTERING, ROLLING_BACK
 from lorafleet.cluster.http.spec.operation import Routes, takes
