@@ -54,8 +54,11 @@ def failure_error(failure: Failure) -> ApiError:
     return ApiError(_FAILURE_STATUS.get(failure.code, 500), failure.code, failure.message)
 
 
-def as_api_error(error: Exception) -> ApiError:
-    """Returns the error that a caller is shown. An unexpected one is logged, and is a plain 500."""
+def as_api_error(error: Exception, logged: bool = True) -> ApiError:
+    """Returns the error that a caller is shown. An unexpected one is a plain 500.
+
+    The server's own failures are also logged, unless `logged` is False.
+    """
     match error:
         case ApiError():
             return error
@@ -66,7 +69,8 @@ def as_api_error(error: Exception) -> ApiError:
         case StoreDamage():
             return ApiError(500, "adapter_damaged", str(error))
         case StoreAway():
-            log.error("The store fails: %s", error)
+            if logged:
+                log.error("The store fails: %s", error)
             message = "The store could not read or write this adapter's files. Try again shortly."
             return ApiError(503, "store_unavailable", message)
         case OSError() if is_full(error):
@@ -80,7 +84,8 @@ def as_api_error(error: Exception) -> ApiError:
         case HTTPException():
             code = "not_found" if error.status_code == 404 else "invalid_request"
             return ApiError(error.status_code, code, f"{error.detail}.")
-    log.error("A request failed", exc_info=error)
+    if logged:
+        log.error("A request failed", exc_info=error)
     return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
 
 

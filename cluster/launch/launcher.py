@@ -101,7 +101,8 @@ def _welcome(settings: Settings, url: str) -> str:
     question = {"role": "user", "content": "What is the capital of France?"}
     model = next(iter(settings.lora_modules), settings.base_name)
     body = json.dumps({"model": model, "temperature": 0, "max_tokens": 64, "messages": [question]})
-    key = ' -H "Authorization: Bearer $LORAFLEET_API_KEY"' if settings.has_key else ""
+    variable = "ADMIN" if settings.admin_key and not settings.api_key else "API"
+    key = f' -H "Authorization: Bearer $LORAFLEET_{variable}_KEY"' if settings.has_key else ""
     return (
         f"\nlorafleet serves {settings.base_name} at {url}\n"
         f"The console is at {url}/ui, and the API's reference at {url}/docs\nTry:\n\n"

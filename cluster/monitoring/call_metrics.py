@@ -50,7 +50,9 @@ def outlived(
 def families(totals: Totals) -> Iterator[Metric]:
     """Yields counters for each tenant, adapter and version, and the cluster's histograms."""
     requests = CounterMetricFamily(
-        "lorafleet_requests", "Generating calls that have ended.", labels=[*_LABELS, "outcome"]
+        "lorafleet_requests",
+        "Calls to a model that ended or were refused.",
+        labels=[*_LABELS, "outcome"],
     )
     counters = {
         name: CounterMetricFamily(f"lorafleet_{name}", meaning, labels=_LABELS)

@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from lorafleet.cluster.accounting.call_counters import CallCounters
 from lorafleet.cluster.accounting.quotas import Quotas
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.accounting.usage import UsageLedger
-from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.errors import ApiError, as_api_error
 from lorafleet.cluster.common.turns import CURRENT, current_call, in_thread
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline, PipelineClient
@@ -68,6 +69,7 @@ class FleetContext:
             Images(self.deployment, self.settings) if self.deployment.spec.vision else None
         )
         self.in_use: Counter[str] = Counter()  # running calls by adapter key, for file leases
+        self._tallied: WeakSet[ExitStack] = WeakSet()  # of the calls that `admit` will count
 
     async def close(self) -> None:
         await self.pipelines.close()
@@ -92,7 +94,7 @@ class FleetContext:
     async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
         """Resolves a request's `model`: the base's name, an adapter's, or BASE:ADAPTER."""
         if model in self.settings.base_names:
-            await self.enter(tenant)
+            await self._enter(stack, tenant)
             weight = self.mirror.known(tenant).weight
             return Target(tenant, None, self.dialects.base, {}, weight=weight)
         reference = self.settings.without_base(model)
@@ -116,7 +118,7 @@ class FleetContext:
         key = adapter_key(tenant, version.digest)
         self.in_use[key] += 1
         stack.callback(self._release, key)
-        await self.enter(tenant, name, number)
+        await self._enter(stack, tenant, name, number)
 
         plan, text = await self.registry.plan(key, version.stored)
         if objection := self.registry.objection(plan, version):
@@ -134,27 +136,19 @@ class FleetContext:
         weight = self.mirror.known(tenant).weight
         return Target(tenant, adapter, dialect, headers, name, number, weight)
 
-    async def enter(self, tenant: str, name: str | None = None, version: int | None = None) -> None:
+    async def enter(self, tenant: str) -> None:
         """Gives the request a place among its tenant's running ones, or raises a 429.
 
         This comes before any work on it, so a call that is over the quota costs nothing.
         """
-        if (call := CURRENT.get()) and not call.admitted:
-            tally = UsageTally(tenant, name, version, time.monotonic())
-            try:
-                await self.quotas.admit(
-                    self._without(tenant, "tokens_per_minute"), tally, call.stack
-                )
-            except ApiError as error:
-                tally.outcome = error.code
-                self.meters.record(tally, partial=False)
-                raise
-            call.admitted = True
+        with ExitStack() as stack:
+            await self._enter(stack, tenant)
 
     async def admit(self, target: Target, tally: UsageTally, stack: ExitStack) -> None:
         """Admits a call under its tenant's quota, and records its `tally` when `stack` closes."""
         self.ledger.follow(target.tenant, tally)
         stack.callback(self._count, target, tally)
+        self._tallied.add(stack)
         try:
             tenant = self.mirror.known(target.tenant)
             if current_call().admitted:
@@ -183,6 +177,22 @@ class FleetContext:
         """Returns the tenant with one limit lifted, which is checked at another moment."""
         tenant = self.mirror.known(tenant_id)
         return replace(tenant, quota=replace(tenant.quota, **{limit: None}))
+
+    async def _enter(
+        self, stack: ExitStack, tenant: str, name: str | None = None, version: int | None = None
+    ) -> None:
+        """Does as `enter`, and has the metrics count any error that ends `stack` before `admit`."""
+        tally = UsageTally(tenant, name, version, time.monotonic())
+
+        def count_refusal(kind: object, error: BaseException | None, traceback: object) -> None:
+            if isinstance(error, Exception) and stack not in self._tallied:
+                tally.outcome = as_api_error(error, logged=False).code
+                self.meters.record(tally)
+
+        stack.push(count_refusal)
+        if (call := CURRENT.get()) and not call.admitted:
+            await self.quotas.admit(self._without(tenant, "tokens_per_minute"), tally, call.stack)
+            call.admitted = True
 
     def _count(self, target: Target, tally: UsageTally) -> None:
         self.ledger.add(target.tenant, tally)

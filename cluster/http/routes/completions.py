@@ -46,13 +46,12 @@ async def complete(request: Request) -> Response:
     given: Any = body.prompt
     if isinstance(given, str) or not given or isinstance(given[0], int):
         given = [given]
-    if len(given) * body.n > MOST_CHOICES:
-        raise ApiError(
-            400, "too_many_choices", f"n times the prompts may be at most {MOST_CHOICES}.", "n"
-        )
 
     async def work(stack: ExitStack) -> Response:
         target = await _target(fleet, tenant, body, stack)
+        if len(given) * body.n > MOST_CHOICES:
+            message = f"n times the prompts may be at most {MOST_CHOICES}."
+            raise ApiError(400, "too_many_choices", message, "n")
         prompts, total = [], 0
         for each in given:
             prompts.append(await _prompt(target, each, body))
@@ -77,13 +76,12 @@ async def chat(request: Request) -> Response:
     """
     fleet, tenant, arrived = fleet_of(request), tenant_of(request), time.monotonic()
     body = await read_json(request, ChatBody)
-    if body.image_urls and body.n > _CHOICES_WITH_IMAGES:
-        raise ApiError(
-            400, "too_many_choices", f"With images, n may be at most {_CHOICES_WITH_IMAGES}.", "n"
-        )
 
     async def work(stack: ExitStack) -> Response:
         target = await _target(fleet, tenant, body, stack, bool(body.image_urls))
+        if body.image_urls and body.n > _CHOICES_WITH_IMAGES:
+            message = f"With images, n may be at most {_CHOICES_WITH_IMAGES}."
+            raise ApiError(400, "too_many_choices", message, "n")
         rendered = await render(fleet, target, body)
         expected = expectation(body, rendered)
         return await _answer(fleet, target, [rendered.prompt], body, expected, arrived, stack)

@@ -215,3 +215,31 @@ def test_the_console_marks_a_barred_version_accepts_its_coverage_and_rolls_back(
             page.get_by_role("button", name="Roll back to version 1").click()
         expect(page.get_by_role("link", name="own/ui v1")).to_be_visible()
     assert faults == []
+
+
+def test_a_call_that_is_refused_once_its_model_is_known_is_counted_once(line, folders):
+    tenant, key = line.new_tenant()
+    line.put(key, "a", variant(folders["q"], 1))
+    base = line.call(key, "GET", "/v1/deployment").json()["model"]
+    for model in ("a", "a@1", base):
+        assert code(line.complete(key, model)) == (503, "no_pipeline")
+    assert code(line.call(key, "POST", "/detokenize", json={"tokens": [10**6]}))[0] == 400
+    assert code(line.complete(key, "absent"))[0] == 404
+    assert line.call(key, "POST", "/tokenize", json={"prompt": "a"}).status_code == 200
+    counted = metric(line, "requests_total", tenant=tenant)
+    assert {(of["adapter"], of["version"], of["outcome"]): count for of, count in counted} == {
+        ("a", "1", "no_pipeline"): 2,
+        ("", "", "no_pipeline"): 1,
+        ("", "", "invalid_request"): 1,
+    }
+    assert line.call(key, "GET", "/v1/usage").json()["requests"] == 0
+
+    chat = {"model": "both", "messages": [{"role": "user", "content": "a"}], "stream": True}
+    for refused in (
+        line.complete(KEY, "both"),
+        line.call(KEY, "POST", "/v1/chat/completions", json=chat),
+        line.call(KEY, "POST", "/v1/adapters/both:verify"),
+    ):
+        assert code(refused) == (409, "partial_coverage")
+    ((labels, count),) = metric(line, "requests_total", adapter="both")
+    assert (labels["version"], labels["outcome"], count) == ("1", "partial_coverage", 3)
