@@ -100,9 +100,8 @@ def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
     rules = compare_rules(files, text.added, deployment)
     text.added, text.prefix = rules.added, rules.prefix
     text.unapplied = (*rules.unapplied, *text.unapplied)
-    for name, token in rules.special.items():  # a template may use a model's own, as image_token
-        if name not in SPECIAL_NAMES and token != base.special.get(name):
-            text.special[name] = token
+    special = (text.special | rules.special).items()
+    text.special = {name: token for name, token in special if token != base.special.get(name, "")}
     return text
 
 

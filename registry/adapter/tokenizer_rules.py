@@ -19,6 +19,7 @@ from lorafleet.registry import limits
 from lorafleet.registry.errors import brief
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.tokenizer import (
+    SPECIAL_NAMES,
     AddedToken,
     base_tokenizer,
     frame,
@@ -35,6 +36,7 @@ _SWITCHES = re.compile(
 _TOKEN_LISTS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
 _CLASS = re.compile(r"(?!Auto)\w+Tokenizer(Fast)?")
 _STEPS = {"normalizer": "normalizer", "pre_tokenizer": "pre-tokenizer", "model": "merges"}
+_FRAMING = ("add_bos_token", "add_eos_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SAMPLES = (
     "The quick brown Fox's 1234567 jumps, DON'T they?! $3.50 (a+b)==c_d/e",
@@ -52,7 +54,7 @@ class Rules:
 
     added: tuple[AddedToken, ...]  # new tokens, and those of the base that have other flags
     prefix: tuple[int, ...] | None = None  # the tokens put before a prompt, if not the base's
-    special: dict[str, str] = field(default_factory=dict)  # all its named tokens
+    special: dict[str, str] = field(default_factory=dict)  # the named tokens that its config sets
     unapplied: list[str] = field(default_factory=list)
 
 
@@ -78,10 +80,15 @@ def _compare(files: dict[str, Any], added: tuple[AddedToken, ...], deployment: D
     base = base_tokenizer(deployment).tokenizer
     path = deployment.tokenizer_folder / _CONFIG
     base_config = json.loads(path.read_bytes()) if path.exists() else {}
-    loaded = _load(files, base, base_config, deployment)
+    loaded = _load(files, base_config, deployment)
     own: Tokenizer = loaded.backend_tokenizer
     rules = Rules(_with_own_flags(added, own, base, deployment.spec.vocab))
-    rules.special = {k: v for k, v in loaded.special_tokens_map.items() if isinstance(v, str)}
+    # A token that the config sets to null is undefined in a template, and so renders as nothing.
+    named = {name: "" for name in SPECIAL_NAMES if name in files.get(_CONFIG, {})}
+    for name, token in loaded.special_tokens_map.items():
+        if isinstance(token, str) and (name in named or name not in SPECIAL_NAMES):
+            named[name] = token
+    rules.special = named
 
     before, after = frame(own)
     if (before, after) != frame(base):
@@ -94,29 +101,29 @@ def _compare(files: dict[str, Any], added: tuple[AddedToken, ...], deployment: D
         if after:  # in training it ended an example; after a prompt it would end the answer
             ending = brief(own.decode(list(after), skip_special_tokens=False), 40)
             rules.unapplied.append(f"the tokenizer's {ending} at the end of every text")
-    for switch, acts in (("add_bos_token", before), ("add_eos_token", after)):
-        given = files.get(_CONFIG, {}).get(switch)
-        if given not in (None, bool(acts), base_config.get(switch)):
+    for switch, tokens in zip(_FRAMING, (before, after), strict=True):
+        if _disagrees(switch, bool(tokens), files.get(_CONFIG, {}), base_config):
             rules.unapplied.append(f"{switch}, which transformers too ignores beside {_TOKENIZER}")
 
-    served = with_tokens(base, rules.added) if rules.added else base
-    rules.unapplied += _differences(own, served)
+    if difference := _difference(own, base, rules.added):
+        # Beside a model's config.json, transformers may choose another class for the same files.
+        # So a copy of the base's files can load with other rules than the base, and is no change.
+        copy = _load({}, base_config, deployment).backend_tokenizer
+        rules.unapplied += [difference] if _difference(own, copy, rules.added) else []
     return rules
 
 
-def _load(
-    files: dict[str, Any], base: Tokenizer, base_config: dict[str, Any], deployment: Deployment
-) -> Any:
+def _load(files: dict[str, Any], base_config: dict[str, Any], deployment: Deployment) -> Any:
     """Loads the adapter's tokenizer, with the base's files and switches for those that it lacks.
 
-    transformers chooses the class by the model's config.json too, and loses some switches when it
-    saves. Without the base's, a mere copy of its tokenizer could load with other rules.
+    transformers loses some switches when it saves, so a mere re-save would differ without them.
     """
-    own_config = files.get(_CONFIG, {})
-    config = {k: v for k, v in (base_config | own_config).items() if _SWITCHES.fullmatch(k)}
+    base, own_config = base_tokenizer(deployment), files.get(_CONFIG, {})
+    settings = base_config | base.special | own_config
+    config = {name: value for name, value in settings.items() if _SWITCHES.fullmatch(name)}
     config |= {name: own_config[name] for name in _TOKEN_LISTS if name in own_config}
-    if kind := own_config.get("tokenizer_class") or base_config.get("tokenizer_class"):
-        config["tokenizer_class"] = kind if _CLASS.fullmatch(kind) else "TokenizersBackend"
+    kind = own_config.get("tokenizer_class") or base_config.get("tokenizer_class") or ""
+    config["tokenizer_class"] = kind if _CLASS.fullmatch(kind) else "TokenizersBackend"
     written = {name: files[name] for name in (_TOKENIZER, "added_tokens.json") if name in files}
     named = files.get("special_tokens_map.json", {}).items()
     written["special_tokens_map.json"] = {
@@ -126,16 +133,25 @@ def _load(
         folder = Path(temporary)
         for name, document in (written | {_CONFIG: config}).items():
             (folder / name).write_text(json.dumps(document))
-        if _TOKENIZER not in files:
-            base.save(str(folder / _TOKENIZER))
-        if (path := deployment.tokenizer_folder / "config.json").exists():
-            shutil.copyfile(path, folder / path.name)
+        if _TOKENIZER not in files and (deployment.tokenizer_folder / _TOKENIZER).exists():
+            shutil.copyfile(deployment.tokenizer_folder / _TOKENIZER, folder / _TOKENIZER)
+        elif _TOKENIZER not in files:
+            base.tokenizer.save(str(folder / _TOKENIZER))
         loaded = load_pretrained(folder)
-    if _TOKENIZER not in files and own_config.keys() & {"add_bos_token", "add_eos_token"}:
+    if _TOKENIZER not in files:
         # transformers ignored these two because of tokenizer.json, which was not the adapter's.
-        for switch, acts in zip(("add_bos_token", "add_eos_token"), frame(base), strict=True):
-            setattr(loaded, switch, own_config.get(switch, bool(acts)))
+        bases = dict(zip(_FRAMING, map(bool, frame(base.tokenizer)), strict=True))
+        asked = {
+            k: own_config[k] for k in _FRAMING if _disagrees(k, bases[k], own_config, base_config)
+        }
+        for switch, value in (bases | asked).items() if asked else ():
+            setattr(loaded, switch, value)
     return loaded
+
+
+def _disagrees(switch: str, acts: bool, own: dict[str, Any], base: dict[str, Any]) -> bool:
+    """Whether the adapter's config sets a switch against what happens, and not as a mere copy."""
+    return own.get(switch) not in (None, acts, base.get(switch))
 
 
 def _with_own_flags(
@@ -155,8 +171,9 @@ def _with_own_flags(
     return tuple(tokens[i] for i in sorted(tokens))
 
 
-def _differences(own: Tokenizer, served: Tokenizer) -> Iterator[str]:
-    """Yields a description of each rule that gives other tokens, or other text, on a sample."""
+def _difference(own: Tokenizer, base: Tokenizer, added: tuple[AddedToken, ...]) -> str | None:
+    """Describes the rule by which a sample has other tokens, or other text, than on the base."""
+    served = with_tokens(base, added) if added else base
     ours, theirs = json.loads(served.to_str()), json.loads(own.to_str())
     for document in (ours, theirs):
         del document["model"]["vocab"]  # it has been compared, and holds some added tokens
@@ -180,10 +197,10 @@ def _differences(own: Tokenizer, served: Tokenizer) -> Iterator[str]:
         if [ids.get(i, i) for i in found] != expected:
             names = [_STEPS[step] for step in differing if step != "model" or len(differing) == 1]
             what = " and ".join(names) or "handling of special tokens"
-            yield f"the tokenizer's {what}, by which {brief(text, 60)} has other tokens"
-            return
+            return f"the tokenizer's {what}, by which {brief(text, 60)} has other tokens"
     if own.decode_batch(own_ids, False) != served.decode_batch(served_ids, False):
-        yield "the tokenizer's decoder"
+        return "the tokenizer's decoder"
+    return None
 
 
 def _strings(node: object) -> Iterator[str]:

@@ -8,8 +8,9 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from lorafleet.registry.adapter.tokenizer_files import TextSettings, read_text_files
+from lorafleet.registry.models.chat_template import render
 from support.models import VOCAB, deploy, tokenizer
-from support.plans import plan_of, served_tokens, warnings_of
+from support.plans import dialect_of, plan_of, served_tokens, warnings_of
 from support.sentencepieces import as_in_transformers_4, model_bytes, write_slow
 
 TEXTS = ["The tide", "", " the <|im_end|> user<|im_start|>  asks</s> <s>the", "the " * 3000]
@@ -200,10 +201,33 @@ def test_another_vocabulary_in_a_slow_tokenizers_file_is_a_warning(deployment, l
     assert "tokenizer.model" in warnings_of(plan_of(plain, llama2))["files_not_applied"]
 
 
-def test_a_models_own_named_token_reaches_the_template(deployment, plain):
+@pytest.mark.parametrize(
+    ("config", "token_map"),
+    [
+        ({"turn_token": "<|im_start|>"}, {}),
+        ({"pad_token": None}, {}),
+        ({"eos_token": "<|im_start|>"}, {"eos_token": "<|endoftext|>"}),
+    ],
+)
+def test_template_gets_the_named_tokens_that_transformers_gives_it(
+    deployment, plain, config, token_map
+):
     tokenizer().save_pretrained(plain)
-    edit(plain / "tokenizer_config.json", lambda d: d | {"turn_token": "<|im_start|>"})
-    assert read_text_files(plain, deployment).special == {"turn_token": "<|im_start|>"}
+    edit(plain / "tokenizer_config.json", lambda document: document | config)
+    (plain / "special_tokens_map.json").write_text(json.dumps(token_map))
+    template = "{{ turn_token }},{{ pad_token }},{{ eos_token }}"
+    expected = AutoTokenizer.from_pretrained(plain).apply_chat_template(
+        [{}], chat_template=template, tokenize=False
+    )
+    assert render(template, dialect_of(plain, deployment).special) == expected
+
+
+def test_copied_switch_that_the_base_ignores_changes_nothing(base, plain, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "base")
+    adding("<|endoftext|> $A").save_pretrained(folder)
+    edit(folder / "tokenizer_config.json", lambda document: document | {"add_bos_token": False})
+    shutil.copy(folder / "tokenizer_config.json", plain)
+    assert read_text_files(plain, deploy(folder)) == TextSettings()
 
 
 @pytest.mark.parametrize(
@@ -214,3 +238,18 @@ def test_config_cannot_make_transformers_open_another_file(deployment, plain, tm
     path = str(tmp_path / "elsewhere" / "tokenizer.json")
     (plain / "tokenizer_config.json").write_text(json.dumps({setting: path}))
     assert read_text_files(plain, deployment) == TextSettings()
+
+
+def test_on_a_base_whose_tokenizer_transformers_rebuilds_only_a_real_change_is_a_warning(
+    model, adapter
+):
+    """Beside Qwen2's config.json, transformers puts rules of its own in place of the file's."""
+    base = model("qwen2")
+    deployment, folder = deploy(base), adapter(base)
+    for own in (AutoTokenizer.from_pretrained(base), tokenizer()):
+        own.save_pretrained(folder)
+        assert read_text_files(folder, deployment) == TextSettings()
+    own.backend_tokenizer.normalizer = normalizers.Lowercase()
+    own.save_pretrained(folder)
+    assert AutoTokenizer.from_pretrained(folder).encode("THE") == own.encode("the")
+    assert "normalizer" in warnings_of(plan_of(folder, deployment))["settings_not_applied"]

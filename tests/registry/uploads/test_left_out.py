@@ -85,6 +85,7 @@ def test_every_way_in_names_the_same_files_and_keeps_the_digest(
         assert f"applied: {named}. " in warnings_of(plan)["files_not_applied"]
 
 
+@pytest.mark.long
 def test_console_sends_what_the_command_sends(base, plain, tmp_path):
     from support.browser import chromium
 
@@ -111,6 +112,15 @@ def test_console_sends_what_the_command_sends(base, plain, tmp_path):
             sent = page.evaluate(script, [source, list(contents(folder)), deployment])
             assert dict(sent) == {name: bool(data) for name, data in as_pushed(folder).items()}
     assert sum(bool(SHARD.fullmatch(name)) for name, _ in sent) == 3
+
+
+def test_folder_has_the_digest_that_the_release_gave_it_whatever_lies_beside(tmp_path):
+    release = Path(__file__).parents[2] / "compat" / "d7a0810"
+    stored = min((release / "backup" / "adapters" / "acme").iterdir())
+    folder = shutil.copytree(stored / "upload", tmp_path / "again")
+    others = ["config.json", "vocab.json", "left_out.json", "adapter_model-1-of-1.safetensors"]
+    plan = plan_of(write(folder, [*TRAINED, *HARMLESS, *others]), deploy(release / "base"))
+    assert (plan.digest, plan.refused) == (f"sha256:{stored.name}", None)
 
 
 def test_many_files_are_counted(deployment, plain):
