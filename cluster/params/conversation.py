@@ -1,40 +1,82 @@
 """The fields of a chat body that the template reads: messages, tools and its own variables."""
 
-import contextlib
-import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    field_validator,
+    model_validator,
+)
 
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.params.response_format import json_format
 from lorafleet.cluster.text.grammars import OutputFormat
-from lorafleet.cluster.text.tool_formats import CallFormat
+from lorafleet.cluster.text.prompt_writer import Chat
 
+MOST_MESSAGES = 8192
+MOST_PARTS = 16_384  # of all messages, and past calls count too
 MOST_TOOLS = 128
+MOST_DOCUMENTS = 1024
 
 _ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+# transformers takes these as orders to itself, and never passes them to a template.
+_NO_VARIABLES = (
+    *("messages", "conversations", "chat_template", "continue_final_message"),
+    *("return_assistant_tokens_mask", "sanitize_control_tokens"),
+)
 
 
-class TextPart(Body):
+class _Part(Body):
+    """These fields label a part, or hint at caching it. They cannot change the answer."""
+
+    id: str | None = None
+    uuid: str | None = None
+    index: int | str | None = None
+    annotations: list[Any] = Field([])
+    cache_control: dict[str, Any] | None = None
+    prompt_cache_breakpoint: dict[str, Any] | None = None
+
+
+class TextPart(_Part):
     """A part of a message's content that is text."""
 
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
 
+class RefusalPart(_Part):
+    """The words with which the assistant refused. The template is given them as text."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImageUrl(Body):
-    """An image's address, or the image itself as a `data:` URL."""
+    """An image's address, or the image itself as a `data:` URL.
+
+    The model's own image processor decides its size, whatever `detail` says.
+    """
 
     url: str
-    detail: Literal["auto"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
-class ImagePart(Body):
+class ImagePart(_Part):
     """A part of a message's content that is an image."""
 
     type: Literal["image_url"]
     image_url: ImageUrl
+
+    @field_validator("image_url", mode="before", json_schema_input_type=ImageUrl | str)
+    @classmethod
+    def _as_object(cls, given: object) -> object:
+        return {"url": given} if isinstance(given, str) else given
+
+
+_Parts = list[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]]
 
 
 class Called(BaseModel):
@@ -53,29 +95,26 @@ class PastCall(BaseModel):
     id: str | None = None
     function: Called
 
-    def for_template(self, form: CallFormat | None) -> dict[str, Any]:
-        arguments = self.function.arguments or {}
-        if isinstance(arguments, str):  # templates expect the object, as in training
-            with contextlib.suppress(ValueError, RecursionError):  # a model can write bad JSON
-                arguments = json.loads(arguments)
-        call = {
-            "type": "function",
-            "function": {"name": self.function.name, "arguments": arguments},
-        }
-        return call | {"id": form.fitting_id(self.id) if form else self.id} if self.id else call
-
 
 class Message(BaseModel):
     """One turn of a conversation. Other fields, such as `name`, go to the template as sent."""
 
     model_config = ConfigDict(extra="allow")
 
-    role: str
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = []
+    role: str = Field(max_length=256)
+    content: _Parts = []
+    refusal: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="after")
+    def _all_served(self) -> Self:
+        for name, advice in (("function_call", "tool_calls"), ("audio", "its transcript as text")):
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f"{name} is not supported; send {advice}")
+        return self
+
+    @field_validator("content", mode="before", json_schema_input_type=str | _Parts | None)
     @classmethod
     def _as_parts(cls, content: object) -> object:
         return (
@@ -88,27 +127,14 @@ class Message(BaseModel):
     def image_urls(self) -> list[str]:
         return [part.image_url.url for part in self.content if isinstance(part, ImagePart)]
 
-    def for_template(self, as_parts: bool, form: CallFormat | None = None) -> dict[str, Any]:
-        """Returns the message as a chat template reads it.
-
-        A vision-language model's template takes a list of parts, and any other takes a string.
-        """
-        parts = [
-            p.model_dump() if isinstance(p, TextPart) else {"type": "image"} for p in self.content
-        ]
-        message = self.model_dump(exclude_none=True, exclude={"tool_calls", "content"})
-        message["content"] = parts if as_parts else "\n".join(part["text"] for part in parts)
-        if self.tool_calls:
-            message["tool_calls"] = [call.for_template(form) for call in self.tool_calls]
-        if self.tool_call_id and form:
-            message["tool_call_id"] = form.fitting_id(self.tool_call_id)
-        if "reasoning" in message:
-            message.setdefault("reasoning_content", message["reasoning"])
-        return message
-
 
 class Function(Body):
-    """A function that the model may call. `parameters` is a JSON Schema of its arguments."""
+    """A function that the model may call. `parameters` is a JSON Schema of its arguments.
+
+    The chat template is given it as it was sent, with any other fields, such as `return`.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     name: _ToolName
     description: str | None = None
@@ -127,11 +153,10 @@ class Function(Body):
 class Tool(Body):
     """A tool that is offered to the model. Only functions are served."""
 
+    model_config = ConfigDict(extra="allow")
+
     type: Literal["function"] = "function"
     function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        return {"type": self.type, "function": self.function.model_dump(exclude_unset=True)}
 
 
 class ChosenName(Body):
@@ -150,19 +175,34 @@ class ChosenTool(Body):
 class Conversation(Body):
     """The messages, and all else that the chat template turns into a prompt."""
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     tools: list[Tool] = Field([], max_length=MOST_TOOLS)
-    documents: list[dict[str, str]] | None = None
+    documents: list[dict[str, Any]] | None = Field(None, max_length=MOST_DOCUMENTS)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
     reasoning_effort: str | None = Field(None, max_length=32)
 
+    _sent: dict[str, list[dict[str, Any]]]
+    _image_urls: list[str]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_what_was_sent(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """A model forgets the order of its keys and their nulls, and a template may print both."""
+        if not isinstance(given, dict):
+            return validate(given)
+        _refuse_too_many(given.get("messages"))
+        valid = validate(given)
+        valid._sent = {name: _as_json(given.get(name) or []) for name in ("messages", "tools")}
+        valid._image_urls = [url for message in valid.messages for url in message.image_urls]
+        return valid
+
     @model_validator(mode="after")
     def _coherent(self) -> "Conversation":
-        if "messages" in self.chat_template_kwargs:
-            raise ValueError("chat_template_kwargs cannot set messages")
+        if name := next((n for n in _NO_VARIABLES if n in self.chat_template_kwargs), None):
+            raise ValueError(f"chat_template_kwargs cannot set {name}")
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
             raise ValueError("two tools have the same name")
         if self.continue_final_message:
@@ -173,4 +213,37 @@ class Conversation(Body):
 
     @property
     def image_urls(self) -> list[str]:
-        return [url for message in self.messages for url in message.image_urls]
+        return self._image_urls
+
+    def chat(self) -> Chat:
+        """Returns the plain data from which the prompt is written."""
+        return Chat(
+            self._sent["messages"],
+            self._sent["tools"],
+            self.documents or [],
+            self.add_generation_prompt,
+            self.continue_final_message,
+            self.reasoning_effort,
+            self.chat_template_kwargs,
+        )
+
+
+def _refuse_too_many(messages: object) -> None:
+    """Counts before validating, which costs far more for each part."""
+    if not isinstance(messages, list):
+        return
+    if len(messages) > MOST_MESSAGES:
+        raise ValueError(f"a conversation may have {MOST_MESSAGES} messages, not {len(messages)}")
+    held = (
+        m.get(key) for m in messages if isinstance(m, dict) for key in ("content", "tool_calls")
+    )
+    if (count := sum(len(each) for each in held if isinstance(each, list))) > MOST_PARTS:
+        raise ValueError(f"messages may have {MOST_PARTS} parts and tool calls in all, not {count}")
+
+
+def _as_json(items: list[Any]) -> list[dict[str, Any]]:
+    """A program may build a conversation from models, where a request has plain JSON."""
+    return [
+        item.model_dump(exclude_unset=True) if isinstance(item, BaseModel) else item
+        for item in items
+    ]

@@ -1,4 +1,4 @@
-"""The bodies of the calls that generate. A parameter is honoured or refused, never ignored."""
+"""The bodies of the calls that generate. What could change the answer is honoured or refused."""
 
 import secrets
 from typing import Annotated, Any, Literal
@@ -18,13 +18,28 @@ _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 
+# Parameters of OpenAI, vLLM and SGLang that are not served, with the values that ask for nothing.
+# Clients send those. An empty list asks for nothing either, whatever its name.
+_IDLE: dict[str, tuple[object, ...]] = {
+    "function_call": ("none", "auto"),
+    "verbosity": ("medium",),
+    "suffix": ("",),
+    "truncation_side": ("left",),
+    "routed_experts_prompt_start": (0,),
+    "return_mm_kwargs": (True, False),
+    **dict.fromkeys(["early_stopping", "watermarking", "return_hidden_states"], (False,)),
+    **dict.fromkeys(["return_prompt_text", "return_token_offsets"], (False,)),
+    **dict.fromkeys(["mm_processor_kwargs", "media_io_kwargs", "vllm_xargs"], ({},)),
+    **dict.fromkeys(["kv_transfer_params", "ec_transfer_params", "custom_params"], ({},)),
+}
+
 
 class StreamOptions(Body):
     """Says which chunks of a stream carry the count of tokens used."""
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding, which no chunk is given
 
 
 class Options(Formats):
@@ -36,7 +51,7 @@ class Options(Formats):
     min_tokens: Token = 0
     n: int = Field(1, ge=1, le=128)
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=1 << 31)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
@@ -54,6 +69,7 @@ class Options(Formats):
     )
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # only slow tokenizers would add any
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stream: bool = False
@@ -63,12 +79,32 @@ class Options(Formats):
     use_beam_search: Literal[False] = False
     length_penalty: float = Field(1, ge=1, le=1)
     priority: Literal[0] = 0
-    service_tier: Literal["auto", "default"] = "auto"
-    # These say who is calling, and cannot change the answer.
+    # These name the caller or the call, or hint at caching and speed. None can change the answer.
     user: str | None = None
     safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
+    request_id: str | None = None
+    rid: str | list[str] | None = None
+    session_id: str | None = None
     metadata: dict[str, Any] | None = None
+    store: bool = False
+    service_tier: str = "auto"
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    cache_control: dict[str, Any] | None = None
+    prediction: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _idle_is_absent(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        served = cls.model_fields
+        return {
+            name: value
+            for name, value in given.items()
+            if name in served or not (value == [] or value in _IDLE.get(name, ()))
+        }
 
     def chosen_model(self, base: str, *other_names: str) -> str:
         """Returns the name of the model that the call asks for.
@@ -125,6 +161,8 @@ class Options(Formats):
             | self.model_dump(include=names, exclude_none=True)
         )
         chosen["top_k"] = max(chosen.get("top_k", 0), 0)
+        if chosen.get("top_p") == 0:  # as at OpenAI, the likeliest token is always kept
+            chosen |= {"top_p": 1.0, "top_k": 1}
         stop_ids = {*self.stop_token_ids, *(() if self.ignore_eos else dialect.stop_ids)}
         return Sampling(
             max_tokens=most,
@@ -171,7 +209,6 @@ class ChatBody(Options, Conversation):
     separate_reasoning: bool = True
     stream_reasoning: Literal[True] = True
     echo: Literal[False] = False
-    store: Literal[False] = False
     modalities: list[Literal["text"]] = Field([])
 
     @model_validator(mode="after")

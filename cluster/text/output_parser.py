@@ -198,8 +198,9 @@ class OutputParser:
                     if char == "{" and in_row and passed and not held:
                         border = yield from self._at_call()
                     depth += 0 if quoted else 1 if char == "{" else -1
-                elif border := bool((yield from feed.starts(form.opener, form.closer))):
-                    if not quoted:
+                else:
+                    border = bool((yield from feed.starts(form.opener, form.closer)))
+                    if border and not quoted:
                         break
             text = feed.cut(length)
             if held or border:
@@ -238,16 +239,22 @@ class OutputParser:
         return None
 
 
-def _decoded(text: str) -> Any:
+def _decoded(text: str, build: Callable[..., object] = dict) -> Any:
     try:
-        return json.loads(text, strict=False)  # models write line breaks into strings
+        return json.loads(text, strict=False, object_pairs_hook=build)  # line breaks may be raw
     except (ValueError, RecursionError):
         return None
 
 
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(built := dict(members)) < len(members):
+        raise ValueError("A key is repeated, and one of its values would be lost.")
+    return built
+
+
 def _whole_call(text: str) -> tuple[str, str, str] | None:
     """Returns a JSON call's name, its arguments and any other members, or None if it is no call."""
-    call = _decoded(text)
+    call = _decoded(text, _without_repeats)
     if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str):
         return None
     others = {k: v for k, v in call.items() if k not in _LABELS or isinstance(v, dict | list)}

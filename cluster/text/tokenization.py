@@ -6,7 +6,7 @@ import json
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -18,6 +18,7 @@ from lorafleet.cluster.common.turns import in_thread
 from lorafleet.cluster.text.added_tokens import sharing_tokenizer
 from lorafleet.cluster.text.encoding import Encoded, TooManyTokens, encode
 from lorafleet.cluster.text.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Outline, assemble
+from lorafleet.cluster.text.prompt_writer import Chat, Template, Unfit, Written, write_prompt
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.generation_config import parse_generation, sampling_defaults
 from lorafleet.registry.adapter.tokenizer_files import GenerationConfig, TextSettings
@@ -27,9 +28,12 @@ from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.tokenizer import AddedToken, base_tokenizer
 from lorafleet.registry.uploads.sandbox import Sandbox, SandboxPool
 
+_T = TypeVar("_T")
 MOST_TOKENS = 1 << 22  # of a text that need not fit a context
 _CACHED_TOKENS = 1 << 19  # added tokens in the adapters' tokenizers, at about 300 bytes each
 _CACHED_GRAMMAR_BYTES = 16 * limits.MIB
+_FEW_MESSAGES = 256
+_SECONDS_PER_MESSAGE = 0.0005  # beside TEMPLATE_SECONDS; thrice what most real templates take
 
 
 @dataclass(frozen=True)
@@ -148,6 +152,19 @@ class Dialects:
         except Refusal as refusal:
             raise ApiError(400, "chat_template_failed", refusal.message, "messages") from None
 
+    async def write(self, tenant: str, template: Template, chat: Chat) -> Written | Unfit:
+        """Writes a conversation's prompt, in a sandbox if its cost has no bound.
+
+        That holds for a tenant's template, and for many messages with any template, since some
+        real ones take time that grows with the square of their number.
+        """
+        if not template.own and len(chat.messages) <= _FEW_MESSAGES:
+            return await in_thread(write_prompt, template, chat)
+        try:
+            return await self._confined(tenant, _write_confined, template, chat)
+        except Refusal as refusal:
+            return Unfit(refusal.message)
+
     async def compile(self, tenant: str, outline: Outline, param: str) -> str:
         """Compiles a grammar in a sandbox, so that no stage sees one that breaks the limits."""
         key = tenant, hashlib.sha256(msgspec.json.encode(outline)).digest()
@@ -163,14 +180,14 @@ class Dialects:
                 self._grammars[key] = grammar
         return grammar
 
-    async def _confined(self, tenant: str, job: Callable[..., str], *arguments: object) -> str:
+    async def _confined(self, tenant: str, job: Callable[..., _T], *arguments: object) -> _T:
         """Runs a job in a sandbox, one at a time for each tenant.
 
         The tenant's turn lasts until the job ends, even if its client has hung up.
         """
         turn = self._turns.setdefault(tenant, asyncio.Lock())
 
-        def end_turn(task: asyncio.Task[str]) -> None:
+        def end_turn(task: asyncio.Task[_T]) -> None:
             turn.release()
             if not task.cancelled():
                 task.exception()  # a client that has left needs no report of it
@@ -204,6 +221,19 @@ def _render_confined(sandbox: Sandbox, template: str, variables: dict[str, Any])
         variables,
         what="The adapter's chat template",
         seconds=limits.TEMPLATE_SECONDS,
+        memory=limits.TEMPLATE_MEMORY,
+    )
+
+
+def _write_confined(sandbox: Sandbox, template: Template, chat: Chat) -> Written | Unfit:
+    outcome: Any = Written | Unfit
+    return sandbox.call(  # type: ignore[no-any-return]
+        outcome,
+        write_prompt,
+        template,
+        chat,
+        what="The chat template",
+        seconds=limits.TEMPLATE_SECONDS + _SECONDS_PER_MESSAGE * len(chat.messages),
         memory=limits.TEMPLATE_MEMORY,
     )
 

@@ -40,6 +40,10 @@ MISTRAL = CallFormat("[TOOL_CALLS]", listed=True, short_ids=True)
 MISTRAL_NAMED = replace(MISTRAL, listed=False, name_first=True)
 PLAIN = replace(LLAMA3, key="arguments")  # for calls that are forced on a model with no format
 
+_XML_CALLS, _LLAMA3_WORDS = ("<function=", "<arg_key>"), ("ipython", "parameters")
+# All that `call_format` and `thinking` look for in what a template writes.
+SIGNS = (THOUGHT, ARGS, HERMES.opener, MISTRAL.opener, *_XML_CALLS, *_LLAMA3_WORDS)
+
 _BY_FLAG = {
     "hermes": HERMES,
     "qwen": HERMES,
@@ -53,7 +57,8 @@ _BY_FLAG = {
 def call_format(template: str, flag: str, own: bool) -> CallFormat | None:
     """Returns the format that --tool-call-parser names or the template shows, if there is one.
 
-    The flag describes the operator's template, so an adapter's `own` template overrules it.
+    `template` is text that the template writes. The flag describes the operator's template, so an
+    adapter's `own` template overrules it.
     """
     if flag == "none":
         return None
@@ -64,16 +69,16 @@ def call_format(template: str, flag: str, own: bool) -> CallFormat | None:
 
 def _shown_format(template: str) -> CallFormat | None:
     if HERMES.opener in template:  # some models write XML between the same tags
-        return None if "<function=" in template or "<arg_key>" in template else HERMES
+        return None if any(sign in template for sign in _XML_CALLS) else HERMES
     if MISTRAL.opener in template:
         return MISTRAL
-    return LLAMA3 if "ipython" in template and "parameters" in template else None
+    return LLAMA3 if all(word in template for word in _LLAMA3_WORDS) else None
 
 
 def thinking(template: str, flag: str, prompt: str) -> Thinking | None:
     """Says whether the answer may begin with reasoning, or the prompt has begun it already.
 
-    None means that the answer has no reasoning to split out.
+    `template` is text that the template writes. None means that there is no reasoning to split out.
     """
     end = prompt[-64:].rstrip()
     if flag == "none" or end.endswith(THOUGHT):

@@ -166,7 +166,12 @@ RENAMED = {
     "cluster.http.access": {"Identify": "Authentication"},
     "cluster.http.accounts": {"Trail": "AuditQuery"},
     "cluster.http.attended": {"Attended": "CancelOnDisconnect"},
-    "cluster.http.conversation": {"Function.shape": "arguments_format"},
+    "cluster.http.conversation": {
+        "Function.shape": "arguments_format",
+        "Message.for_template": "cluster.compat.conversation:message_for_template",
+        "PastCall.for_template": "cluster.compat.conversation:call_for_template",
+        "Tool.for_template": "cluster.compat.conversation:tool_for_template",
+    },
     "cluster.http.formats": {
         "json_shape": "json_format",
         "Formats.shapes": "formats",

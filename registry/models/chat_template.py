@@ -1,47 +1,14 @@
-"""Renders chat templates as transformers does. A tenant's own template runs in a Sandbox."""
+"""Renders chat templates with transformers' own code, so that no filter or global can differ.
+
+A tenant's own template runs in a Sandbox. transformers is imported on first use, since that takes
+a second, and most programs that import this module render nothing.
+"""
 
 import json
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
-
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from lorafleet.registry import limits
 from lorafleet.registry.errors import Refusal, brief
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's tokens for training. It renders as its body."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Replaces Jinja's own filter, which escapes HTML and so would change the prompt."""
-    allowed = {
-        name: options[name] for name in ("indent", "separators", "sort_keys") if name in options
-    }
-    return json.dumps(value, ensure_ascii=ensure_ascii, **allowed)
-
-
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
-_ENVIRONMENT.filters["tojson"] = _tojson
-_ENVIRONMENT.globals["raise_exception"] = _raise_exception
-_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 def check_syntax(source: str) -> None:
@@ -49,29 +16,31 @@ def check_syntax(source: str) -> None:
 
     It is not compiled, because compiling would evaluate a tenant's constant expressions.
     """
-    _ENVIRONMENT.parse(source)
+    from transformers.utils.chat_template_utils import _compile_jinja_template
 
-
-@lru_cache(64)
-def _compile(source: str) -> Template:
-    return _ENVIRONMENT.from_string(source)
+    _compile_jinja_template("").environment.parse(source)
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
-    """Returns the template's text, and refuses a template that fails or writes far too much."""
-    most = 4 * len(json.dumps(variables)) + limits.TEMPLATE_GROWTH
-    pieces, length = [], 0
+    """Returns the template's text, and refuses a template that fails or writes far too much.
+
+    `variables` are `messages` and the keyword arguments of `apply_chat_template`.
+    """
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    keywords = dict(variables)
     try:
-        for piece in _compile(source).generate(variables):
-            pieces.append(piece)
-            if (length := length + len(piece)) > most:
-                break
-        else:
-            return "".join(pieces).encode().decode()  # a lone surrogate fails here
+        (text,), _ = render_jinja_template(
+            [keywords.pop("messages", [])], chat_template=source, **keywords
+        )
+        text.encode()  # a lone surrogate fails here
     except MemoryError:
         raise
     except Exception as error:  # a template can provoke any error
         raise Refusal(
             "invalid_adapter", f"The chat template failed: {brief(str(error), 400)}"
         ) from error
-    raise Refusal("too_large", f"The chat template wrote more than {most} characters.")
+    growth = limits.TEMPLATE_GROWTH
+    if len(text) > growth and len(text) > (most := 4 * len(json.dumps(variables)) + growth):
+        raise Refusal("too_large", f"The chat template wrote more than {most} characters.")
+    return str(text)
