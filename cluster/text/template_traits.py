@@ -183,8 +183,8 @@ class _Trials:
         said = {"role": "assistant", "content": assistant.of_text(_SECOND)}
         self.prompt([self.ask, said | {"reasoning_content": _FIRST}], add_generation_prompt=False)
         signs = set(self.signs)  # the next prompt may only repeat the marker that it is given
-        said["content"] = assistant.of_text(f"{THINK}{_FIRST}{THOUGHT}{_SECOND}")
-        text = self.prompt([self.ask, said, self.ask])
+        reasoned = said | {"content": assistant.of_text(f"{THINK}{_FIRST}{THOUGHT}{_SECOND}")}
+        text = self.prompt([self.ask, reasoned, self.ask, said, self.ask])
         self.signs = signs | ({THOUGHT} if _SECOND in text and _FIRST not in text else set())
 
 
