@@ -2,17 +2,23 @@
 
 import http.client
 import json
+import random
+import time
 import typing
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+import pytest
+
+from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.connection import HEADERS
 from lorafleet.cluster.http.middleware.body_reader import JSON_BYTES
-from lorafleet.cluster.http.middleware.json_body import JSON_STRUCTURES, JSON_VALUES
+from lorafleet.cluster.http.middleware.json_body import JSON_STRUCTURES, JSON_VALUES, parse
 from support.cluster import BASE
 from support.tenants import bearer
 
 ADAPTER = "a"
+NAMES, VERSIONS = 10_000, 2000  # in the tenant's catalogue, and of ADAPTER
 ROOM = JSON_BYTES - 1000
 CHAT = [{"role": "user", "content": "Hello!"}]
 # With these, a body's other fields are valid, so that validation reaches the one that is not.
@@ -30,11 +36,10 @@ class Flood:
     path: str
     body: bytes = b""
     headers: dict = field(default_factory=dict)
-    statuses: range = range(200, 500)
 
-    def send(self, url, key):
+    def send(self, url, key, seconds=120):
         """Returns the status and the reply's size. It takes little of the test's own GIL."""
-        connection = http.client.HTTPConnection(*address(url), timeout=600)
+        connection = http.client.HTTPConnection(*address(url), timeout=seconds)
         try:
             connection.request(self.method, self.path, self.body, self.headers | bearer(key))
             response, size = connection.getresponse(), 0
@@ -82,7 +87,7 @@ def wrong_bodies(operation, tenant, quick=False):
         for kind, value in values.items():
             bodies[f"{kind} in {name}"] = valid[:-1] + b',"%s":%s}' % (name.encode(), value)
     for name, body in bodies.items():
-        yield Flood(name, *target(operation, tenant), body, statuses=range(400, 500))
+        yield Flood(name, *target(operation, tenant), body)
 
 
 def _widest_fields(fields):
@@ -109,3 +114,110 @@ def wrong_heads(operation, tenant):
     yield Flood("many headers", method, path, headers=headers)
     if not operation.body:
         yield Flood("unasked body", method, path, bytes(ROOM))
+
+
+def costliest(operation, wrong):
+    """Returns the wrong body that takes the longest to refuse."""
+
+    def seconds(flood):
+        began = time.thread_time()
+        with pytest.raises(ApiError):
+            parse(flood.body, operation.body)
+        return time.thread_time() - began
+
+    return max(wrong, key=seconds)
+
+
+def prose(size):
+    words = ["the", "tide", "comes", "in,", "and", "12", "small", "boats", "(or", "more)", "lie", "at", "anchor", "off", "the", "pier."]
+    return (" ".join(random.Random(0).choices(words, k=50_000)) * (1 + size // 200_000))[:size]
+
+
+def valid(operation, tenant, context):
+    """Yields the route's costliest well-formed requests. The tenant has a large catalogue."""
+    method, path = target(operation, tenant)
+    for name, body in _BODIES.get(operation.route, lambda context: {})(context).items():
+        yield Flood(name, method, path, encoded(body))
+    if method == "GET":
+        yield Flood("read", method, path + "?limit=1000" * ("limit" in _query_fields(operation)))
+    if operation.takes_files:
+        head = b'--b\r\nContent-Disposition: form-data; name="files"; filename="f"\r\n\r\n'
+        kind = {"Content-Type": "multipart/form-data; boundary=b"}
+        yield Flood("many files", method, path, (head + b"a\r\n") * 10_001 + b"--b--", kind)
+        yield Flood("near boundaries", method, path, head + b"\r\n--bx" * (ROOM // 6), kind)
+    if operation.route == "GET /ui/{file}":
+        yield Flood("largest file", method, "/ui/swagger-ui-bundle.js")
+
+
+def _query_fields(operation):
+    return operation.query.model_fields if operation.query else {}
+
+
+def _completions(context):
+    stops = [f"{i}" + "a" * 250 for i in range(32)]
+    bias = dict.fromkeys(range(1024), 1)
+    cases = {
+        "echo, n 128": {"prompt": [500] * 12_000, "echo": True, "n": 128, "max_tokens": 1},
+        "echo with scores": {"prompt": prose(2 * context), "echo": True, "logprobs": 20},
+        "512 prompts of -100": {"prompt": [[-100] * 1000] * 512},
+        "2 MiB": {"prompt": prose(2 << 20)},
+        "15 MiB": {"prompt": prose(15 << 20)},
+        "15 MiB of spaces": {"prompt": " " * (15 << 20)},
+        "15 MiB, truncated": {"prompt": prose(15 << 20), "truncate_prompt_tokens": -1},
+        "1024 texts": {"prompt": [prose(15_000)] * 1024},
+        "1024 lists": {"prompt": [[500] * 1000] * 1024, "logit_bias": bias, "max_tokens": 1},
+        "stream of scores": {"prompt": "a", "n": 16, "logprobs": 20, "stream": True, "stop": stops},
+    }
+    return {name: {"model": BASE} | case for name, case in cases.items()}
+
+
+def _conversations():
+    tool = {"name": "f", "parameters": {"properties": {f"p{i}": {} for i in range(300)}}}
+    tools = [{"function": tool | {"name": f"f{i}"}} for i in range(128)]
+    return {
+        "15 MiB": {"messages": [{"role": "user", "content": prose(15 << 20) + "🙂"}]},
+        "most messages": {"messages": CHAT * (JSON_STRUCTURES // 5 - 10)},
+        "most tools": {"messages": CHAT, "tools": tools},
+        "most numbers": {"messages": CHAT, "chat_template_kwargs": {"a": [0.5] * 1_000_000}},
+    }
+
+
+def _chats(context):
+    scores = {"n": 16, "logprobs": True, "top_logprobs": 20, "max_tokens": 64, "ignore_eos": True}
+    schema = {"enum": [0.123456789] * 1_000_000}
+    cases = _conversations() | {
+        "scores": {"messages": CHAT, **scores},
+        "largest schema": {"messages": CHAT, "guided_json": schema},
+    }
+    cases["most tools"] |= {"tool_choice": "required"}
+    return {name: {"model": BASE, "max_tokens": 1} | case for name, case in cases.items()}
+
+
+def _names(context):
+    return {"longest name": {"lora_name": "a/" * (ROOM // 2)}, "absent": {"lora_name": "absent"}}
+
+
+def _loads(context):
+    longest = {"longest path": {"lora_name": "new", "lora_path": "/a" * (ROOM // 2)}}
+    return {name: body | {"lora_path": "/a"} for name, body in _names(context).items()} | longest
+
+
+_BODIES = {
+    "POST /v1/completions": _completions,
+    "POST /v1/chat/completions": _chats,
+    "POST /tokenize": lambda context: (
+        _conversations() | {"with names": {"prompt": prose(200_000), "return_token_strs": True}}
+    ),
+    "POST /detokenize": lambda context: {"most tokens": {"tokens": [500] * (JSON_VALUES - 10)}},
+    "POST /v1/adapters/{name}:verify": lambda context: {"15 MiB": {"prompt": prose(15 << 20)}},
+    "POST /v1/adapters/{name}:rollback": lambda context: {"many versions": {}},
+    "PUT /v1/adapters/{name}": lambda context: {"longest source": {"source": "/a" * (ROOM // 2)}},
+    "PATCH /v1/adapters/{name}": lambda context: {
+        "all versions": {"traffic": dict.fromkeys(range(1, VERSIONS + 1), 1)},
+        "most versions": {"traffic": dict.fromkeys(range(1, JSON_STRUCTURES - 10), 1)},
+    },
+    "POST /v1/load_lora_adapter": _loads,
+    "POST /load_lora_adapter": _loads,
+    "POST /v1/unload_lora_adapter": _names,
+    "POST /unload_lora_adapter": _names,
+}
