@@ -129,7 +129,8 @@ def costliest(operation, wrong):
 
 
 def prose(size):
-    words = ["the", "tide", "comes", "in,", "and", "12", "small", "boats", "(or", "more)", "lie", "at", "anchor", "off", "the", "pier."]
+    sentence = "the tide comes in, and 12 small boats (or more) lie at anchor off the pier."
+    words = sentence.split()
     return (" ".join(random.Random(0).choices(words, k=50_000)) * (1 + size // 200_000))[:size]
 
 

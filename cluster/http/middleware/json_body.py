@@ -11,6 +11,7 @@ from lorafleet.registry.errors import brief
 
 JSON_VALUES = 1 << 20  # of any kind; nearly all of so many are token ids
 JSON_STRUCTURES = 100_000  # of those, the strings, names, lists and objects, which cost far more
+_MOST_FAULTS = 1000
 _BLOCK = 1 << 16
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -31,6 +32,9 @@ def validate(document: Any, model: type[_Model]) -> _Model:
     try:
         valid: _Model = _validator(model).validate_python(document)
     except ValidationError as error:
+        if error.error_count() > _MOST_FAULTS:  # only unknown names add up to so many
+            message = f"The request has over {_MOST_FAULTS} fields that are not supported."
+            raise ApiError(400, "unsupported_parameter", message) from None
         faults = error.errors(include_url=False, include_context=False, include_input=False)
     else:
         return valid
@@ -42,7 +46,8 @@ def _refuse_too_many_values(body: bytes | bytearray) -> None:
     commas = structures = 0
     quoted, escape = False, b""
     for start in range(0, len(body), _BLOCK):
-        block = (escape + body[start : start + _BLOCK]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        if b"\\" in (block := escape + body[start : start + _BLOCK]):
+            block = block.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if block.endswith(b"\\") else b""
         runs = block.split(b'"')
         outside = b"".join(runs[quoted::2])
