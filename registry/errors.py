@@ -73,5 +73,5 @@ def some(names: Iterable[str], most: int = 8) -> str:
 
 def brief(value: object, most: int = 160) -> str:
     """Quotes a tenant's value, cut to a length that suits a message."""
-    text = repr(value)
+    text = repr(value[:most] if isinstance(value, str) else value)
     return text if len(text) <= most else f"{text[:most]}…"

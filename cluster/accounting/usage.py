@@ -4,16 +4,19 @@ import asyncio
 import datetime
 import time
 from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
 
 from lorafleet.cluster.accounting.batches import BatchWriter
 from lorafleet.cluster.accounting.tally import OK, UsageTally
+from lorafleet.cluster.common.turns import pause
 from lorafleet.registry.storage import redis_keys
 
 FLUSH_SECONDS = 0.1
 RUNNING_SECONDS = 0.5  # between two counts of a running call
+_SCAN = "return cjson.encode(redis.call('hscan', KEYS[1], ARGV[1], 'count', 512))"
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "total_tokens")
 _ADD_ROW = f"""
 local tenant, day, field, number = unpack(row)
@@ -72,8 +75,7 @@ class UsageLedger:
             redis_keys.DAYS + tenant_id, f"[{start}", f"[{end}"
         ):
             models: defaultdict[tuple[str, int], dict[str, int]] = defaultdict(dict)
-            stored = await self._redis.hgetall(f"{redis_keys.USAGE}{tenant_id}:{day}")
-            for field, number in stored.items():
+            async for field, number in self._fields(f"{redis_keys.USAGE}{tenant_id}:{day}"):
                 model, _, count = field.rpartition(":")
                 adapter, _, version = model.partition("@")
                 models[adapter, int(version or 0)][count] = int(number)
@@ -81,7 +83,17 @@ class UsageLedger:
                 counts["total_tokens"] = counts["prompt_tokens"] + counts["completion_tokens"]
                 row = {"day": day, "adapter": adapter or None, "version": version or None}
                 rows.append(row | {count: counts[count] for count in COUNTS})
+                await pause()
         return rows
+
+    async def _fields(self, place: str) -> AsyncIterator[tuple[str, str]]:
+        """Yields a hash's items, read in small pages. JSON is far quicker to parse than RESP."""
+        cursor = None
+        while cursor != "0":
+            cursor, flat = msgspec.json.decode(await self._redis.eval(_SCAN, 1, place, cursor or 0))
+            for item in zip(*[iter(flat)] * 2, strict=True):
+                yield item
+            await pause()
 
     def _count(self, tenant_id: str, tally: UsageTally) -> None:
         """Adds what a call has used since it was last counted. Before a token, that is nothing."""

@@ -17,11 +17,12 @@ wait. The caller bounds each job's input, since nothing can interrupt a call int
 import asyncio
 import contextlib
 import contextvars
+import functools
 import sys
 import time
 import types
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -32,6 +33,7 @@ from lorafleet.registry.limits import MIB
 _T = TypeVar("_T")
 
 SLICE_SECONDS = 0.001  # a shorter step on the event loop is free
+_FREE_JOB_SECONDS = 0.005  # and so is a shorter job, such as an ordinary chat's template
 _STRETCH = 4  # beside other tenants, a second of work takes up this many of a tenant's time
 _CREDIT_SECONDS = 0.25  # of that time, which a tenant that was quiet may use without resting
 _LINGER_SECONDS = 2.0  # for which a tenant still counts as active after its last call
@@ -218,46 +220,54 @@ async def in_thread(function: Callable[..., _T], *arguments: Any, quick: bool = 
     if quick:
         await pause()
         return function(*arguments)
-    tenant = current_call().tenant
-    await tenant.computing.acquire()
-    try:
-        await asyncio.sleep(tenant.rest_seconds)
-    except asyncio.CancelledError:
-        tenant.computing.release()
-        raise
-    spent = 0.0
-
-    def job() -> _T:
-        nonlocal spent
-        began = time.thread_time()
-        try:
-            return function(*arguments)
-        finally:
-            spent = time.thread_time() - began
-
-    def end_turn() -> None:
-        tenant.charge(spent)
-        tenant.computing.release()
-
-    return await _run(_COMPUTING, job, end_turn)
+    return await in_turn(current_call().tenant.computing, _pool(_COMPUTING), function, *arguments)
 
 
 async def wait_in_thread(function: Callable[..., _T], *arguments: Any) -> _T:
     """Returns `function(*arguments)`, for a function that mostly waits, and has a deadline."""
-    waiting = current_call().tenant.waiting
-    await waiting.acquire()
-    return await _run(_WAITING, lambda: function(*arguments), waiting.release)
+    return await in_turn(current_call().tenant.waiting, _pool(_WAITING), function, *arguments)
 
 
-async def _run(pool: ThreadPoolExecutor, job: Callable[[], _T], after: Callable[[], None]) -> _T:
-    """Calls `after` when the job ends, so that hanging up does not get a tenant more threads."""
+def _pool(threads: ThreadPoolExecutor) -> Callable[..., Awaitable[Any]]:
+    run = asyncio.get_running_loop().run_in_executor
+    return functools.partial(run, threads, contextvars.copy_context().run)
 
-    def ended(future: asyncio.Future[_T]) -> None:
-        after()
-        if not future.cancelled():
-            future.exception()  # a client that has left needs no report of it
 
-    running = asyncio.get_running_loop().run_in_executor(pool, contextvars.copy_context().run, job)
+async def in_turn(
+    turn: asyncio.Lock | asyncio.Semaphore,
+    run: Callable[..., Awaitable[_T]],
+    function: Callable[..., _T],
+    *arguments: Any,
+) -> _T:
+    """Awaits `run(function, *arguments)`, which calls the function in a thread, and charges it.
+
+    `turn` is held until the job ends, so that hanging up does not get a tenant more threads.
+    """
+    tenant, spent = current_call().tenant, 0.0
+
+    def timed(*given: Any) -> _T:
+        nonlocal spent
+        began = time.thread_time()
+        try:
+            return function(*given)
+        finally:
+            spent = time.thread_time() - began
+
+    def ended(job: asyncio.Future[_T]) -> None:
+        if spent > _FREE_JOB_SECONDS:
+            tenant.charge(spent)
+        turn.release()
+        if not job.cancelled():
+            job.exception()  # a client that has left needs no report of it
+
+    await turn.acquire()
+    try:
+        if tenant.rest_seconds:
+            await asyncio.sleep(tenant.rest_seconds)
+        running = asyncio.ensure_future(run(timed, *arguments))
+    except BaseException:
+        turn.release()
+        raise
     running.add_done_callback(ended)
     try:
         return await asyncio.shield(running)

@@ -3,7 +3,6 @@
 The figures come from the catalogue, the call counters, and the updates that pipelines send.
 """
 
-import asyncio
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from redis import RedisError
 
+from lorafleet.cluster.common.turns import in_thread
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline
 from lorafleet.cluster.monitoring import call_metrics, pipeline_metrics
 from lorafleet.cluster.serving.context import FleetContext
@@ -69,7 +69,7 @@ async def exposition(fleet: FleetContext) -> bytes:
         planned = "".join(plan_lines(listed, fleet.deployment.stage_layers))
         return generate_latest(everything) + planned.encode()
 
-    return await asyncio.to_thread(render)
+    return await in_thread(render)
 
 
 async def _from_redis(

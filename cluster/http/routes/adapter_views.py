@@ -1,6 +1,7 @@
 """Writes what the API says of a stored adapter: its row in a listing, and its whole report."""
 
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
 from redis import RedisError
@@ -12,14 +13,18 @@ from lorafleet.registry.planning.report import report
 from lorafleet.registry.storage.record import Record
 from lorafleet.registry.storage.store import adapter_key
 
+_VERSIONS_AT_ONCE = 256  # so that a long listing leaves the event loop to others in between
+
 
 async def entries(
     fleet: FleetContext, tenant: str, records: dict[str, Record]
 ) -> list[dict[str, Any]]:
     """Returns each name's row in a listing. It reads no plan, so it is quick and needs no store."""
     found: defaultdict[str, dict[int, Standing]] = defaultdict(dict)
-    for one in await standings(fleet.registry, tenant, records):
-        found[one.name][one.number] = one
+    versions = ((name, number) for name, record in records.items() for number in record.versions)
+    while some := list(islice(versions, _VERSIONS_AT_ONCE)):
+        for one in await standings(fleet.registry, tenant, records, some):
+            found[one.name][one.number] = one
     return [_entry(name, record, found[name]) for name, record in records.items()]
 
 

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json, read_query
+from lorafleet.cluster.http.middleware.json_reply import json_reply
 from lorafleet.cluster.http.middleware.multipart import receive_parts
 from lorafleet.cluster.http.routes import adapter_views as views
 from lorafleet.cluster.http.spec.error_codes import CHANGING, NO_ADAPTER, REGISTERING, ROLLING_BACK
@@ -38,6 +39,9 @@ _Number = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,14}$")]
 _Weight = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
 
 
+SourceText = Annotated[str, Field(max_length=4096)]  # a path or a URL
+
+
 class Registration(Body):
     """The query of a registration."""
 
@@ -53,7 +57,7 @@ class Registration(Body):
 class SourceBody(Body):
     """An adapter for the server to fetch, from its own disk, a bucket or a hub."""
 
-    source: str
+    source: SourceText
 
 
 class Patch(BaseModel):
@@ -149,7 +153,7 @@ async def _receive(
 
 @routes.add("GET /v1/adapters", "generate", {200: Page[Entry]})
 @takes(query=Paging)
-async def list_adapters(request: Request) -> dict[str, Any]:
+async def list_adapters(request: Request) -> Response:
     """List adapters.
 
     By name, with those that have no traffic, and with `refused` on those that today's flags bar.
@@ -159,10 +163,8 @@ async def list_adapters(request: Request) -> dict[str, Any]:
     async with fleet.mirror.patience():
         page = await fleet.registry.catalogue.page(tenant, paging.after, paging.limit + 1)
     listed = {name: r for name, r in list(page.items())[: paging.limit] if r.versions}
-    return {
-        "data": await views.entries(fleet, tenant, listed),
-        "has_more": len(page) > paging.limit,
-    }
+    data = await views.entries(fleet, tenant, listed)
+    return await json_reply({"data": iter(data), "has_more": len(page) > paging.limit})
 
 
 @routes.add("GET /v1/adapters/{name:path}", "generate", {200: Adapter}, NO_ADAPTER)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from lorafleet.cluster.http.middleware.auth import admit_admin, fleet_of
 from lorafleet.cluster.http.middleware.body_reader import read_json, read_query
+from lorafleet.cluster.http.middleware.json_reply import json_reply
 from lorafleet.cluster.http.routes.adapters import Paging
 from lorafleet.cluster.http.routes.usage_audit import AuditQuery, Period, trail_of, usage_of
 from lorafleet.cluster.http.spec import responses
@@ -194,13 +195,14 @@ async def revoke_key(request: Request, name: _Name, id: _Id) -> Response:
 
 @routes.add("GET /admin/tenants/{tenant}/usage", "admin", {200: Usage}, NO_TENANT)
 @takes(query=PastPeriod)
-async def tenant_usage(request: Request, name: _Name) -> dict[str, Any]:
+async def tenant_usage(request: Request, name: _Name) -> Response:
     """Show a tenant's usage.
 
     Of a deleted tenant too.
     """
     query = read_query(request, PastPeriod)
-    return await usage_of(fleet_of(request), await _past(request, name, query.generation), query)
+    tenant = await _past(request, name, query.generation)
+    return await json_reply(await usage_of(fleet_of(request), tenant, query))
 
 
 @routes.add("GET /admin/tenants/{tenant}/audit", "admin", {200: Page[Change]}, NO_TENANT)

@@ -6,11 +6,14 @@ from typing import Any
 import msgspec
 from fastapi import Request
 from pydantic import Field
+from starlette.responses import Response
 
 from lorafleet.cluster.accounting.usage import COUNTS
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import in_thread
 from lorafleet.cluster.http.middleware.auth import caller_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_query
+from lorafleet.cluster.http.middleware.json_reply import json_reply
 from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.http.spec.responses import Change, Page, Usage
 from lorafleet.cluster.params.fields import Body
@@ -39,13 +42,14 @@ class AuditQuery(Body):
 
 @routes.add("GET /v1/usage", "manage", {200: Usage})
 @takes(query=Period)
-async def usage(request: Request) -> dict[str, Any]:
+async def usage(request: Request) -> Response:
     """Show usage.
 
     Requests and tokens by day and version.
     """
     tenant_of(request, "manage")
-    return await usage_of(fleet_of(request), caller_of(request).tenant, read_query(request, Period))
+    tenant, period = caller_of(request).tenant, read_query(request, Period)
+    return await json_reply(await usage_of(fleet_of(request), tenant, period))
 
 
 @routes.add("GET /v1/audit", "manage", {200: Page[Change]})
@@ -68,11 +72,15 @@ async def usage_of(fleet: FleetContext, tenant: Tenant, period: Period) -> dict[
     rows = await fleet.ledger.rows(tenant.id, period.start, period.end)
     return {
         "tenant": tenant.name,
-        **{count: sum(row[count] for row in rows) for count in COUNTS},
+        **await in_thread(_totals, rows, quick=len(rows) < 1000),
         "data": rows,
         "storage": await fleet.registry.catalogue.storage(tenant.id),
         "quota": msgspec.to_builtins(tenant.quota),
     }
+
+
+def _totals(rows: list[dict[str, Any]]) -> dict[str, int]:
+    return {count: sum(row[count] for row in rows) for count in COUNTS}
 
 
 async def trail_of(fleet: FleetContext, tenant: Tenant, trail: AuditQuery) -> dict[str, Any]:

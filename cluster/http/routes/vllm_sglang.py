@@ -9,7 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 from lorafleet.cluster.common.errors import EXPECTED, ApiError, as_api_error
 from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
-from lorafleet.cluster.http.routes.adapters import check_name, source_for
+from lorafleet.cluster.http.routes.adapters import SourceText, check_name, source_for
 from lorafleet.cluster.http.spec.error_codes import LOADING, NO_ADAPTER, STORING
 from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.http.spec.responses import SglangResult
@@ -31,23 +31,23 @@ _TEXT, _SGLANG = {200: "text/plain"}, {200: SglangResult, 400: SglangResult}
 class VllmLoad(Body):
     """An adapter to load, in vLLM's words. `load_inplace` lets it replace other content."""
 
-    lora_name: str
-    lora_path: str
+    lora_name: SourceText
+    lora_path: SourceText
     load_inplace: bool = False
 
 
 class SglangLoad(Body):
     """An adapter to load, in SGLang's words."""
 
-    lora_name: str
-    lora_path: str
+    lora_name: SourceText
+    lora_path: SourceText
     pinned: bool | None = None
 
 
 class Unload(Body):
     """The adapter to stop serving."""
 
-    lora_name: str
+    lora_name: SourceText
 
 
 class VllmUnload(Unload):
