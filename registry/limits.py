@@ -15,6 +15,7 @@ KEY_LENGTH = 512
 CONFIG_BYTES = MIB
 CONFIG_DEPTH = 16
 TOKENIZER_BYTES = 64 * MIB
+ADDED_TOKEN_LENGTH = 256  # a reply repeats it for each use, so its size multiplies
 PATTERN_SECONDS = 5.0  # for all of a config's regular expressions together
 PATTERN_LENGTH = 65_536
 PREFIX_TOKENS = 16  # that an adapter's tokenizer may put before every prompt

@@ -195,6 +195,11 @@ def _image_settings(files: dict[str, Any], base_folder: Path) -> list[str]:
 
 def _check_usable(text: TextSettings, base: BaseTokenizer) -> None:
     """Refuses at registration a template or a token that would fail every request."""
+    for token in text.added:
+        if len(token.content) > (most := limits.ADDED_TOKEN_LENGTH):
+            raise Refusal(
+                "too_large", f"The added token {brief(token.content)} is over {most} characters."
+            )
     try:
         for template in (text.template, text.tool_template):
             check_syntax(template or "")

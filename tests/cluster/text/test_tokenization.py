@@ -10,6 +10,7 @@ from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.text import tokenization
 from lorafleet.cluster.text.grammars import Outline, OutputFormat
 from lorafleet.registry.adapter.tokenizer_files import read_text_files
+from lorafleet.registry.errors import Refusal
 from support.models import TEMPLATE, VOCAB, deploy
 
 
@@ -42,6 +43,12 @@ def test_slow_grammar_is_refused_and_holds_up_neither_router_nor_other_tenants(m
             await refused
 
     asyncio.run(race())
+
+
+def test_added_token_cannot_make_every_reply_huge(model, tmp_path):
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"x" * 257: VOCAB}))
+    with pytest.raises(Refusal, match="over 256 characters"):
+        read_text_files(tmp_path, deploy(model("llama")))
 
 
 def test_adapters_template_for_tools_is_kept_and_not_trusted(made, model, tmp_path):
