@@ -33,7 +33,8 @@ async def render(fleet: FleetContext, target: Target, body: Conversation) -> Ren
     if (source := (dialect.tool_template if body.tools else None) or dialect.template) is None:
         message = "This model has no chat template. Use /v1/completions, or set --chat-template."
         raise ApiError(400, "no_chat_template", message)
-    template = Template(source, dialect.special, settings.tool_call_parser, not dialect.trusted)
+    special = {name: token for name, token in dialect.special.items() if token}  # or else unset
+    template = Template(source, special, settings.tool_call_parser, not dialect.trusted)
     written = await fleet.dialects.write(target.tenant, template, body.chat())
     if isinstance(written, Unfit):
         raise ApiError(400, written.code, written.message, written.param)

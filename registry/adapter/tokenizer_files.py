@@ -134,6 +134,8 @@ def _templates(
         raise Refusal("too_large", f"The chat template is over {limits.TEMPLATE_BYTES} bytes.")
     if default and default != base.templates.get("default"):
         return default, for_tools
+    if "tool_use" in base.templates:  # transformers would not turn to the base's
+        for_tools = for_tools or default
     return None, None if for_tools == base.templates.get("tool_use") else for_tools
 
 

@@ -104,6 +104,8 @@ def _compare(files: dict[str, Any], added: tuple[AddedToken, ...], deployment: D
     for switch, tokens in zip(_FRAMING, (before, after), strict=True):
         if _disagrees(switch, bool(tokens), files.get(_CONFIG, {}), base_config):
             rules.unapplied.append(f"{switch}, which transformers too ignores beside {_TOKENIZER}")
+    if files.get(_CONFIG, {}).get("sanitize_control_tokens"):
+        rules.unapplied.append("sanitize_control_tokens")
 
     if difference := _difference(own, base, rules.added):
         # Beside a model's config.json, transformers may choose another class for the same files.

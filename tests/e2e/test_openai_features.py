@@ -249,6 +249,21 @@ def test_past_calls_reach_the_template_as_it_wants_them(cluster):
     }
 
 
+def test_ordinary_extras_are_served_and_a_message_that_would_vanish_is_not(cluster):
+    def chat(model, messages, **more):
+        body = {"model": model, "messages": messages, "max_tokens": 4, **more}
+        return cluster.call("POST", "/v1/chat/completions", json=body).json()
+
+    part = {"type": "text", "text": "the user asks", "cache_control": {"type": "ephemeral"}}
+    extras = {"top_p": 0, "store": True, "request_id": "r", "functions": []}
+    laden = chat("plain/lora", [{"role": "user", "content": [part]}], **extras)
+    assert laden["choices"] == chat("plain/lora", CHAT, temperature=0)["choices"]
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "clock"}}]}
+    error = chat("plain/lora", [*CHAT, called])["error"]
+    assert error["code"] == "chat_template_failed"
+    assert "messages[1].tool_calls[0]" in error["message"]
+
+
 def test_tokenize_uses_the_adapters_tokens(cluster):
     def tokenize(**body):
         return cluster.call("POST", "/tokenize", json={"prompt": "the<think>"} | body)

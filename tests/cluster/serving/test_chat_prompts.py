@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+import shutil
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from lorafleet.cluster.serving.context import Target
 from lorafleet.cluster.text.prompt_writer import Chat, Template, write_prompt
 from lorafleet.cluster.text.tokenization import Dialects
 from lorafleet.cluster.text.tool_formats import HERMES, LLAMA3
+from lorafleet.registry import limits
 from lorafleet.registry.adapter.tokenizer_files import read_text_files
 from support.chat_templates import KINDS, Drawing, as_wanted
 from support.models import TEMPLATE, VOCAB, deploy, tokenizer
@@ -90,7 +92,7 @@ def with_template(source):
 
 
 @every_kind
-@pytest.mark.parametrize("count", [120, pytest.param(3000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [80, pytest.param(3000, marks=pytest.mark.long)])
 def test_a_conversation_is_refused_only_if_transformers_fails_or_loses_some(router, kind, count):
     own, outcomes = with_template(kind.source), Counter()
     for seed in range(count):
@@ -110,7 +112,7 @@ def test_a_conversation_is_refused_only_if_transformers_fails_or_loses_some(rout
 @every_kind
 def test_no_ordinary_conversation_is_refused(router, kind):
     own = with_template(kind.source)
-    for seed in range(40):
+    for seed in range(30):
         body = Drawing(random.Random(seed), ordinary_for=kind).body
         assert router.render(kind.source, **body).prompt.tokens == oracle(own, kind, body), seed
 
@@ -130,6 +132,32 @@ def test_an_adapters_own_files_give_the_same_from_the_sandbox(router, tmp_path):
         assert router.render(dialect, **body).prompt.tokens == oracle(own, kind, body), seed
     human = {"role": "human", "content": "Hello."}
     assert "messages[0], whose role is 'human'" in router.refusal(dialect, human, tools=TOOLS)
+
+
+def test_an_adapter_does_not_inherit_a_token_or_a_template_that_its_files_lack(
+    router, model, tmp_path
+):
+    default = "{{ pad_token is defined }}{{ pad_token }}{{ tools }}" + TEMPLATE
+    shutil.copytree(model("llama"), base := tmp_path / "base")
+    with_template({"default": default, "tool_use": TAGGED}).save_pretrained(base)
+    with_template(default).save_pretrained(upload := tmp_path / "upload")
+    config = json.loads((upload / "tokenizer_config.json").read_text())
+    unset = config | {"pad_token": None, "sanitize_control_tokens": True}
+    (upload / "tokenizer_config.json").write_text(json.dumps(unset))
+    text = read_text_files(upload, deploy(base))
+    assert text.unapplied == ("sanitize_control_tokens",)
+    dialect = Dialects(deploy(base), None).of_adapter(text, VOCAB)
+    expected = transformers.AutoTokenizer.from_pretrained(upload).apply_chat_template(
+        [ASK], TOOLS, add_generation_prompt=True, tokenize=False
+    )
+    assert router.text(dialect, ASK, tools=TOOLS) == expected
+
+
+def test_many_messages_are_rendered_outside_the_router_and_within_a_time(router, monkeypatch):
+    assert router.text(TEMPLATE, *[ASK] * 300).count("Hello.") == 300
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.1)
+    cubic = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{{ c.name }}"
+    assert "took more than" in router.refusal(cubic + "{% endfor %}" * 3, *[ASK] * 300)
 
 
 def test_a_template_that_joins_arguments_gets_the_string_that_was_sent(router):

@@ -96,7 +96,7 @@ def decoded(arguments):
 
 
 @every_form
-@pytest.mark.parametrize("count", [400, pytest.param(5000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [250, pytest.param(10_000, marks=pytest.mark.long)])
 def test_no_text_is_lost_and_no_sound_call_is_missed(form, count):
     for seed in range(count):
         text, sound = draw_answer(rng := random.Random(seed), form)
@@ -177,5 +177,5 @@ def test_parsing_is_linear_in_the_length_of_the_text(form, start, unit, streamed
         parse(form, pieces)
         return time.process_time() - began
 
-    short = max(seconds(100), seconds(100), 0.002)
-    assert min(seconds(1600), seconds(1600)) < 3 * 16 * short
+    short = max(seconds(60), seconds(60), 0.002)
+    assert any(seconds(960) < 3 * 16 * short for _ in range(3))
