@@ -80,11 +80,10 @@ class _Tracer:
             # At both ends, since a template may keep either. Continued text must come out whole.
             return mark if open_ended else mark + text + mark
 
-        content = message.get("content")
         if calls := message.get("tool_calls"):
             # Llama 3's and other templates write such a turn as its calls alone, on purpose.
             return message | {"tool_calls": [self._call(index, i, c) for i, c in enumerate(calls)]}
-        if isinstance(content, str):
+        if isinstance(content := message["content"], str):
             return message | {"content": marked(content)}
         parts = [
             part | {"text": marked(part["text"], f".content[{i}]" if len(content) > 1 else "")}

@@ -65,8 +65,8 @@ def write_prompt(template: Template, chat: Chat) -> Written | Unfit:
     traits = learn(template.source, tuple(template.special.items()))
     form = tool_formats.call_format(traits.signs, template.tool_call_parser, template.own)
     if (reasoning := _reasoning_variables(chat.reasoning_effort, traits)) is None:
-        message = "This model's chat template does not read reasoning_effort."
-        return Unfit(message, "reasoning_effort", "unsupported_parameter")
+        cause = "This model's chat template does not read reasoning_effort."
+        return Unfit(cause, "reasoning_effort", "unsupported_parameter")
     messages = [_message(message, traits, form) for message in chat.messages]
     for i, message in enumerate(messages):
         if (
