@@ -4,18 +4,20 @@ The files do not tell that: transformers rebuilds many tokenizers from tokenizer
 each of its versions saves the same rules differently. So both are loaded, and tried on text.
 """
 
+import hashlib
 import json
 import re
-import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tokenizers import Tokenizer
 
 from lorafleet.registry import limits
+from lorafleet.registry.adapter.tokenizer_samples import difference
 from lorafleet.registry.errors import brief
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.tokenizer import (
@@ -24,7 +26,6 @@ from lorafleet.registry.models.tokenizer import (
     base_tokenizer,
     frame,
     load_pretrained,
-    with_tokens,
 )
 
 _CONFIG, _TOKENIZER = "tokenizer_config.json", "tokenizer.json"
@@ -35,17 +36,8 @@ _SWITCHES = re.compile(
 )
 _TOKEN_LISTS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
 _CLASS = re.compile(r"(?!Auto)\w+Tokenizer(Fast)?")
-_STEPS = {"normalizer": "normalizer", "pre_tokenizer": "pre-tokenizer", "model": "merges"}
 _FRAMING = ("add_bos_token", "add_eos_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_SAMPLES = (
-    "The quick brown Fox's 1234567 jumps, DON'T they?! $3.50 (a+b)==c_d/e",
-    " one space first",
-    "  two first,  two within,   three, a\ttab and two last  ",
-    "\nlines\r\nof\n\n\n    indented text \n",
-    "caf\u00e9 cafe\u0301 \ufb01n \uff21\u2460 \u0130\u00df\u00a0x \u200b\x07",
-    "\u6771\u4eac\u306e\u7a7a \ud55c\uae00 \u041c\u0438\u0440 \u0939\u093f\u0902 \U0001f642",
-)
 
 
 @dataclass
@@ -80,7 +72,7 @@ def _compare(files: dict[str, Any], added: tuple[AddedToken, ...], deployment: D
     base = base_tokenizer(deployment).tokenizer
     path = deployment.tokenizer_folder / _CONFIG
     base_config = json.loads(path.read_bytes()) if path.exists() else {}
-    loaded = _load(files, base_config, deployment)
+    loaded, same_merges = _load(files, base_config, deployment)
     own: Tokenizer = loaded.backend_tokenizer
     rules = Rules(_with_own_flags(added, own, base, deployment.spec.vocab))
     # A token that the config sets to null is undefined in a template, and so renders as nothing.
@@ -107,18 +99,21 @@ def _compare(files: dict[str, Any], added: tuple[AddedToken, ...], deployment: D
     if files.get(_CONFIG, {}).get("sanitize_control_tokens"):
         rules.unapplied.append("sanitize_control_tokens")
 
-    if difference := _difference(own, base, rules.added):
+    if rule := difference(own, base, same_merges):
         # Beside a model's config.json, transformers may choose another class for the same files.
         # So a copy of the base's files can load with other rules than the base, and is no change.
-        copy = _load({}, base_config, deployment).backend_tokenizer
-        rules.unapplied += [difference] if _difference(own, copy, rules.added) else []
+        copy = _load({}, base_config, deployment)[0].backend_tokenizer
+        rules.unapplied += [rule] if difference(own, copy, same_merges) else []
     return rules
 
 
-def _load(files: dict[str, Any], base_config: dict[str, Any], deployment: Deployment) -> Any:
+def _load(
+    files: dict[str, Any], base_config: dict[str, Any], deployment: Deployment
+) -> tuple[Any, bool]:
     """Loads the adapter's tokenizer, with the base's files and switches for those that it lacks.
 
     transformers loses some switches when it saves, so a mere re-save would differ without them.
+    It also returns whether the merges are the base's. Those are shared, since they load slowly.
     """
     base, own_config = base_tokenizer(deployment), files.get(_CONFIG, {})
     settings = base_config | base.special | own_config
@@ -126,7 +121,13 @@ def _load(files: dict[str, Any], base_config: dict[str, Any], deployment: Deploy
     config |= {name: own_config[name] for name in _TOKEN_LISTS if name in own_config}
     kind = own_config.get("tokenizer_class") or base_config.get("tokenizer_class") or ""
     config["tokenizer_class"] = kind if _CLASS.fullmatch(kind) else "TokenizersBackend"
-    written = {name: files[name] for name in (_TOKENIZER, "added_tokens.json") if name in files}
+    of_base = _base_document(deployment.tokenizer_folder / _TOKENIZER, base.tokenizer)
+    slim, model = _split_merges(files[_TOKENIZER]) if _TOKENIZER in files else of_base
+    same_merges = model == of_base[1]
+    written = {
+        _TOKENIZER: slim if same_merges else files[_TOKENIZER],
+        "added_tokens.json": files.get("added_tokens.json", {}),
+    }
     named = files.get("special_tokens_map.json", {}).items()
     written["special_tokens_map.json"] = {
         k: v for k, v in named if k.endswith("_token") or k in _TOKEN_LISTS
@@ -135,11 +136,9 @@ def _load(files: dict[str, Any], base_config: dict[str, Any], deployment: Deploy
         folder = Path(temporary)
         for name, document in (written | {_CONFIG: config}).items():
             (folder / name).write_text(json.dumps(document))
-        if _TOKENIZER not in files and (deployment.tokenizer_folder / _TOKENIZER).exists():
-            shutil.copyfile(deployment.tokenizer_folder / _TOKENIZER, folder / _TOKENIZER)
-        elif _TOKENIZER not in files:
-            base.tokenizer.save(str(folder / _TOKENIZER))
         loaded = load_pretrained(folder)
+    if same_merges:
+        loaded.backend_tokenizer.model = base.tokenizer.model
     if _TOKENIZER not in files:
         # transformers ignored these two because of tokenizer.json, which was not the adapter's.
         bases = dict(zip(_FRAMING, map(bool, frame(base.tokenizer)), strict=True))
@@ -148,7 +147,7 @@ def _load(files: dict[str, Any], base_config: dict[str, Any], deployment: Deploy
         }
         for switch, value in (bases | asked).items() if asked else ():
             setattr(loaded, switch, value)
-    return loaded
+    return loaded, same_merges
 
 
 def _disagrees(switch: str, acts: bool, own: dict[str, Any], base: dict[str, Any]) -> bool:
@@ -173,42 +172,15 @@ def _with_own_flags(
     return tuple(tokens[i] for i in sorted(tokens))
 
 
-def _difference(own: Tokenizer, base: Tokenizer, added: tuple[AddedToken, ...]) -> str | None:
-    """Describes the rule by which a sample has other tokens, or other text, than on the base."""
-    served = with_tokens(base, added) if added else base
-    ours, theirs = json.loads(served.to_str()), json.loads(own.to_str())
-    for document in (ours, theirs):
-        del document["model"]["vocab"]  # it has been compared, and holds some added tokens
-    differing = [step for step in _STEPS if ours[step] != theirs[step]]
-    samples = list(_SAMPLES)
-    for token in served.get_added_tokens_decoder().values():
-        samples.append(f"{token.content}a{token.content} b {token.content}\n")
-    if differing or ours["decoder"] != theirs["decoder"]:  # they may still act alike
-        steps = [d[step] for d in (ours, theirs) for step in ("normalizer", "pre_tokenizer")]
-        samples += [f"a {text} b" for text in _strings(steps)]
-        words = served.decode_batch([[i] for i in range(served.get_vocab_size())])
-        samples += [" ".join(words[i : i + 8]) for i in range(0, len(words), 8)]
-
-    def encode(tokenizer: Tokenizer) -> list[list[int]]:
-        return [each.ids for each in tokenizer.encode_batch_fast(samples, add_special_tokens=False)]
-
-    # transformers closes any gaps between the ids of added tokens. The files' ids are served.
-    ids = {i: served.token_to_id(t.content) for i, t in own.get_added_tokens_decoder().items()}
-    own_ids, served_ids = encode(own), encode(served)
-    for text, found, expected in zip(samples, own_ids, served_ids, strict=True):
-        if [ids.get(i, i) for i in found] != expected:
-            names = [_STEPS[step] for step in differing if step != "model" or len(differing) == 1]
-            what = " and ".join(names) or "handling of special tokens"
-            return f"the tokenizer's {what}, by which {brief(text, 60)} has other tokens"
-    if own.decode_batch(own_ids, False) != served.decode_batch(served_ids, False):
-        return "the tokenizer's decoder"
-    return None
+def _split_merges(document: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
+    """Returns a tokenizer.json without its merges, and a hash of its model in any spelling."""
+    model = {name: value for name, value in sorted(document["model"].items()) if value}
+    if merges := model.get("merges"):
+        model["merges"] = [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
+        document = document | {"model": document["model"] | {"merges": []}}
+    return document, hashlib.sha256(msgspec.json.encode(model)).digest()
 
 
-def _strings(node: object) -> Iterator[str]:
-    """Yields the texts in a tokenizer's rules, such as one that its normalizer replaces."""
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _strings(child)
-    elif isinstance(node, str):
-        yield node[:200]
+@lru_cache(1)
+def _base_document(path: Path, base: Tokenizer) -> tuple[dict[str, Any], bytes]:
+    return _split_merges(json.loads(path.read_bytes() if path.exists() else base.to_str()))

@@ -253,3 +253,11 @@ def test_on_a_base_whose_tokenizer_transformers_rebuilds_only_a_real_change_is_a
     own.save_pretrained(folder)
     assert AutoTokenizer.from_pretrained(folder).encode("THE") == own.encode("the")
     assert "normalizer" in warnings_of(plan_of(folder, deployment))["settings_not_applied"]
+
+
+def test_renamed_reserved_token_is_applied_without_a_warning(deployment, plain):
+    tokenizer().save_pretrained(plain)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (plain / name).write_text((plain / name).read_text().replace("<|im_start|>", "<turn>"))
+    assert warnings_of(plan_of(plain, deployment)) == {}
+    assert served_tokens(plain, deployment, ["<turn>"], True) == [[1]]
