@@ -4,7 +4,8 @@ A version is barred if it would be refused now, or would cover less than its own
 """
 
 from collections.abc import AsyncIterator, Container, Iterable, Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.management.service import Registry
@@ -14,8 +15,7 @@ from lorafleet.registry.storage.stored_verdicts import read_verdicts
 from lorafleet.registry.storage.tenant_record import name_of
 
 
-@dataclass(frozen=True)
-class Standing:
+class Standing(msgspec.Struct, frozen=True):
     """Says how one stored version stands under today's flags.
 
     Until it has been `planned` under them, it is not known whether they bar it.

@@ -3,7 +3,6 @@
 Listings and metrics can so tell which versions today's flags bar without reading a plan.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +13,20 @@ from lorafleet.registry.planning.plan import Plan, Refused
 from lorafleet.registry.storage import redis_keys
 
 _BATCH = 1000
-# Returns one JSON text: the client takes longer over 1,000 replies than Redis does.
-_READ = """
-local found = {}
-for at, place in ipairs(KEYS) do
-    local both = redis.call('hmget', place, ARGV[1], ARGV[2])
-    found[at] = both[1] and both[2] or 'null'
+# It takes and returns one JSON text, since the client takes longer over 1,000 values than Redis
+# does. Adapters trained alike have equal verdicts, so each is sent once, and keys get an index.
+_READ = f"""
+local distinct, index_of, indexes = {{}}, {{}}, {{}}
+for at, key in ipairs(cjson.decode(ARGV[1])) do
+    local both = redis.call('hmget', '{redis_keys.SUMMARIES}' .. key, ARGV[2], ARGV[3])
+    local verdict = both[1] and both[2] or 'null'
+    if not index_of[verdict] then
+        index_of[verdict] = #distinct
+        table.insert(distinct, verdict)
+    end
+    indexes[at] = index_of[verdict]
 end
-return cjson.encode(found)
+return '[[' .. table.concat(distinct, ',') .. '],' .. cjson.encode(indexes) .. ']'
 """
 
 
@@ -54,12 +59,12 @@ async def read_verdicts(
     redis: Any, keys: Sequence[str], fingerprint: str
 ) -> list[StoredVerdict | None]:
     """Returns the verdict for each adapter key, or None if it is yet to be planned."""
-    decode = functools.cache(msgspec.json.Decoder(StoredVerdict | None).decode)
+    fields = fingerprint, fingerprint + redis_keys.VERDICT
     found: list[StoredVerdict | None] = []
     for at in range(0, len(keys), _BATCH):
-        places = [redis_keys.SUMMARIES + key for key in keys[at : at + _BATCH]]
-        fields = fingerprint, fingerprint + redis_keys.VERDICT
-        found += map(
-            decode, msgspec.json.decode(await redis.eval(_READ, len(places), *places, *fields))
+        reply = await redis.eval(_READ, 0, msgspec.json.encode(keys[at : at + _BATCH]), *fields)
+        distinct, indexes = msgspec.json.decode(
+            reply, type=tuple[list[StoredVerdict | None], list[int]]
         )
+        found += (distinct[index] for index in indexes)
     return found
