@@ -4,6 +4,8 @@ import bisect
 
 from msgspec import Struct, field
 
+from lorafleet.replicas.messages import Loaded
+
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
@@ -27,6 +29,12 @@ class StageCounters(Struct):
     host_loads: Durations = field(default_factory=Durations)  # hits of the host cache
     store_loads: Durations = field(default_factory=Durations)
     failed_loads: int = 0
+
+    def count(self, loaded: Loaded) -> None:
+        if loaded.failure:
+            self.failed_loads += 1
+        else:
+            (self.host_loads if loaded.from_host else self.store_loads).add(loaded.seconds)
 
 
 class Counters(Struct):

@@ -1,5 +1,6 @@
 """The messages that routers, the scheduler and the stages exchange. All are plain data."""
 
+import enum
 from typing import Literal
 
 from msgspec import Struct
@@ -14,6 +15,16 @@ class AdapterRef(Struct, frozen=True, array_like=True):
     counts: tuple[int, ...]  # the modules that the plan gives each stage
     wide: bool = False
     pinned: bool = False  # it keeps its slot while idle
+
+
+class Task(enum.Enum):
+    """What a request asks of a pipeline."""
+
+    GENERATE = "generate"
+    SCORE = "score"  # computes the prompt, for its log-probabilities, and gives no token
+    # Runs in steps of its own, without cached pages, and returns its logits. Two probes differ
+    # only by their adapters, and not by the rounding that batching brings.
+    PROBE = "probe"
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -33,9 +44,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     stop_ids: tuple[int, ...] = ()
     logprobs: int | None = None  # how many alternatives; None for no log-probabilities at all
     prompt_logprobs: int | None = None
-    # Runs in steps of its own, without cached pages, and returns its last logits. Two such runs
-    # differ only by their adapters, and not by the rounding that batching brings.
-    probe: bool = False
+    probe: bool = False  # the older way to ask for Task.PROBE, which only `task_of` reads
     grammar: str | None = None  # each token must reach the host before the next is sampled
 
     @property
@@ -76,6 +85,7 @@ class Request(Struct, array_like=True):
     images: list[Image] = []
     coordinates: list[Coordinates] = []  # of the prompt, if it has images
     weight: float = 1.0  # the tenant's weight, by which a busy pipeline divides its tokens
+    task: Task = Task.GENERATE
 
 
 class Scored(Struct, array_like=True):
@@ -122,6 +132,12 @@ class Sample(Struct, array_like=True):
     sampling: Sampling
     index: int  # how many tokens the request has been given before
     history: tuple[list[int], list[int]] | None  # prompt and output, when a lane starts anew
+    task: Task = Task.GENERATE
+
+
+def task_of(asked: Request | Sample) -> Task:
+    """Returns the task, which may also have been given as `Sampling(probe=True)`."""
+    return Task.PROBE if asked.sampling.probe else asked.task
 
 
 class Chunk(Struct, array_like=True):
@@ -155,6 +171,7 @@ class ChunkResult(Struct, array_like=True):
     prompt_scores: list[Scored] = []
     logits: bytes | None = None
     failure: Failure | None = None  # ends this request alone
+    hidden_finite: bool = False  # every row's last hidden state was checked, and is finite
 
 
 class StepResult(Struct, tag=True, array_like=True):
@@ -169,6 +186,7 @@ class Load(Struct, tag=True, array_like=True):
     slot: int
     adapter: AdapterRef
     beside_steps: bool = False  # steps are running, so it must spare the GIL and the CUDA driver
+    ticket: int | None = None  # comes back in Loaded, to tell this load from the slot's others
 
 
 class Loaded(Struct, tag=True, array_like=True):
@@ -180,6 +198,14 @@ class Loaded(Struct, tag=True, array_like=True):
     failure: Failure | None = None
     from_host: bool = False
     seconds: float = 0.0
+    ticket: int | None = None
+
+
+def load_timeout(stage: int, seconds: float) -> Failure:
+    return Failure(
+        "adapter_unavailable",
+        f"The adapter could not be loaded: stage {stage} timed out after {seconds:g} s.",
+    )
 
 
 class Fetch(Struct, tag=True, array_like=True):
@@ -189,7 +215,7 @@ class Fetch(Struct, tag=True, array_like=True):
 
 
 class Forget(Struct, tag=True, array_like=True):
-    """Tells every stage to drop an adapter from its host cache."""
+    """Tells every stage to drop an adapter from its host cache, and to give up reading it."""
 
     key: str
 

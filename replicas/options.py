@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LOAD_SECONDS = 60.0
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -18,6 +20,7 @@ class EngineOptions:
     enforce_eager: bool = False
     enable_prefix_caching: bool = True
     device_share: float = 1.0  # this stage's fraction of a device that several stages use
+    lora_load_timeout: float = LOAD_SECONDS
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Returns the token budget of one step."""
@@ -35,3 +38,4 @@ class Limits:
     reuse_prefixes: bool = True
     slot_patience: float = 1.0  # seconds that a request waits before a slot is drained for it
     queue_seconds: float = 600.0  # and before it fails, if it has not begun by then
+    load_seconds: float = LOAD_SECONDS  # that all stages have to load an adapter into a slot

@@ -122,18 +122,18 @@ MOVED = {
     "registry.tokenizer": "registry.models.tokenizer",
     "registry.towers": "registry.models.vision",
     "registry.upkeep": "registry.management.maintenance",
-    "replicas.admission": "replicas.scheduling.admission",
+    "replicas.admission": "replicas.compat.admission",
     "replicas.batch": "replicas.execution.batch",
     "replicas.blocks": "replicas.model.blocks",
     "replicas.decoder": "replicas.model.decoder",
     "replicas.engine": "replicas.pipeline.engine",
-    "replicas.fairness": "replicas.scheduling.fairness",
+    "replicas.fairness": "replicas.compat.fairness",
     "replicas.follower": "replicas.pipeline.follower",
     "replicas.guide": "replicas.sampling.grammar_matcher",
     "replicas.guides": "replicas.sampling.grammar_masks",
     "replicas.head": "replicas.model.head",
     "replicas.layers": "replicas.model.projections",
-    "replicas.leasing": "replicas.scheduling.slot_policy",
+    "replicas.leasing": "replicas.compat.leasing",
     "replicas.loader": "replicas.lora.loader",
     "replicas.memory": "replicas.execution.memory",
     "replicas.pages": "replicas.scheduling.kv_pages",
@@ -150,6 +150,11 @@ MOVED = {
     "replicas.tower": "replicas.model.vision",
     "replicas.uploader": "replicas.lora.gpu_copy",
     "replicas.worker": "replicas.pipeline.worker",
+}
+
+_SEQUENCE = {
+    f"Sequence.{name}": f"replicas.compat.sequence:{name}"
+    for name in "done yielding started loaded hashes pages pages_sent published".split()  # noqa: SIM905
 }
 
 # What a module in MOVED had, and its successor lacks under that name. A value is the present name
@@ -214,12 +219,11 @@ RENAMED = {
     "registry.text": {"Generation": "GenerationConfig", "Text": "TextSettings"},
     "replicas.batch": {"Shape": "BatchShape"},
     "replicas.decoder": {"Sight": "ImageFeatures"},
-    "replicas.fairness": {"Account": "TenantAccount", "Accounts": "TenantAccounts"},
     "replicas.guide": {"Guide": "GrammarMatcher", "Guidance": "GrammarSpec"},
     "replicas.guides": {"Guides": "GrammarMasks", "Guided": "GrammarLane"},
     "replicas.layers": {"Pass": "ForwardPass"},
-    "replicas.leasing": {"Leasing": "SlotPolicy"},
     "replicas.results": {"Finisher": "StepOutputs"},
+    "replicas.sequence": _SEQUENCE,
     "replicas.shares": {"Share": "AdapterShare"},
     "replicas.tower": {"Tower": "VisionTower"},
     "replicas.uploader": {"Uploader": "GpuCopier"},

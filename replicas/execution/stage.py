@@ -50,7 +50,7 @@ class Stage:
         self.positions = memory.longest_request(deployment, options)
         self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
         cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
-        self.loader = Loader(deployment, index, store, self.pool, cache)
+        self.loader = Loader(deployment, index, store, self.pool, cache, options.lora_load_timeout)
         self.decoder = Decoder(deployment, self.pool, ops or ops_for(device), self.positions)
         self.runner = Runner(self.decoder, self.pool, options, self.positions)
         self.tower = (

@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import math
 import mmap
+import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import msgspec
 import torch
@@ -85,14 +86,15 @@ def _read_sites(
     store: Store, path: str, sites: list[packed.PackedSite], view: memoryview, readers: int
 ) -> None:
     span = max(len(view) // readers + 1, _LEAST_FOR_A_READER)
+    reads = []
+    for _, run in itertools.groupby(sites, lambda s: (s.offset - sites[0].offset) // span):
+        own = list(run)
+        into = view[own[0].offset - sites[0].offset :][: sum(site.size for site in own)]
+        reads.append(partial(_read_run, store, path, own, into))
+    if len(reads) == 1:
+        return reads[0]()
     with ThreadPoolExecutor(readers, "reader") as threads:
-        reads = []
-        for _, run in itertools.groupby(sites, lambda s: (s.offset - sites[0].offset) // span):
-            own = list(run)
-            into = view[own[0].offset - sites[0].offset :][: sum(site.size for site in own)]
-            reads.append(threads.submit(_read_run, store, path, own, into))
-        for read in reads:
-            read.result()
+        list(threads.map(operator.call, reads))
 
 
 def _read_run(store: Store, path: str, sites: list[packed.PackedSite], view: memoryview) -> None:

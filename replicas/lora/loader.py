@@ -1,7 +1,9 @@
 """Moves adapters from the store, through the host cache, into slots, beside the running steps."""
 
 import logging
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakSet
@@ -10,60 +12,107 @@ from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
 from lorafleet.replicas.lora.gpu_copy import GpuCopier, lock_pages
 from lorafleet.replicas.lora.host_cache import AdapterShare, BadShare, HostCache, read_share
+from lorafleet.replicas.lora.job_pool import Job, JobPool
 from lorafleet.replicas.lora.slot_pool import SlotPool
-from lorafleet.replicas.messages import Failure, Load, Loaded
+from lorafleet.replicas.messages import Failure, Load, Loaded, load_timeout
+from lorafleet.replicas.options import LOAD_SECONDS
 
 log = logging.getLogger(__name__)
 
 _READERS, _READERS_BESIDE_STEPS = 8, 2  # threads for one adapter
+MOST_STUCK = 64  # reads that outlive their deadline, each of which keeps a thread and its buffer
+_CLOSING_SECONDS = 2.0
+
+
+class _TooLate(Exception):
+    """A load's deadline has passed, or its slot has gone to another adapter."""
 
 
 class Loader:
-    """Carries out one stage's loads and reads ahead on threads, so that no step waits for one."""
+    """Carries out one stage's loads and reads ahead on threads, so that no step waits for one.
+
+    The scheduler gives up a load after `seconds` and reuses its slot, so a late load writes
+    nothing.
+    """
 
     def __init__(
-        self, deployment: Deployment, stage: int, store: Store, pool: SlotPool, cache: HostCache
+        self,
+        deployment: Deployment,
+        stage: int,
+        store: Store,
+        pool: SlotPool,
+        cache: HostCache,
+        seconds: float = LOAD_SECONDS,
     ) -> None:
         self.cache = cache
         self._deployment, self._stage, self._store, self._pool = deployment, stage, store, pool
         device = pool.view.table.device
         self._uploader = GpuCopier(device) if device.type == "cuda" else None
-        self._threads = ThreadPoolExecutor(4, "loader")
-        self._ahead = ThreadPoolExecutor(1, "fetcher")
-        self._unfinished: set[Future[None]] = set()
+        self._seconds = seconds
+        self._loads, self._fetches = JobPool("loader", 4, seconds), JobPool("fetcher", 1, seconds)
+        self._latest: dict[int, Job] = {}  # by slot, the only load that may still write into it
+        self._slot_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._writing: dict[int, float] = {}  # by slot, when its write began
+        self._keeping = threading.Lock()  # so that no read puts back what `forget` has dropped
+        self._ahead = ThreadPoolExecutor(1, "locker")  # locks pages ahead of their loads
+        self._locking: Future[None] | None = None
         self.to_lock: WeakSet[AdapterShare] = WeakSet()
         self._resting = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._unfinished)
+        locking = self._locking is not None and not self._locking.done()
+        return locking or self._loads.busy or self._fetches.busy
 
     def start(self, load: Load, done: Callable[[Loaded], None]) -> None:
         """Begins a load. `done` is called from another thread, also when the load fails."""
-        self._track(self._threads.submit(lambda: done(self._try(load))))
+        lock = self._slot_locks[load.slot]
+        job = self._job(load.adapter.key, lambda job: done(self._try(load, job, lock)))
+        if earlier := self._latest.get(load.slot):
+            earlier.dropped = True
+        self._latest[load.slot] = job
+        self._loads.submit(job)
 
     def fetch(self, key: str) -> None:
         """Reads an adapter into the host cache, while its request waits for a slot."""
-        self._track(self._ahead.submit(self._fetch, key))
+        self._fetches.submit(self._job(key, self._fetch))
+
+    def forget(self, key: str) -> None:
+        """Drops an adapter from the host cache, and gives up its loads and reads."""
+        with self._keeping:
+            self._loads.drop(key)
+            self._fetches.drop(key)
+            self.cache.drop(key)
+
+    def check_health(self) -> None:
+        """Raises if loads have hung in a way that only a new process can mend."""
+        for slot, began in self._writing.copy().items():
+            if (seconds := time.monotonic() - began) > self._seconds:
+                raise RuntimeError(
+                    f"Stage {self._stage} has been writing slot {slot} for {seconds:.0f} s."
+                )
+        if (stuck := self._loads.stuck + self._fetches.stuck) >= MOST_STUCK:
+            raise RuntimeError(f"Stage {self._stage} has {stuck} reads that never ended.")
 
     def rest(self) -> None:
         """Uses an idle spell, until `wake`, to page-lock cached shares, which then load faster."""
         if self.to_lock and not self.busy:
             self._resting = True
-            self._track(self._ahead.submit(self._lock, list(self.to_lock)))
+            self._locking = self._ahead.submit(self._lock, list(self.to_lock))
 
     def wake(self) -> None:
         self._resting = False
 
     def close(self) -> None:
         self._ahead.shutdown(cancel_futures=True)
-        self._threads.shutdown(cancel_futures=True)
-        if self._uploader:
+        for jobs in (self._fetches, self._loads):
+            jobs.drop()
+            jobs.join(_CLOSING_SECONDS)
+        if self._uploader and not self._writing:
             self._uploader.close()
 
-    def _track(self, job: Future[None]) -> None:
-        self._unfinished.add(job)
-        job.add_done_callback(self._unfinished.discard)
+    def _job(self, key: str, work: Callable[[Job], None]) -> Job:
+        return Job(key, work, time.monotonic() + self._seconds)
 
     def _lock(self, shares: list[AdapterShare]) -> None:
         while shares and self._resting:
@@ -76,17 +125,25 @@ class Loader:
             log.warning("Stage %d cannot lock an adapter's pages: %r", self._stage, error)
         self.to_lock.discard(share)
 
-    def _fetch(self, key: str) -> None:
+    def _fetch(self, job: Job) -> None:
         try:
-            if self.cache.get(key) is None:
-                self.cache.put(key, self._read(key, beside_steps=True))
+            if not job.over and self.cache.get(job.key) is None:
+                self._keep(job, self._read(job.key, beside_steps=True))
         except Exception as error:  # noqa: BLE001 (the load that follows tells the request)
-            log.warning("Stage %d cannot read %s ahead: %r", self._stage, key, error)
+            log.warning("Stage %d cannot read %s ahead: %r", self._stage, job.key, error)
 
-    def _try(self, load: Load) -> Loaded:
+    def _keep(self, job: Job, share: AdapterShare) -> None:
+        with self._keeping:
+            if not job.dropped:
+                self.cache.put(job.key, share)
+
+    def _try(self, load: Load, job: Job, slot_lock: threading.Lock) -> Loaded:
         """Loads, and turns any error into a failure that the request can be told."""
         try:
-            return self._load(load)
+            return self._load(load, job, slot_lock)
+        except _TooLate:
+            log.warning("Stage %d has given up loading %s.", self._stage, job.key)
+            failure = load_timeout(self._stage, self._seconds)
         except BadShare as error:
             self.cache.drop(load.adapter.key)
             log.error("Stage %d refuses %s: %s", self._stage, load.adapter.key, error)
@@ -98,22 +155,33 @@ class Loader:
             failure = Failure(
                 "adapter_unavailable", f"The adapter could not be loaded: {type(error).__name__}."
             )
-        return Loaded(load.slot, self._stage, 0, failure)
+        return Loaded(load.slot, self._stage, 0, failure, ticket=load.ticket)
 
-    def _load(self, load: Load) -> Loaded:
+    def _load(self, load: Load, job: Job, slot_lock: threading.Lock) -> Loaded:
         began, key = time.monotonic(), load.adapter.key
+        if job.over:
+            raise _TooLate
         cached = self.cache.get(key)
         share = cached or self._read(key, load.beside_steps)
-        written = self._fill(load, share)
+        # The slot's next load drops this one before it asks for the lock. So this one either
+        # writes nothing, or has finished writing before the next begins.
+        with slot_lock:
+            if job.over:
+                raise _TooLate
+            self._writing[load.slot] = time.monotonic()
+            try:
+                written = self._fill(load, share)
+            finally:
+                del self._writing[load.slot]
         if cached is None:
-            self.cache.put(key, share)
+            self._keep(job, share)
         from_host, seconds = cached is not None, time.monotonic() - began
         log.info(
             "Stage %d loaded %s into slot %d from the %s in %.0f ms: %s",
             *(self._stage, key, load.slot, "host cache" if from_host else "store"),
             *(1000 * seconds, share.description),
         )
-        return Loaded(load.slot, self._stage, written, from_host=from_host, seconds=seconds)
+        return Loaded(load.slot, self._stage, written, None, from_host, seconds, load.ticket)
 
     def _read(self, key: str, beside_steps: bool) -> AdapterShare:
         # A remote store's readers mostly wait, and fewer would only make the load longer.

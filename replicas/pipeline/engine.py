@@ -1,19 +1,15 @@
 """Stage 0's loop: it takes requests, schedules the whole pipeline, and reports the results."""
 
-import bisect
 import time
 from collections import deque
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import (
     PIPELINE_DOWN,
-    Image,
     Load,
     Loaded,
     Message,
@@ -21,19 +17,20 @@ from lorafleet.replicas.messages import (
     Pages,
     Request,
     Residency,
+    Step,
     StepResult,
     Stop,
 )
 from lorafleet.replicas.options import Limits
+from lorafleet.replicas.pipeline.image_features import ImageEncoder
+from lorafleet.replicas.pipeline.pacing import StepPacer
 from lorafleet.replicas.pipeline.ring import Delivery, Ring
 from lorafleet.replicas.pipeline.worker import Worker
 from lorafleet.replicas.scheduling.kv_pages import PagePool
 from lorafleet.replicas.scheduling.scheduler import Scheduler
-from lorafleet.replicas.scheduling.sequence import Sequence
 from lorafleet.replicas.scheduling.slot_table import SlotTable
-from lorafleet.replicas.transfers import Pending
 
-_LEAD_SECONDS = 0.003  # several times what planning and launching a small step take
+_POLL_SECONDS = 0.1  # while requests wait, since they age and their loads have deadlines
 
 
 class Engine(Worker):
@@ -52,15 +49,11 @@ class Engine(Worker):
         self.host_changes: deque[tuple[str, bool]] = deque(maxlen=1 << 16)  # adapter key, is held
         stage.loader.cache.on_change = lambda key, held: self.host_changes.append((key, held))
         self._emit = emit
-        self._local: deque[Pending[StepResult]] = deque()  # steps in flight, with a single stage
-        self._encoded: WeakKeyDictionary[Sequence, tuple[Image, Tensor]] = WeakKeyDictionary()
         self._stopping = False
         self._changes_seen = 0
-        self._least_seconds = 0.0  # that any step takes, as far as is known
-        self._plan_at = 0.0
 
     def submit(self, *requests: Request) -> None:
-        """Queues requests together, so that the same step sees all of them."""
+        """Queues requests together, so that one step sees them all and equal prompts are shared."""
 
         def submit_all() -> None:
             for request in requests:
@@ -87,12 +80,8 @@ class Engine(Worker):
 
     def _work(self) -> None:
         self._prepare()
-        # One step more than there are stages: the next is prepared while the others run. But a
-        # lone stage without graphs is bound by launching, and that would hold back its tokens.
-        stages = self.stage.deployment.stages
-        depth = stages + (stages > 1 or self.stage.has_graphs)
         while not self._stopping:
-            self._turn(depth)
+            self._turn()
         if self.ring:
             self.ring.send(Stop())
 
@@ -102,17 +91,18 @@ class Engine(Worker):
         pages = self._round_trip(Pages(stage.most_pages)).count
         stage.prepare(pages)
         self._round_trip(Pages(pages))
-        if stages == 1 and stage.has_graphs and options.device_share == 1:  # a neighbour slows it
-            self._least_seconds = min(stage.runner.time_smallest() for _ in range(5))
+        self._pacer = StepPacer(stage)
         limits = Limits(
             min(stage.positions, (pages - 1) * PAGE),
             options.max_num_seqs,
             options.step_tokens(stage.device.type == "cuda"),
             stages,
             options.enable_prefix_caching,
+            load_seconds=options.lora_load_timeout,
         )
         slots = SlotTable(options.max_loras, stage.deployment.saved_module_slots, stages)
         self.scheduler = Scheduler(limits, PagePool(pages), slots)
+        self._images = ImageEncoder(stage, self.scheduler.fail)
         self._beat = time.monotonic()
         self._ready.set_result(None)
 
@@ -125,74 +115,46 @@ class Engine(Worker):
         assert isinstance(delivery.message, Pages)
         return delivery.message
 
-    def _turn(self, depth: int) -> None:
-        """Takes in messages, launches a step unless `depth` are in flight, and retires one."""
-        scheduler = self.scheduler
-        self._await_arrivals()
+    def _turn(self) -> None:
+        """Goes once round the loop: schedule, run, postprocess."""
+        step = self._schedule()
+        if step:
+            self._run(step)
+        self._give_orders()
+        self._postprocess(launched=step is not None)
+
+    def _schedule(self) -> Step | None:
+        """Takes in what has arrived, and plans a step if the pipeline has room for one."""
+        scheduler, pacer = self.scheduler, self._pacer
+        if pacer.early:
+            self._report()
+            time.sleep(pacer.seconds_left)
         for _ in range(self._inbox.qsize()):
             self._receive(self._next(0))
         self._report()
         if not scheduler.in_flight:
             self._beat = time.monotonic()
-        step = scheduler.schedule() if len(scheduler.in_flight) < depth else None
-        if not self._local:  # else after the launch, which is due and which loaders would slow
+        step = scheduler.schedule() if len(scheduler.in_flight) < pacer.depth else None
+        if not pacer.device_busy:  # else after the launch, which is due and which loaders slow
             self._give_orders()
-        if step:
-            result = self.stage.run(step, None, self._features())
-            if isinstance(result, Tensor):
-                assert self.ring is not None
-                self.ring.send_step(step, result)
-            else:
-                self._local.append(result)
-        self._give_orders()
-        if self._local:
-            if not step or len(self._local) == depth or self._local[0].ready():
-                self._retire_local()
-        elif not step:
-            self._receive(self._next(0.1))  # not for long: waiting requests age
+        return step
 
-    def _await_arrivals(self) -> None:
-        """Sleeps until the running step is nearly over, so that a request that comes meanwhile is
-        in the next step and not the one after.
+    def _run(self, step: Step) -> None:
+        result = self.stage.run(step, None, self._images.features(self.scheduler.in_flight[-1]))
+        if isinstance(result, Tensor):
+            assert self.ring is not None
+            self.ring.send_step(step, result)
+        else:
+            self._pacer.launched(result)
 
-        It does not sleep beside a loader, whose Python can hold up a launch for longer than the
-        lead.
-        """
-        if time.monotonic() < self._plan_at and not self.stage.loader.busy:
+    def _postprocess(self, launched: bool) -> None:
+        """Retires a lone stage's oldest step. A longer pipeline's results come by the inbox."""
+        if self._pacer.device_busy:
+            if result := self._pacer.collect(launched):
+                self._retire(result)
+        elif not launched:
             self._report()
-            time.sleep(max(0.0, self._plan_at - time.monotonic()))
-
-    def _retire_local(self) -> None:
-        pending = self._local.popleft()
-        end_is_seen = not pending.ready()
-        result = pending.wait()
-        if end_is_seen and self._local:  # so the step behind it has only just begun
-            self._plan_at = time.monotonic() + self._least_seconds - _LEAD_SECONDS
-        self._retire(result)
-
-    def _features(self) -> Tensor | None:
-        """Returns the features of the image tokens in the newest step.
-
-        An image that the step ends inside is kept for the next, so that it is encoded once.
-        """
-        if (tower := self.stage.tower) is None:
-            return None
-        rows = []
-        for sequence, chunk in self.scheduler.in_flight[-1]:
-            for image in sequence.request.images:
-                first, end = (
-                    bisect.bisect_left(image.positions, chunk.start + n)
-                    for n in (0, len(chunk.tokens))
-                )
-                if first < end:
-                    kept = self._encoded.pop(sequence, None)
-                    encoded = (
-                        kept[1] if kept and kept[0] is image else tower.encode(image, chunk.slot)
-                    )
-                    rows.append(encoded[first:end])
-                    if end < len(encoded):
-                        self._encoded[sequence] = image, encoded
-        return torch.cat(rows) if rows else None
+            self._receive(self._await(_POLL_SECONDS, self.scheduler.idle))
 
     def _receive(self, delivery: Delivery | None) -> None:
         message: Message | None = delivery.message if delivery else None
@@ -235,7 +197,6 @@ class Engine(Worker):
             while not self._inbox.empty():  # so that requests still in it fail too
                 if callable(item := self._inbox.get()):
                     item()
-            unfinished = [s for s in self.scheduler.waiting + self.scheduler.running if not s.done]
-            failed = [Output(sequence.request.id, failure=PIPELINE_DOWN) for sequence in unfinished]
+            failed = [Output(i, failure=PIPELINE_DOWN) for i in self.scheduler.unfinished]
             self._emit(self.scheduler.outputs + failed)
         super()._ended()

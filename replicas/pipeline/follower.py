@@ -17,7 +17,7 @@ class Follower(Worker):
         last = stage.index == stage.deployment.stages - 1
         while True:
             self._beat = time.monotonic()
-            if (delivery := self._next(1.0)) is None:
+            if (delivery := self._await(1.0, idle=True)) is None:
                 continue
             match message := delivery.message:
                 case Step():

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # With CUDA graphs nothing large is left to compile. Without, or on a CPU, a step can take minutes.
 _STALL_WITH_GRAPHS, _STALL_WITHOUT = 40.0, 300.0
+_SLEEP_SECONDS = 10.0
 
 Item = Delivery | Exception | Callable[[], None]
 
@@ -31,6 +32,7 @@ class Worker(ABC):
         self._inbox: queue.SimpleQueue[Item] = queue.SimpleQueue()
         self._ready: Future[None] = Future()
         self._beat = time.monotonic()
+        self._quiet = self._asleep = False
         self._thread = threading.Thread(target=self._main, name="stage", daemon=True)
 
     def start(self) -> None:
@@ -45,7 +47,8 @@ class Worker(ABC):
     @property
     def stalled_seconds(self) -> float:
         """The time since the stage last finished a step or found itself idle."""
-        return time.monotonic() - self._beat if self._thread.is_alive() else 0.0
+        awake = self._thread.is_alive() and not self._asleep
+        return time.monotonic() - self._beat if awake else 0.0
 
     def join(self, seconds: float | None = None) -> None:
         self._thread.join(seconds)
@@ -54,6 +57,7 @@ class Worker(ABC):
         """Raises if the stage has failed or is stuck, so that Serve replaces its pipeline."""
         if self.error:
             raise RuntimeError(f"Stage {self.stage.index} failed: {self.error}") from self.error
+        self.stage.loader.check_health()
         if self.stalled_seconds > (_STALL_WITH_GRAPHS if self.stage.has_graphs else _STALL_WITHOUT):
             raise RuntimeError(f"A step has not finished for {self.stalled_seconds:.0f} s.")
 
@@ -74,6 +78,17 @@ class Worker(ABC):
             self.stage.loader.close()
             self._ended()
 
+    def _await(self, seconds: float, idle: bool) -> Delivery | None:
+        """Waits for the next item like `_next`, but an `idle` stage that has rested then sleeps."""
+        loader = self.stage.loader
+        if not (idle and self._quiet) or loader.busy or loader.to_lock:
+            return self._next(seconds)
+        self._asleep = True
+        try:
+            return self._next(_SLEEP_SECONDS)
+        finally:
+            self._beat, self._asleep = time.monotonic(), False
+
     def _next(self, seconds: float) -> Delivery | None:
         """Takes one item from the inbox, waiting up to `seconds`. It runs a call, and returns a
         delivery.
@@ -82,8 +97,10 @@ class Worker(ABC):
             item = self._inbox.get(timeout=seconds) if seconds else self._inbox.get_nowait()
         except queue.Empty:
             if seconds:
+                self._quiet = True
                 self.stage.loader.rest()
             return None
+        self._quiet = False
         self.stage.loader.wake()
         if isinstance(item, Exception):
             raise item
@@ -99,7 +116,7 @@ class Worker(ABC):
             case Fetch():
                 self.stage.loader.fetch(order.key)
             case Forget():
-                self.stage.loader.cache.drop(order.key)
+                self.stage.loader.forget(order.key)
 
     @abstractmethod
     def _work(self) -> None: ...

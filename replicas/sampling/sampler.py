@@ -1,4 +1,9 @@
-"""Chooses each row's next token. A seed gives the same draws whatever else is in the batch."""
+"""Chooses each row's next token.
+
+A draw's random number depends only on the seed and the token's index, whatever else is in the
+batch. The logits do not: rounding differs with the batch and the prefix cache, so a seeded answer
+can change where a draw falls close to the border between two tokens.
+"""
 
 from collections.abc import Sequence
 

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lorafleet.replicas.lora.slot_pool import SlotPool
-from lorafleet.replicas.messages import Chunk, ChunkResult, Scored, Step, StepResult
+from lorafleet.replicas.messages import Chunk, ChunkResult, Scored, Step, StepResult, Task, task_of
 from lorafleet.replicas.model.head import head_logits
 from lorafleet.replicas.sampling.grammar_masks import GrammarLane, GrammarMasks
 from lorafleet.replicas.sampling.sampler import Sampler
@@ -42,6 +43,8 @@ class StepOutputs:
             for at in range(0, len(chunk.targets), SCORED_AT_ONCE):
                 targets = chunk.targets[at : at + SCORED_AT_ONCE]
                 fills.append(self._score(i, chunk, hidden[first + at :][: len(targets)], targets))
+        if ends[-1] > len(ends) or not all(chunk.sample for chunk in step.chunks):
+            fills.append(_check_rows(hidden, ends))
         sampled: list[int] = []
         confined: list[int] = []
         for i, chunk in enumerate(step.chunks):
@@ -122,7 +125,7 @@ class StepOutputs:
         )
         wanted = [s.sampling.logprobs for s in samples if s.sampling.logprobs is not None]
         raw = logits.log_softmax(1) if wanted else None
-        probed = download(logits[0].clone()) if samples[0].sampling.probe else None
+        probed = download(logits[0].clone()) if task_of(samples[0]) is Task.PROBE else None
         if confined:
             rows = {row: confined[i] for row, i in enumerate(indices) if i in confined}
             self._sampler.confine(logits, {row: lane.mask.result() for row, lane in rows.items()})
@@ -146,6 +149,18 @@ class StepOutputs:
                 own[0].logits = probed.numpy().tobytes()
 
         return fill
+
+
+def _check_rows(hidden: Tensor, ends: list[int]) -> _Fill:
+    """Tells which chunks are finite in every row, so that a prompt's pages can be shared early."""
+    sums = download(hidden.sum(1, dtype=torch.float32))
+
+    def fill(results: list[ChunkResult]) -> None:
+        finite = np.logical_and.reduceat(np.isfinite(sums.numpy()), [0, *ends[:-1]])
+        for result, ok in zip(results, finite.tolist(), strict=True):
+            result.hidden_finite = ok
+
+    return fill
 
 
 def _scores(logprobs: Tensor, tokens: Tensor, alternatives: int) -> Callable[[], list[Scored]]:

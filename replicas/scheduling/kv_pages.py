@@ -46,6 +46,9 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def has(self, digest: bytes) -> bool:
+        return digest in self._page_of
+
     def take(self, count: int) -> list[int]:
         """Takes hold of free pages: blank ones first, then the cached ones idle longest."""
         pages = []

@@ -1,8 +1,12 @@
-"""Decides what each step computes: one token budget, shared by prompts and decoding alike."""
+"""Decides what each step computes: one token budget, shared by prompts and decoding alike.
 
-import math
+The Scheduler owns the policy. It asks the pure functions of `slot_policy`, `preemption` and
+`step_budget`, all of which go by `fairness.priority`, and has `lifecycle` carry out the answers.
+"""
+
+import itertools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -11,8 +15,8 @@ from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.counters import Counters, StageCounters
 from lorafleet.replicas.messages import (
     Chunk,
-    ChunkResult,
     Failure,
+    Fetch,
     Loaded,
     Output,
     Request,
@@ -20,11 +24,13 @@ from lorafleet.replicas.messages import (
     StepResult,
 )
 from lorafleet.replicas.options import Limits
-from lorafleet.replicas.scheduling.admission import Admission
-from lorafleet.replicas.scheduling.fairness import TenantAccounts
-from lorafleet.replicas.scheduling.kv_pages import PagePool, extend_hashes
-from lorafleet.replicas.scheduling.sequence import Sequence
-from lorafleet.replicas.scheduling.slot_policy import SlotPolicy
+from lorafleet.replicas.scheduling import preemption, slot_policy, step_budget
+from lorafleet.replicas.scheduling.fairness import TenantAccount
+from lorafleet.replicas.scheduling.kv_cache import KvCache
+from lorafleet.replicas.scheduling.kv_pages import PagePool
+from lorafleet.replicas.scheduling.lifecycle import Lifecycle
+from lorafleet.replicas.scheduling.sequence import ENDING, RUNNING, Sequence
+from lorafleet.replicas.scheduling.slot_leases import SlotLeases
 from lorafleet.replicas.scheduling.slot_table import SlotTable
 
 _OVERFLOW = Failure(
@@ -34,7 +40,13 @@ _OVERFLOW = Failure(
 )
 _WAITED = Failure("queue_timeout", "The request waited too long for its turn. Try again later.")
 
-_Work = list[tuple[Sequence, int]]  # with a count of tokens
+_STEPS_BETWEEN_PROBES = 15  # while others run, since a probe's step computes nothing of theirs
+# Claims are reviewed as requests age and tenants change places. A review looks at every slot, so
+# with many slots its cost is spread over several steps.
+_REVIEW_SECONDS, _SLOTS_REVIEWED_PER_STEP = 0.05, 8
+# Without a lane or pages, admission is tried this seldom, unless one leaves or a tenant comes.
+_STEPS_WHILE_FULL = 4
+_CACHED_PER_TOKEN = 256  # mapping this many cached tokens to a lane is about one token's work
 
 
 class Scheduler:
@@ -51,23 +63,40 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         assert limits.max_len <= pages.capacity * PAGE  # so the oldest request can always go on
-        self.limits, self.pages, self.slots = limits, pages, slots
+        self.limits, self.pages, self.slots, self._clock = limits, pages, slots, clock
         self.in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
-        self.outputs: list[Output] = []
         self._counters = Counters(stages=[StageCounters() for _ in range(limits.stages)])
-        self._clock, self._swept = clock, clock()
-        self._by_id: dict[str, Sequence] = {}
-        self._probed = False
-        self._accounts = TenantAccounts()
-        self._admission = Admission(limits, pages, self._accounts, self._counters)
-        self.running = self._admission.running
-        self._slot_policy = SlotPolicy(
-            slots, self._accounts, self.running, self._admission.preempt, limits.slot_patience
-        )
+        self._cache, self._leases = KvCache(pages, limits.reuse_prefixes), SlotLeases(slots)
+        self._life = life = Lifecycle(limits, self._cache, self._leases, self._counters)
+        self._queues, self.running = life.queues, life.queues.running
+        self.unfinished, self.fail = life.unfinished, life.fail
+
+        self._accounts: dict[str, TenantAccount] = defaultdict(TenantAccount)
+        self._level = 0.0  # the account at which a tenant with nothing waiting comes in
+        self._arrivals = itertools.count()
+        self._new: list[Sequence] = []  # those that have arrived since the last step
+        self._knocking: dict[str, bool] = {}  # adapters newly waited for, and if by a new tenant
+        self._review_at, self._unreviewed = 0.0, 0
+        self._full_until = self._tenants_in_line = 0  # a step, and who waited when it was set
+        self._next_probe = 0  # the step from which a probe may go before other work
+
+    @property
+    def outputs(self) -> list[Output]:
+        """What the routers have yet to be told. The engine takes the list and leaves a new one."""
+        return self._life.outputs
+
+    @outputs.setter
+    def outputs(self, outputs: list[Output]) -> None:
+        self._life.outputs = outputs
 
     @property
     def waiting(self) -> list[Sequence]:
-        return [sequence for account in self._accounts.queued for sequence in account.waiting]
+        return list(self._queues.waiting)
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has nothing to do, and no deadline to watch, until a message comes."""
+        return not (self.running or self._queues.waiting or self._life.loading)
 
     @property
     def preemptions(self) -> int:
@@ -75,82 +104,68 @@ class Scheduler:
 
     def counters(self) -> Counters:
         """Returns a snapshot of the pipeline's counters. Any thread may call it."""
-        table, pages = self.slots, self.pages
         return replace(
             self._counters,
             running=len(self.running),
-            waiting=self._accounts.waiting,
+            waiting=len(self._queues.waiting),
             lanes=self.limits.max_sequences,
-            slots=len(table.slots),
-            slots_filled=sum(slot.key is not None for slot in table.slots),
-            slots_leased=sum(not slot.idle for slot in table.slots),
-            slots_pinned=sum(slot.pinned for slot in table.slots),
-            leases=sum(slot.leases for slot in table.slots),
-            pages=pages.capacity,
-            pages_held=pages.capacity - pages.free,
-            slot_hits=table.hits,
-            slot_loads=table.loads,
-            evictions=table.evictions,
+            pages=self.pages.capacity,
+            pages_held=self.pages.capacity - self.pages.free,
+            **self.slots.counters(),
         )
 
     def submit(self, request: Request) -> None:
+        """Queues a request. It shares its prompt with a like one that came just before it."""
         length = len(request.prompt) + request.sampling.max_tokens
         if not request.prompt or length > self.limits.max_len:
             message = f"A request needs 1 to {self.limits.max_len} tokens; this one has {length}."
-            self.outputs.append(
-                Output(request.id, failure=Failure("context_length_exceeded", message))
-            )
-            return
-        if not self.running and not self._accounts.waiting:
-            self._accounts.settle()
-        account = self._accounts.open(request.tenant, request.weight)
-        self._by_id[request.id] = sequence = Sequence(request, account, self._clock())
-        self._accounts.enqueue(sequence)
-        self._slot_policy.stale = True
+            failure = Failure("context_length_exceeded", message)
+            return self.outputs.append(Output(request.id, failure=failure))
+        if not (self.running or self._queues.waiting):  # on an idle pipeline nobody owes anything
+            self._accounts.clear()
+            self._level = 0.0
+        account = self._accounts[request.tenant]
+        account.weight = request.weight
+        if not account.queued:  # it has had all that it asked for, so it brings no credit
+            account.served = max(account.served, self._queues.least_served(self._level))
+        prompt = self._new[-1].prompt if self._new and self._new[-1].prompt.join(request) else None
+        sequence = Sequence(request, account, self._clock(), next(self._arrivals), prompt)
+        self._new.append(sequence)
+        resident = False
+        if adapter := request.adapter:  # while nobody waits for a slot, there is no line to join
+            contested = self._queues.by_adapter or self._leases.claims
+            if not (resident := not contested and self.slots.holds(adapter.key)):
+                self._knocking.setdefault(adapter.key, not account.queued)
+        self._life.open(sequence, resident)
 
     def abort(self, request_id: str) -> None:
-        if sequence := self._by_id.get(request_id):
-            self._end(sequence)
+        if sequence := self.unfinished.get(request_id):
+            self._life.end(sequence)
 
     def pin(self, key: str, pinned: bool) -> None:
         self.slots.pin(key, pinned)
-        self._slot_policy.stale = True
+        self._life.slots_changed = True
 
     def confirm(self, loaded: Loaded) -> None:
-        """Takes one stage's answer to a load. If it failed, so do the requests that wait for it."""
-        slot, stage = self.slots.confirm(loaded), self._counters.stages[loaded.stage]
-        slot.loaded_at = self._clock()
-        self._slot_policy.stale |= slot.idle
-        if loaded.failure:
-            stage.failed_loads += 1
-        else:
-            (stage.host_loads if loaded.from_host else stage.store_loads).add(loaded.seconds)
-        if (failure := slot.failure) and not slot.unconfirmed:
-            for sequence in [s for s in self.waiting if s.slot is slot]:
-                self._fail(sequence, failure)
+        """Takes one stage's answer to a load, unless that load has been given up."""
+        if self.slots.expects(loaded):
+            self._counters.stages[loaded.stage].count(loaded)
+            if not (slot := self.slots.confirm(loaded)).unconfirmed:
+                self._life.finish_load(slot, self._clock())
 
     def schedule(self) -> Step | None:
         """Plans the next step, or returns None if no request can go on yet."""
         now, run_ahead = self._clock(), self.limits.stages == 1
-        if now - self._swept >= 1:
-            self._sweep(now)
-        self._slot_policy.review(now)
-        if self._admission.grow(run_ahead):
-            self._admission.admit(now)
-        ready = [
-            (s, count)
-            for s in self.running
-            if (count := s.unscheduled(run_ahead)) and s.scheduled < len(s.pages) * PAGE
-        ]
-        probes = [pair for pair in ready if pair[0].sampling.probe]
-        self._probed = bool(probes) and (not self._probed or len(probes) == len(ready))
-        if probes:
-            ready = probes[:1] if self._probed else [p for p in ready if not p[0].sampling.probe]
-        if not run_ahead:  # leave work for the steps that keep the other stages busy
-            del ready[math.ceil(len(self.running) / self.limits.stages) :]
-        if not ready:
+        while self._new:  # a slot that was leased on arrival is of use from this step on
+            self._new.pop().leased = now
+        if self._queues.waiting or self._life.loading:
+            self._expire(now)
+            self._share_slots(now)
+        if self._grow(run_ahead) and self._queues.ready.tenants:
+            self._admit(now)
+        if not (work := self._choose_work(run_ahead)):
             return None
-        planned = [(s, s.next_chunk(count)) for s, count in _fit(ready, self.limits.max_tokens)]
+        planned = [(sequence, sequence.next_chunk(count)) for sequence, count in work]
         planned.sort(key=lambda pair: pair[1].slot)
         self.in_flight.append(planned)
         self._counters.steps += 1
@@ -158,95 +173,157 @@ class Scheduler:
 
     def retire(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight, which every stage has now finished."""
+        life, generated = self._life, 0
         for (sequence, chunk), outcome in zip(self.in_flight.popleft(), result.chunks, strict=True):
+            if outcome.finite and not sequence.failed and sequence.vouch(chunk, outcome):
+                life.commit(sequence)
+            if failure := outcome.failure if outcome.finite else _OVERFLOW:
+                life.fail(sequence, failure)
+            elif sequence.state < ENDING and (output := sequence.take(chunk, outcome)):
+                life.outputs.append(output)
+                generated += output.token is not None
+                if output.finish:
+                    life.end(sequence)
             sequence.in_flight -= 1
-            if sequence.done:
-                self._free(sequence)
-            elif outcome.failure or not outcome.finite:
-                self._fail(sequence, outcome.failure if outcome.finite else _OVERFLOW)
-            elif chunk.sample and outcome.token is not None:
-                self._advance(sequence, outcome)
-            else:
-                if chunk.sample:  # its grammar was not ready, so its last token runs again
-                    sequence.pending -= 1
-                    sequence.scheduled -= 1
-                if scores := outcome.prompt_scores:
-                    self.outputs.append(Output(sequence.request.id, prompt_scores=scores))
-            if sequence.yielding:
-                self._admission.preempt(sequence)
-                self._slot_policy.stale = True
+            if sequence.state is not RUNNING and not sequence.in_flight:
+                life.leave_lane(sequence)
+        self._counters.generated_tokens += generated
 
-    def _advance(self, sequence: Sequence, outcome: ChunkResult) -> None:
-        """Takes a sampled token, offers full pages to the prefix cache, and ends what is done."""
-        assert outcome.token is not None
-        sampling = sequence.sampling
-        output = Output(
-            sequence.request.id, prompt_scores=outcome.prompt_scores, logits=outcome.logits
-        )
-        # Finite logits vouch for the pages behind them. Before that, no other request sees them.
-        if self.limits.reuse_prefixes and len(sequence.tokens) >= (sequence.published + 1) * PAGE:
-            extend_hashes(sequence.hashes, sequence.tokens, sequence.request.images)
-            for i in range(sequence.published, len(sequence.hashes) - 1):
-                self.pages.publish(sequence.pages[i], sequence.hashes[i + 1])
-            sequence.published = len(sequence.hashes) - 1
-        sequence.pending -= 1
-        if sampling.max_tokens:
-            sequence.tokens.append(outcome.token)
-            self._counters.generated_tokens += 1
-            output.token, output.scored = outcome.token, outcome.scored
-        if output.token in sampling.stop_ids:
-            output.finish = "stop"
-        elif sequence.generated >= sampling.max_tokens:
-            output.finish = "length"
-        if sequence.generated <= 1:
-            output.cached_tokens = sequence.cached_tokens
-        self.outputs.append(output)
-        if output.finish:
-            self._end(sequence)
+    def _expire(self, now: float) -> None:
+        """Gives up the loads that are overdue, and the requests that have not begun in time."""
+        life = self._life
+        while life.loading and life.loading[slot := next(iter(life.loading))] <= now:
+            for stage in self.slots.give_up(slot, self.limits.load_seconds):
+                self._counters.stages[stage].failed_loads += 1
+            life.finish_load(slot, now)
+        since = now - self.limits.queue_seconds
+        while life.unbegun and (oldest := next(iter(life.unbegun))).arrived < since:
+            life.fail(oldest, _WAITED)
 
-    def _sweep(self, now: float) -> None:
-        """Fails the requests that have waited too long to begin."""
-        self._swept = now
-        for sequence in self.waiting:
-            if not sequence.started and now - sequence.arrived > self.limits.queue_seconds:
-                self._fail(sequence, _WAITED)
-
-    def _fail(self, sequence: Sequence, failure: Failure | None) -> None:
-        self.outputs.append(Output(sequence.request.id, failure=failure))
-        self._end(sequence)
-
-    def _end(self, sequence: Sequence) -> None:
-        sequence.done = True
-        del self._by_id[sequence.request.id]
-        self._free(sequence)
-
-    def _free(self, sequence: Sequence) -> None:
-        """Gives back all that an ended request holds, once no step in flight reads its slot."""
-        if sequence.in_flight:
+    def _share_slots(self, now: float) -> None:
+        """Leases the slots that can be had, and from time to time claims busy ones."""
+        queues, slots = self._queues, len(self.slots.slots)
+        newcomer = self._life.slots_changed and self._lease_slots(now)
+        if not queues.by_adapter:
             return
-        if sequence.lane is None:
-            self._accounts.dequeue(sequence)
-        else:
-            self._admission.leave(sequence)
-        self._slot_policy.release(sequence)
+        self._unreviewed += _SLOTS_REVIEWED_PER_STEP
+        due = now >= self._review_at and (self._unreviewed >= slots or not self.running)
+        if due or (newcomer and queues.narrow.tenants + queues.wide.tenants <= slots):
+            self._review_at, self._unreviewed = now + _REVIEW_SECONDS, 0
+            self._claim_slots(now)
+            if self._life.slots_changed:
+                self._lease_slots(now)
 
+    def _lease_slots(self, now: float) -> bool:
+        """Leases idle slots and resident adapters. Returns whether a new tenant was left out."""
+        leases, waiters = self._leases, self._queues.by_adapter
+        for key, slot in list(leases.claimed.items()):
+            if slot.pinned or key not in waiters:
+                self._unclaim(key)
+            elif not slot.leases and slot.idle:
+                self._lease(key, now)
+        while waiters and (first := slot_policy.first_for_idle_slot(self._queues, leases)):
+            self._lease(first.adapter.key, now)
+        knocking, self._knocking, self._life.slots_changed = self._knocking, {}, False
+        for key in knocking:
+            if key in waiters and self.slots.holds(key) and not leases.is_closed(key):
+                self._lease(key, now)
+        return bool(waiters) and any(new and key in waiters for key, new in knocking.items())
 
-def _fit(ready: _Work, budget: int) -> _Work:
-    """Cuts the work down to a step's token budget, with the tenant served least first.
+    def _lease(self, key: str, now: float) -> None:
+        """All who wait for an adapter get it together, before its slot can be claimed again."""
+        for sequence in list(self._queues.by_adapter[key]):
+            self._life.lease(sequence, now)
+            self._unclaim(key)
 
-    Decoding goes before prompts, but leaves up to half the step to tenants who have had less.
-    """
-    if sum(count for _, count in ready) <= budget:
-        return ready
-    ready.sort(key=lambda pair: pair[0].account.served)
-    fitted, prompts = [p for p in ready if p[1] == 1], [p for p in ready if p[1] > 1]
-    if fitted:
-        most = fitted[-1][0].account.served
-        owed = sum(count for sequence, count in prompts if sequence.account.served < most)
-        del fitted[budget - min(owed, budget // 2) :]
-    budget -= len(fitted)
-    for sequence, wanted in prompts:
-        if count := min(wanted, budget):
-            fitted.append((sequence, count))
-            budget -= count
-    return fitted
+    def _unclaim(self, key: str) -> None:
+        if slot := self._leases.claimed.get(key):
+            self._leases.unclaim(slot)
+            if slot.key:  # those who were shut out of it may lease it again
+                self._knocking.setdefault(slot.key, False)
+
+    def _claim_slots(self, now: float) -> None:
+        """Claims busy slots for waiting adapters, and has the next of those read ahead."""
+        queues, leases, aged = self._queues, self._leases, now - self.limits.slot_patience
+        for slot, claim in slot_policy.new_claims(queues.slot_lines(), leases, aged).items():
+            leases.claim(slot, claim)
+            if claim.forced:
+                for sequence in [s for s in leases.holders[slot] if s.state is RUNNING]:
+                    self._life.preempt(sequence)
+        for sequence in slot_policy.must_yield(leases, queues.ready.first()):
+            self._life.revoke(sequence)
+        in_line = itertools.chain.from_iterable(queues.slot_lines())
+        for s in slot_policy.to_read_ahead(in_line, lambda key: queues.by_adapter[key][0], leases):
+            s.fetched = True
+            self.slots.orders.append(Fetch(s.adapter.key))
+
+    def _grow(self, run_ahead: bool) -> bool:
+        """Makes room for each decoding request's next token. Returns False if pages were short."""
+        enough = True
+        for sequence in [s for s in self.running if s.scheduled >= s.cache.room]:
+            if sequence.state is RUNNING and sequence.unscheduled(run_ahead):
+                while not self._cache.grow(sequence):
+                    enough = False
+                    if not (victim := preemption.victim_for_growth(self.running, sequence)):
+                        break
+                    self._life.preempt(victim)
+        return enough
+
+    def _admit(self, now: float) -> None:
+        """Starts requests in order, until those that go before the next have a step's work."""
+        life, ready, step = self._life, self._queues.ready, self._counters.steps
+        if step < self._full_until and ready.tenants <= self._tenants_in_line:
+            if not life.lane_freed:
+                return
+            self._full_until = 0
+        backlog, admitted = step_budget.backlog(self.running), set()
+        while sequence := ready.first():
+            if sequence.prompt.leader:
+                life.follow(sequence)
+                continue
+            account, served = sequence.account, sequence.account.served
+            ahead = sum([count for other, count in backlog.items() if other.served <= served])
+            if ahead >= self.limits.max_tokens:
+                break
+            scores = life.pass_on_scores(sequence)
+            if not (life.start(sequence, now) or self._displace(sequence, now)):
+                self._full_until, self._tenants_in_line = step + _STEPS_WHILE_FULL, ready.tenants
+                life.lane_freed = False
+                break
+            count = len(sequence.tokens) - sequence.scheduled
+            if not sequence.alone:
+                backlog[account] += count + scores + sequence.scheduled // _CACHED_PER_TOKEN
+            account.promised += count / account.weight
+            admitted.add(account)
+        for account in admitted:
+            account.promised = 0.0
+            if account.queued:
+                self._queues.rerank(account)
+
+    def _displace(self, sequence: Sequence, now: float) -> bool:
+        """Preempts for a request that lacks a lane or pages, and returns whether it started."""
+        room = self._cache.room_for(sequence) if self._life.lanes else None
+        if victim := preemption.victim_for_admission(self.running, sequence.account, room):
+            self._life.preempt(victim)
+        return victim is not None and self._life.start(sequence, now)
+
+    def _choose_work(self, run_ahead: bool) -> step_budget.Work:
+        ready = [
+            (s, count)
+            for s in self.running
+            if (count := s.unscheduled(run_ahead)) and s.scheduled < s.cache.room
+        ]
+        if probes := [pair for pair in ready if pair[0].alone]:
+            ready = [pair for pair in ready if not pair[0].alone]
+            others = ready or any(not flight[0][0].alone for flight in self.in_flight)
+            if not others or self._counters.steps >= self._next_probe:
+                self._next_probe = self._counters.steps + 1 + _STEPS_BETWEEN_PROBES
+                [(probe, count)] = work = step_budget.first_probe(probes, self.limits)
+                # Its tenant also pays for the rest of the step, which nobody else can use.
+                probe.account.served += (self.limits.max_tokens - count) / probe.account.weight
+                return work
+        if not ready:
+            return ready
+        running = len(self.running) - len(probes)
+        work, self._level = step_budget.divide(ready, running, self.limits, self._level)
+        return work

@@ -1,43 +1,118 @@
-"""A request's progress through the scheduler."""
+"""A request's progress through the scheduler: its state, its tokens and what it holds."""
+
+import enum
 
 from msgspec.structs import replace
 
-from lorafleet.kernels.layout import BASE_SLOT
-from lorafleet.replicas.messages import LATEST, Chunk, Request, Sample, text_coordinates
+from lorafleet.kernels.layout import BASE_SLOT, PAGE
+from lorafleet.replicas.counters import Counters
+from lorafleet.replicas.messages import (
+    LATEST,
+    AdapterRef,
+    Chunk,
+    ChunkResult,
+    Output,
+    Request,
+    Sample,
+    Task,
+    task_of,
+    text_coordinates,
+)
 from lorafleet.replicas.scheduling.fairness import TenantAccount
-from lorafleet.replicas.scheduling.kv_pages import root_hash
+from lorafleet.replicas.scheduling.kv_cache import CacheHold
+from lorafleet.replicas.scheduling.shared_prompt import SharedPrompt
 from lorafleet.replicas.scheduling.slot_table import Slot
 
 
-class Sequence:
-    """A request with its tokens so far, and the lane, pages and slot lease that it holds.
+class State(enum.IntEnum):
+    """Where a request stands. From NEEDS_SLOT to FOLLOWING it waits; the next three have a lane."""
 
-    Its lengths keep this order: published * PAGE <= scheduled <= len(tokens) + pending.
+    NEW = 0
+    NEEDS_SLOT = 1  # its adapter has no slot that it may lease
+    LOADING = 2  # it has a slot lease, and some stage is still loading the slot
+    READY = 3  # it needs only a lane and pages
+    FOLLOWING = 4  # another request is computing the same prompt
+    RUNNING = 5
+    YIELDING = 6  # preempted, and it goes back in line when its steps in flight return
+    ENDING = 7  # over, but steps in flight still use its slot and pages
+    ENDED = 8
+
+
+# Bare names, since looking up an enum's member is too slow for loops over a whole batch.
+NEW, NEEDS_SLOT, LOADING, READY, FOLLOWING, RUNNING, YIELDING, ENDING, ENDED = State
+_NEXT = {
+    NEW: {NEEDS_SLOT, LOADING, READY},
+    NEEDS_SLOT: {LOADING, READY, ENDED},
+    LOADING: {READY, NEEDS_SLOT, ENDED},
+    READY: {RUNNING, FOLLOWING, NEEDS_SLOT, ENDED},
+    FOLLOWING: {READY, NEEDS_SLOT, ENDED},
+    RUNNING: {YIELDING, ENDING},
+    YIELDING: {READY, NEEDS_SLOT, ENDING},
+    ENDING: {ENDED},
+    ENDED: set(),
+}
+
+
+class Sequence:
+    """A request with its tokens so far, and the lane, cache and slot lease that it holds.
+
+    Its lengths keep this order: cache.committed <= sound <= scheduled <= len(tokens) + pending.
     """
 
-    def __init__(self, request: Request, account: TenantAccount, now: float) -> None:
+    def __init__(
+        self,
+        request: Request,
+        account: TenantAccount,
+        now: float,
+        order: int = 0,
+        prompt: SharedPrompt | None = None,
+    ) -> None:
         self.request, self.sampling, self.account = request, request.sampling, account
-        self.arrived = self.leased = now
-        self.started = False
+        self.state, self.task = NEW, task_of(request)
+        self.alone = self.task is Task.PROBE  # whether it runs in steps of its own
+        self.max_tokens = 0 if self.task is Task.SCORE else self.sampling.max_tokens
+        self.order, self.arrived = order, now  # `order` counts arrivals
+        self.prompt = prompt or SharedPrompt(request)
+        self.failed = False
+
         self.tokens = list(request.prompt)  # and those that were sampled and have come back
-        self.hashes = [root_hash(request.tenant, request.adapter.key if request.adapter else None)]
+        self._last = len(self.tokens) + (self.max_tokens or 1)  # its length when it is complete
         self.pending = 0  # tokens being sampled by steps in flight
         self.scheduled = 0  # tokens whose keys and values some step has been told to write
+        self.sound = 0  # tokens whose keys and values are known to be written, and finite
         self.in_flight = 0
-        self.done = False
-        self.yielding = False  # it is preempted as soon as its steps in flight are back
         self.cached_tokens = 0
         # Positions before this one have been scored against the prompt, or need not be.
         self.scored = len(self.tokens) - 1 if self.sampling.prompt_logprobs is None else 0
 
         self.slot: Slot | None = None
-        self.fetched = False
-        self.revoked_at = 0  # its length when its lease was last taken from it
+        self.leased = now
+        self.fetched = False  # whether the stages were told to read its adapter ahead
+        self.revoked_at = 0  # its length when its slot lease was last taken from it
         self.lane: int | None = None
-        self.pages: list[int] = []
-        self.pages_sent = 0
-        self.published = 0
+        self.cache = CacheHold()
         self.history_sent = False
+
+    def move(self, state: State) -> None:
+        """Changes its state. Only `Queues.move` calls this, which also files it by that state."""
+        if state not in _NEXT[self.state]:
+            raise RuntimeError(f"A request cannot go from {self.state.name} to {state.name}.")
+        self.state = state
+
+    def begin(self, counters: Counters, now: float) -> None:
+        """Counts its prompt and its waits, when it gets a lane for the first time."""
+        self.cached_tokens = self.scheduled
+        counters.prompt_tokens += len(self.request.prompt)
+        counters.cached_tokens += self.cached_tokens
+        counters.queue_wait.add(now - self.arrived)
+        if self.slot:
+            counters.slot_wait.add(max(self.leased, self.slot.loaded_at) - self.arrived)
+
+    @property
+    def adapter(self) -> AdapterRef:
+        """The adapter of a request that needs or holds a slot."""
+        assert self.request.adapter is not None
+        return self.request.adapter
 
     @property
     def generated(self) -> int:
@@ -45,32 +120,30 @@ class Sequence:
 
     @property
     def revocable(self) -> bool:
-        """Whether its slot lease may be taken. It must gain a token between two such losses, or it
-        might never end.
+        """Whether its slot lease may be taken.
+
+        It must gain a token between two such losses, or it might never end.
         """
         return len(self.tokens) > self.revoked_at
-
-    @property
-    def loaded(self) -> bool:
-        """Whether the weights that it needs are ready on every stage."""
-        return self.slot.ready if self.slot else self.request.adapter is None
 
     def unscheduled(self, run_ahead: bool) -> int:
         """Returns how many of its tokens a step could compute now.
 
         With `run_ahead`, a token can be fed back on the device before the host has seen it.
         """
-        if self.done or self.yielding:
-            return 0
-        if self.generated + self.pending >= (self.sampling.max_tokens or 1):
+        length = len(self.tokens)
+        if self.state > RUNNING or length + self.pending >= self._last:
             return 0
         if self.pending:
-            return int(run_ahead and self.sampling.grammar is None)
-        return len(self.tokens) - self.scheduled
+            return 1 if run_ahead and self.sampling.grammar is None else 0
+        return length - self.scheduled
 
     def reusable(self) -> int:
-        """How many leading tokens may come from the cache. The last must run, for its logits."""
-        if self.sampling.probe:
+        """Returns how many leading tokens may come from the cache.
+
+        The last token must run for its logits, and so must those that are still to be scored.
+        """
+        if self.alone:
             return 0
         return len(self.tokens) - 1 if self.scored == len(self.request.prompt) - 1 else self.scored
 
@@ -80,26 +153,63 @@ class Sequence:
         start, end = self.scheduled, self.scheduled + count
         tokens = [LATEST] if self.pending else self.tokens[start:end]
         chunk = Chunk(self.lane, self.slot.index if self.slot else BASE_SLOT, start, tokens)
-        chunk.first_page, chunk.pages = self.pages_sent, self.pages[self.pages_sent :]
+        if self.cache.unsent:
+            self.cache.send(chunk)
         prompt = self.request.prompt
         if known := self.request.coordinates:  # text after the prompt goes on from its last token
             shift, beyond = max(known[-1][:3]) + 1 - len(known), max(start, len(known))
             chunk.coordinates = known[start:end] + text_coordinates(beyond + shift, end - beyond)
-        if self.scored < (until := min(end, len(prompt) - 1)):
-            chunk.score_from, chunk.targets = (
-                self.scored - start,
-                prompt[self.scored + 1 : until + 1],
-            )
+        if self.scored < len(prompt) - 1 and self.scored < end:
+            until = min(end, len(prompt) - 1)
+            chunk.score_from = self.scored - start
+            chunk.targets = prompt[self.scored + 1 : until + 1]
             chunk.alternatives, self.scored = self.sampling.prompt_logprobs or 0, until
         if end == len(self.tokens) + self.pending:
             sampling, history = self.sampling, None
-            if (sampling.penalised or sampling.grammar) and not self.history_sent:
-                history, self.history_sent = (prompt, self.tokens[len(prompt) :]), True
+            if not self.history_sent:
+                self.history_sent = True
+                if sampling.penalised or sampling.grammar:
+                    history = prompt, self.tokens[len(prompt) :]
             elif sampling.grammar:  # the last stage has its text; "" says that it still applies
                 sampling = replace(sampling, grammar="")
-            chunk.sample = Sample(sampling, self.generated + self.pending, history)
+            chunk.sample = Sample(sampling, end - len(prompt), history, self.task)
             self.pending += 1
-        self.scheduled, self.pages_sent = end, len(self.pages)
+        self.scheduled = end
         self.in_flight += 1
         self.account.served += count / self.account.weight
         return chunk
+
+    def vouch(self, chunk: Chunk, result: ChunkResult) -> bool:
+        """Notes what a finite result leaves for others, and returns whether a new page is sound.
+
+        Finite logits vouch for all the tokens before them, and hidden states for their own chunk.
+        """
+        end = chunk.start + len(chunk.tokens)
+        if chunk.sample and result.token is not None:
+            self.sound = end
+        elif result.hidden_finite and self.sound == chunk.start:
+            self.sound = end - 1 if chunk.sample else end  # an unsampled last token runs again
+        if result.prompt_scores:
+            self.prompt.keep_scores(chunk, result.prompt_scores)
+        return self.sound >= self.cache.committed + PAGE
+
+    def take(self, chunk: Chunk, result: ChunkResult) -> Output | None:
+        """Takes in a chunk's token, if it has one, and returns what the router should be told."""
+        scores = result.prompt_scores
+        if chunk.sample:
+            self.pending -= 1
+        if not chunk.sample or (token := result.token) is None:
+            if chunk.sample:  # its grammar was not ready, so its last token runs again
+                self.scheduled -= 1
+            return Output(self.request.id, prompt_scores=scores) if scores else None
+        output = Output(self.request.id, prompt_scores=scores, logits=result.logits)
+        if not chunk.sample.index:
+            output.cached_tokens = self.cached_tokens
+        if self.max_tokens:
+            self.tokens.append(token)
+            output.token, output.scored = token, result.scored
+        if output.token in self.sampling.stop_ids:
+            output.finish = "stop"
+        elif chunk.sample.index + 1 >= self.max_tokens:
+            output.finish = "length"
+        return output

@@ -3,7 +3,15 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from lorafleet.replicas.messages import AdapterRef, Failure, Fetch, Forget, Load, Loaded
+from lorafleet.replicas.messages import (
+    AdapterRef,
+    Failure,
+    Fetch,
+    Forget,
+    Load,
+    Loaded,
+    load_timeout,
+)
 
 _HALF_LIFE = 32  # requests for each slot, after which a use of an adapter counts half
 
@@ -21,6 +29,7 @@ class Slot:
     unconfirmed: int = 0  # stages that are still loading
     modules: dict[int, int] = field(default_factory=dict)  # by stage, as each counted them
     failure: Failure | None = None
+    ticket: int = 0  # of its latest load
 
     @property
     def ready(self) -> bool:
@@ -51,6 +60,30 @@ class SlotTable:
     def holds(self, key: str) -> bool:
         return key in self._slot_of
 
+    def slot_of(self, key: str) -> Slot | None:
+        return self._slot_of.get(key)
+
+    def idle(self, closed: Collection[Slot] = ()) -> list[Slot]:
+        """Returns the slots that a load could take now."""
+        return [
+            slot
+            for slot in self.slots
+            if not (slot.leases or slot.unconfirmed or slot.pinned or slot in closed)
+        ]
+
+    def counters(self) -> dict[str, int]:
+        """Returns the fields of `Counters` that are about slots. Any thread may call it."""
+        return {
+            "slots": len(self.slots),
+            "slots_filled": sum(slot.key is not None for slot in self.slots),
+            "slots_leased": sum(not slot.idle for slot in self.slots),
+            "slots_pinned": sum(slot.pinned for slot in self.slots),
+            "leases": sum(slot.leases for slot in self.slots),
+            "slot_hits": self.hits,
+            "slot_loads": self.loads,
+            "evictions": self.evictions,
+        }
+
     def lease(self, adapter: AdapterRef, closed: Collection[Slot] = ()) -> Slot | None:
         """Leases the adapter's slot, and orders a load into an idle one if it has none.
 
@@ -71,9 +104,9 @@ class SlotTable:
             self.loads += 1
             self.evictions += slot.key is not None
             self._clear(slot)
-            slot.key, slot.unconfirmed = adapter.key, self._stages
+            slot.key, slot.unconfirmed, slot.ticket = adapter.key, self._stages, self.loads
             self._slot_of[adapter.key] = slot
-            self.orders.append(Load(slot.index, adapter))
+            self.orders.append(Load(slot.index, adapter, ticket=slot.ticket))
         elif slot in closed:
             return None
         else:
@@ -97,7 +130,7 @@ class SlotTable:
 
         None means that no slot is idle. Routers weigh pipelines by it, and any thread may ask.
         """
-        worths = [self._worth(slot) for slot in self.slots if slot.idle and not slot.pinned]
+        worths = [self._worth(slot) for slot in self.idle()]
         return max(0, min(worths)) / self._use if worths else None
 
     def pin(self, key: str, pinned: bool) -> None:
@@ -105,6 +138,22 @@ class SlotTable:
         if slot and slot.pinned != pinned and (slot.pinned or self._may_pin(slot)):
             slot.pinned = pinned
             self.changes += 1
+
+    def expects(self, loaded: Loaded) -> bool:
+        """Whether this answers the slot's present load, and not one that was given up."""
+        slot = self.slots[loaded.slot - 1]
+        return slot.unconfirmed > 0 and loaded.ticket in (None, slot.ticket)
+
+    def give_up(self, slot: Slot, seconds: float) -> list[int]:
+        """Fails a load that is overdue, and returns the stages that have not answered.
+
+        The slot can be reused at once, since a stage's loader lets no load write after the next.
+        """
+        silent = [stage for stage in range(self._stages) if stage not in slot.modules]
+        slot.failure = slot.failure or load_timeout(silent[0], seconds)
+        slot.unconfirmed = 0
+        self._settle(slot)
+        return silent
 
     def confirm(self, loaded: Loaded) -> Slot:
         slot = self.slots[loaded.slot - 1]
@@ -124,7 +173,7 @@ class SlotTable:
             self.orders.append(Forget(key))
 
     def _idle(self, adapter: AdapterRef, closed: Collection[Slot]) -> list[Slot]:
-        return [slot for slot in self.takeable(adapter) if slot.idle and slot not in closed]
+        return [slot for slot in self.idle(closed) if slot.wide or not adapter.wide]
 
     def _may_pin(self, slot: Slot) -> bool:
         """Whether every adapter would still fit in an unpinned slot, if this one were pinned."""

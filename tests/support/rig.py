@@ -5,12 +5,14 @@ from collections import Counter
 from lorafleet.replicas.messages import (
     AdapterRef,
     ChunkResult,
+    Failure,
     Fetch,
     Load,
     Loaded,
     Request,
     Sampling,
     StepResult,
+    Task,
 )
 from lorafleet.replicas.options import Limits
 from lorafleet.replicas.scheduling.kv_pages import PagePool
@@ -19,22 +21,40 @@ from lorafleet.replicas.scheduling.slot_table import SlotTable
 
 
 class Rig:
-    def __init__(self, slots=1, pages=65, stages=1, budget=32, lanes=8, lag=0, tick=0.1):
-        """A load takes `lag` steps."""
+    def __init__(
+        self, slots=1, pages=65, stages=1, budget=32, lanes=8, lag=0, tick=0.1, longest=64, **limits
+    ):
+        """A load takes `lag` steps, unless its key is in `hung`. It fails if it is in `broken`."""
+        self.hung, self.broken, self.unanswered = set(), set(), []
         self.now, self.count, self.turns, self.lag, self.tick = 0.0, 0, 0, lag, tick
         self.loads, self.loading, self.fetched, self.contents = [], [], [], {}
         self.arrived, self.first, self.ended, self.failures, self.wanted = {}, {}, {}, {}, {}
         self.tokens = Counter()
-        limits = Limits(64, lanes, budget, stages)
+        limits = Limits(longest, lanes, budget, stages, **limits)
         self.scheduler = Scheduler(
             limits, PagePool(pages), SlotTable(slots, 1, stages), lambda: self.now
         )
 
-    def submit(self, key, length=4, wide=False, tokens=5, tenant="t", weight=1, pinned=False):
+    def submit(
+        self,
+        key,
+        length=4,
+        wide=False,
+        tokens=5,
+        tenant="t",
+        weight=1,
+        pinned=False,
+        prompt=None,
+        task=Task.GENERATE,
+        **sampling,
+    ):
         self.count += 1
         adapter = key and AdapterRef(key, (1,), wide, pinned)
-        sampling = Sampling(max_tokens=tokens)
-        request = Request(str(self.count), tenant, [7] * length, sampling, adapter, weight=weight)
+        sampling = Sampling(max_tokens=tokens, **sampling)
+        prompt = prompt or [7] * length
+        request = Request(
+            str(self.count), tenant, prompt, sampling, adapter, weight=weight, task=task
+        )
         self.arrived[request.id], self.wanted[request.id] = self.now, tokens
         self.scheduler.submit(request)
         return request.id
@@ -49,8 +69,9 @@ class Rig:
             adapter = sequence.request.adapter
             assert self.contents.get(chunk.slot) == (adapter and adapter.key)
         if len(scheduler.in_flight) >= depth or (scheduler.in_flight and not step):
-            scheduler.retire(StepResult([ChunkResult(token=9) for _ in scheduler.in_flight[0]]))
+            scheduler.retire(StepResult([self.compute(*pair) for pair in scheduler.in_flight[0]]))
         for output in scheduler.outputs:
+            self.hear(output)
             self.first.setdefault(output.id, self.now)
             self.tokens[output.id] += output.token is not None
             if output.failure:
@@ -59,6 +80,12 @@ class Rig:
                 self.ended[output.id] = self.now
         scheduler.outputs.clear()
         return step
+
+    def compute(self, sequence, chunk):
+        return ChunkResult(token=9)
+
+    def hear(self, output):
+        self.last = output
 
     def _obey(self):
         scheduler = self.scheduler
@@ -70,13 +97,19 @@ class Rig:
             self.contents[load.slot] = "loading"
         while self.loading and self.loading[0][0] <= self.turns:
             _, load = self.loading.pop(0)
-            self.contents[load.slot] = load.adapter.key
-            for stage in range(scheduler.limits.stages):
-                scheduler.confirm(Loaded(load.slot, stage, 1))
+            key, stages = load.adapter.key, scheduler.limits.stages
+            failure = Failure("adapter_damaged", "") if key in self.broken else None
+            answers = [Loaded(load.slot, i, 1, failure, ticket=load.ticket) for i in range(stages)]
+            if key in self.hung:  # on the last stage
+                self.unanswered.append(answers.pop())
+            elif not failure:
+                self.contents[load.slot] = key
+            for answer in answers:
+                scheduler.confirm(answer)
 
-    def until_ended(self, request_id):
+    def until_ended(self, request_id, depth=1):
         for _ in range(500):
-            self.turn()
+            self.turn(depth)
             if request_id in self.ended:
                 return
         raise AssertionError("the request never ended")

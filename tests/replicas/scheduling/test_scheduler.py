@@ -146,7 +146,7 @@ def test_every_way_out_returns_each_lease_page_and_lane(seed):
         if turn > 200 and not (scheduler.running or scheduler.waiting or rig.loading):
             break
         rig.turn(depth)
-        growing = [s.pages[-1] for s in scheduler.running if s.published < len(s.pages)]
+        growing = [s.cache.pages[-1] for s in scheduler.running if s.cache.committed < s.cache.room]
         assert len(set(growing)) == len(growing)
     assert rig.ended.keys() | aborted >= {str(i + 1) for i in range(rig.count)}
     assert scheduler.pages.free == scheduler.pages.capacity

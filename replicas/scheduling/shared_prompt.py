@@ -1,0 +1,45 @@
+"""What the choices of one call have in common, so that their prompt is computed only once."""
+
+from typing import TYPE_CHECKING
+
+from lorafleet.kernels.layout import PAGE
+from lorafleet.replicas.messages import Chunk, Request, Scored, Task, task_of
+
+if TYPE_CHECKING:
+    from lorafleet.replicas.scheduling.sequence import Sequence
+
+
+class SharedPrompt:
+    """The prompt of one request, or of several that arrived together and differ only in sampling.
+
+    One of them, the leader, computes it while the others follow. They then take its pages from the
+    cache and its scores from here. If the leader goes, the next carries on from the sound pages.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request  # the first
+        # Each request computes the last page itself, for its logits and to write its own tokens.
+        self.length = (len(request.prompt) - 1) // PAGE * PAGE
+        self.shared = False
+        self.hashes: list[bytes] = []  # of its pages, once the cache has needed them
+        self.scores: list[Scored] = []
+        self.leader: Sequence | None = None
+        self.followers: dict[Sequence, None] = {}
+
+    def join(self, request: Request) -> bool:
+        """Takes in another request, if it has the same tenant, weights, prompt and scoring."""
+        same = self.length > 0 and _identity(request) == _identity(self.request)
+        joins = same and Task.PROBE not in (task_of(request), task_of(self.request))
+        self.shared |= joins
+        return joins
+
+    def keep_scores(self, chunk: Chunk, scores: list[Scored]) -> None:
+        """Keeps those of a chunk's scores that no other request has computed before."""
+        if self.shared:
+            self.scores += scores[len(self.scores) - chunk.start - chunk.score_from :]
+
+
+def _identity(request: Request) -> tuple[object, ...]:
+    key = request.adapter.key if request.adapter else None
+    images = [(image.digest, image.positions[0]) for image in request.images]
+    return request.tenant, key, request.sampling.prompt_logprobs, images, request.prompt

@@ -1,0 +1,74 @@
+"""Divides one step's tokens among the running requests. These functions change nothing."""
+
+import math
+from collections import defaultdict
+
+from lorafleet.replicas.options import Limits
+from lorafleet.replicas.scheduling.fairness import Priority, TenantAccount, priority
+from lorafleet.replicas.scheduling.sequence import Sequence
+
+Work = list[tuple[Sequence, int]]  # each with a count of tokens
+
+
+def divide(ready: Work, running: int, limits: Limits, level: float) -> tuple[Work, float]:
+    """Returns the work of the next step, and the level at which tenants are now being served.
+
+    Decoding goes before prompts, but leaves up to half the step to tenants who have had less.
+    The level is the account of the first tenant left wanting. While none is, it rises from
+    `level` to the highest account, so that tokens which nobody else wanted are no debt.
+    """
+    budget, stages = limits.max_tokens, limits.stages
+    prompts = [pair for pair in ready if pair[1] > 1]
+    decoding = [pair for pair in ready if pair[1] == 1] if prompts else ready
+    wanting: Work = []
+    if prompts:
+        prompts.sort(key=_priority)
+    if stages > 1:  # leave work for the steps that keep the other stages busy
+        decoding = _split(decoding, math.ceil((running - len(prompts)) / stages))[0]
+        if sum(count for _, count in prompts) < stages * budget:
+            prompts, wanting = _split(prompts, math.ceil(running / stages))
+    highest = max([sequence.account.served for sequence, _ in decoding]) if decoding else 0.0
+    if not prompts and len(decoding) <= budget:
+        return decoding, max(level, highest)
+
+    owed = sum(count for sequence, count in prompts if sequence.account.served < highest)
+    work, left_out = _split(decoding, budget - min(owed, budget // 2))
+    wanting += left_out[:1]
+    budget -= len(work)
+    for sequence, wanted in prompts:
+        highest = max(highest, sequence.account.served)
+        if count := min(wanted, budget):
+            work.append((sequence, count))
+            budget -= count
+        if count < wanted:
+            wanting.append((sequence, wanted))
+            break
+    return work, min(
+        (sequence.account.served for sequence, _ in wanting), default=max(level, highest)
+    )
+
+
+def backlog(running: list[Sequence]) -> dict[TenantAccount, int]:
+    """Returns the tokens that each tenant's running requests could have in the next steps."""
+    tokens: dict[TenantAccount, int] = defaultdict(int)
+    for sequence in running:
+        if not (sequence.pending or sequence.alone):
+            tokens[sequence.account] += len(sequence.tokens) - sequence.scheduled
+    return tokens
+
+
+def first_probe(probes: Work, limits: Limits) -> Work:
+    """Returns a probe's step. Its chunks are always whole, so that two probes round alike."""
+    sequence, count = min(probes, key=_priority)
+    return [(sequence, min(count, limits.max_tokens))]
+
+
+def _split(work: Work, count: int) -> tuple[Work, Work]:
+    """Returns the `count` that are first in line, and the rest."""
+    if len(work) > count:
+        work = sorted(work, key=_priority)
+    return work[:count], work[count:]
+
+
+def _priority(pair: tuple[Sequence, int]) -> Priority:
+    return priority(pair[0])
