@@ -113,6 +113,7 @@ class Settings(BaseSettings):
     lora_extra_vocab_size: _Count = _flag(256, "Tokens that an adapter may add", ge=0)
     host_cache_gb: float | None = _flag(None, "Each stage's host cache; by default by memory", ge=0)
     max_cpu_loras: _Count | None = _flag(None, "Adapters in each host cache", ge=0)
+    lora_load_timeout: float = _flag(60, "Seconds to load an adapter into a slot", gt=0)
     lora_target_modules: _Words = _flag(
         ["all"], "Suffixes, layer ranges, packed names or re:PATTERN"
     )
