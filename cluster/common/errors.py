@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 from redis import RedisError
@@ -28,6 +29,8 @@ _FAILURE_STATUS = {
     "overloaded": 503,
     "queue_timeout": 503,
 }
+# Redis's words for a full memory or disk. From within a script they come under no class of error.
+_REDIS_IS_FULL = re.compile("used memory > 'maxmemory'|No space left on device|Disk quota exceeded")
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -76,6 +79,9 @@ def as_api_error(error: Exception, logged: bool = True) -> ApiError:
             return ApiError(503, "store_unavailable", message)
         case OSError() if is_full(error):
             return ApiError(507, "no_space", "The server's disk is full. Try again later.")
+        case RedisError() if _REDIS_IS_FULL.search(str(error)):
+            message = "The catalogue has no room for this change. Try again later."
+            return ApiError(507, "no_space", message)
         case RedisError():
             return ApiError(
                 503, "catalogue_unavailable", "The catalogue is out of reach. Try again shortly."

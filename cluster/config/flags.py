@@ -64,7 +64,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             options["help"] += f" (default: {field.default})".replace("%", "%%")
         parser.add_argument(*_spellings(name), **options)
         for alias in (alias for alias, meaning in ALIASES.items() if meaning == name):
-            parser.add_argument(as_flag(alias), **options | {"help": argparse.SUPPRESS})
+            options["help"] = argparse.SUPPRESS
+            parser.add_argument(as_flag(alias), **options)
 
 
 def _spellings(name: str) -> list[str]:

@@ -54,8 +54,11 @@ def private_run_dir(state: Path) -> Iterator[Path]:
             shutil.rmtree(link.resolve(), ignore_errors=True)
         link.unlink()
     short = len(tempfile.gettempdir()) <= 16
-    folder = Path(tempfile.mkdtemp(prefix=_RUN_PREFIX, dir=None if short else "/tmp"))
-    link.symlink_to(folder)
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=_RUN_PREFIX, dir=None if short else "/tmp"))
+        link.symlink_to(folder)
+    except OSError as error:
+        raise SetupError(f"Cannot make a temporary folder: {error}") from error
     try:
         yield folder
     finally:
