@@ -21,24 +21,37 @@ def reaped() -> Iterator[None]:
         yield  # leaving closes its input, as dying would, and waits for it
 
 
-def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
-    """Returns those of the processes that still run, and all their descendants."""
-    found = {process for process in processes if process.is_running()}  # also if its id was reused
-    pids = {process.pid for process in found}
-    for process in list(found):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.ppid() not in pids:
-                found.update(process.children(recursive=True))
-    return found
+class _Family:
+    """The launcher and its descendants, noted while their parents still show whose they are."""
+
+    def __init__(self, launcher: psutil.Process) -> None:
+        self.members = {launcher.pid: launcher}
+        self._seen: set[int] = set()
+
+    def update(self) -> None:
+        """Looks only at processes that are new, since reading them all costs 2% of a core."""
+        pids, parents = set(psutil.pids()), {}
+        for pid in pids - self._seen:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                parents[process] = process.ppid()
+        while children := [child for child, parent in parents.items() if parent in self.members]:
+            for child in children:
+                self.members[child.pid] = child
+                del parents[child]
+        self.members = {pid: member for pid, member in self.members.items() if pid in pids}
+        self._seen = pids
 
 
 def _watch(launcher: psutil.Process) -> None:
     """Keeps a list of the launcher's descendants until standard input closes, then kills them."""
-    family = _with_descendants({launcher})
+    family = _Family(launcher)
+    family.update()
     while not select.select([sys.stdin], [], [], 0.5)[0]:
-        family = _with_descendants(family)  # orphans can no longer be found from the launcher
-    for process in _with_descendants(family) - {launcher, psutil.Process()}:
-        with contextlib.suppress(psutil.NoSuchProcess):
+        family.update()
+    family.update()
+    for process in {*family.members.values()} - {launcher, psutil.Process()}:
+        with contextlib.suppress(psutil.NoSuchProcess):  # also if its id is another's by now
             process.kill()
 
 
