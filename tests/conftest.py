@@ -1,5 +1,6 @@
 import functools
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,6 +56,21 @@ def adapter(tmp_path_factory):
     from support.oracle import save_adapter
 
     return lambda base, **options: save_adapter(base, tmp_path_factory.mktemp("adapter"), **options)
+
+
+@pytest.fixture(scope="session")
+def _sandbox():
+    from lorafleet.registry.uploads.sandbox import SandboxPool
+
+    pool = SandboxPool(1)
+    yield SimpleNamespace(run=pool.run, close=lambda: None)
+    pool.close()
+
+
+@pytest.fixture
+def one_sandbox(_sandbox, monkeypatch):
+    """Has the test's registries use one shared sandbox, since each takes seconds to start."""
+    monkeypatch.setattr("lorafleet.registry.management.service.SandboxPool", lambda size: _sandbox)
 
 
 @pytest.fixture(scope="session")

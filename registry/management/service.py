@@ -6,37 +6,31 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorafleet.registry.adapter.tokenizer_files import TextSettings
 from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreAway, StoreDamage
 from lorafleet.registry.management.intake import refused_plan, take_in
-from lorafleet.registry.management.isolation import GrowingPool, Queues, in_own_thread
+from lorafleet.registry.management.isolation import GrowingPool, in_own_thread
 from lorafleet.registry.management.plan_cache import PlanCache
+from lorafleet.registry.management.workspaces import Workspaces
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.planning.plan import Plan, kinds
-from lorafleet.registry.storage import redis_client
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.record import Record, Version
-from lorafleet.registry.storage.record_patch import (
-    RecordPatch,
-    no_adapter,
-    require_version,
-)
+from lorafleet.registry.storage.record_patch import RecordPatch, no_adapter, require_version
 from lorafleet.registry.storage.storage_quota import QUOTA_EXCEEDED, no_slot_to_pin
 from lorafleet.registry.storage.store import Store, adapter_key, is_full
 from lorafleet.registry.storage.stored_verdicts import StoredVerdict
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
 from lorafleet.registry.uploads.sandbox import SandboxPool
-from lorafleet.registry.uploads.scratch import Scratch, scratch
+from lorafleet.registry.uploads.scratch import Scratch
 from lorafleet.registry.uploads.sources import Source, UploadedFiles
 
 log = logging.getLogger(__name__)
-
-_UPLOADS_AT_ONCE = 2  # of one tenant: the next arrives while one is checked
-_INSPECTIONS_AT_ONCE = 12  # of all tenants, since each may take a process of 250 MB
 
 
 @dataclass(frozen=True)
@@ -68,27 +62,17 @@ class Registry:
     ) -> None:
         self.deployment, self.catalogue, self.store = deployment, catalogue, store
         self.scratch_root, self.slots = scratch_root, slots
-        self.sandboxes, self._queues = GrowingPool(lambda: SandboxPool(1)), Queues()
-        self.plans = PlanCache(deployment, catalogue, store, self.sandboxes, self._scratch)
+        self.sandboxes = GrowingPool(lambda: SandboxPool(1))
+        self._spaces = Workspaces(scratch_root, catalogue)
+        self.plans = PlanCache(deployment, catalogue, store, self.sandboxes, self._spaces.folder)
 
     async def close(self) -> None:
         self.sandboxes.close()
         await self.catalogue.close()
 
-    @contextlib.asynccontextmanager
-    async def workspace(self, tenant: str = DEFAULT_TENANT) -> AsyncIterator[Scratch]:
-        """Yields a scratch folder for one upload, with as much room as the tenant's quota warrants.
-
-        A tenant other than the operator's own gets a few at once, and so cannot take all the disk.
-        Inside it a slow Redis is waited for, since a 503 would cost the whole upload.
-        """
-        turn = self._queues.of("uploads", tenant, at_once=_UPLOADS_AT_ONCE)
-        async with (
-            contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn,
-            self._scratch(await self.catalogue.upload_room(tenant)) as space,
-        ):
-            with redis_client.waiting():
-                yield space
+    def workspace(self, tenant: str = DEFAULT_TENANT) -> AbstractAsyncContextManager[Scratch]:
+        """Opens a scratch folder for one of the tenant's uploads."""
+        return self._spaces.for_upload(tenant)
 
     async def pair(self, allow_base_change: bool) -> None:
         """Makes sure that the catalogue, the store and the base model belong together."""
@@ -109,7 +93,7 @@ class Registry:
                 )
             identity = stored or uuid.uuid4().hex
             if stored is None:
-                async with self._scratch() as space:
+                async with self._spaces.folder() as space:
                     self.store.set_identity(identity, space.folder("mark"))
             await self.catalogue.set_meta(identity, base)
             await self.catalogue.renew_fingerprint(self.deployment.fingerprint)
@@ -121,17 +105,8 @@ class Registry:
         pack: bool,
         tenant: str = DEFAULT_TENANT,
     ) -> Plan:
-        """Fetches and plans an adapter in `space`, and with `pack` makes its packed form.
-
-        A tenant gets one sandbox at a time. The operator's own gets more, and its uploads do not
-        queue behind its downloads.
-        """
-        if tenant != DEFAULT_TENANT:
-            turn = self._queues.of("inspections", tenant)
-        else:
-            remote = isinstance(source, Source) and "://" in source.location
-            turn = self._queues.of("the operator's", remote, at_once=3 if remote else 2)
-        async with turn, self._queues.of("inspections", at_once=_INSPECTIONS_AT_ONCE):
+        """Fetches and plans an adapter in `space`, and with `pack` makes its packed form."""
+        async with self._spaces.turn(tenant, source):
             return await self.sandboxes.run(take_in, source, space, self.deployment, pack)
 
     async def register(
@@ -250,14 +225,6 @@ class Registry:
 
     async def plan_of(self, tenant: str, version: Version) -> tuple[Plan, TextSettings]:
         return await self.plan(adapter_key(tenant, version.digest), version.stored)
-
-    @contextlib.asynccontextmanager
-    async def _scratch(self, limit: int | None = None) -> AsyncIterator[Scratch]:
-        stack, job = contextlib.ExitStack(), scratch(self.scratch_root, limit=limit)
-        try:
-            yield await in_own_thread(stack.enter_context, job)
-        finally:
-            await in_own_thread(stack.close)  # removing gigabytes takes a while
 
     @contextlib.asynccontextmanager
     async def _storing(self, key: str, plan: Plan, space: Scratch) -> AsyncIterator[None]:

@@ -1,11 +1,8 @@
 import functools
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
-from lorafleet.registry.management import service
-from lorafleet.registry.uploads.sandbox import SandboxPool
 from support import shelf
 from support.models import deploy
 from support.oracle import save_adapter
@@ -50,16 +47,8 @@ def redis():
         yield server
 
 
-@pytest.fixture(scope="session")
-def _sandboxes():
-    pool = SandboxPool(1)
-    yield SimpleNamespace(run=pool.run, close=lambda: None)
-    pool.close()
-
-
 @pytest.fixture
-async def registry(deployment, redis, tmp_path, _sandboxes, monkeypatch):
-    """With three slots. All registries share one sandbox, which takes seconds to start."""
-    monkeypatch.setattr(service, "SandboxPool", lambda size: _sandboxes)
+async def registry(deployment, redis, tmp_path, one_sandbox):
+    """With three slots."""
     async with shelf.opened(deployment, redis.url, tmp_path / "store") as opened:
         yield opened

@@ -16,7 +16,7 @@ import pytest
 
 from lorafleet.registry import limits
 from lorafleet.registry.limits import GIB, MIB
-from lorafleet.registry.management import isolation, service
+from lorafleet.registry.management import isolation
 from lorafleet.registry.uploads import scratch
 from lorafleet.registry.uploads.sandbox import SandboxPool
 from support import shelf
@@ -40,17 +40,8 @@ def files(model, tmp_path_factory):
     return lambda number: variant(folder, number)
 
 
-@pytest.fixture(scope="module")
-def one_sandbox():
-    pool = SandboxPool(1)
-    yield SimpleNamespace(run=pool.run, close=lambda: None)
-    pool.close()
-
-
 @pytest.fixture
 async def router(model, tmp_path, one_sandbox, monkeypatch):
-    """All of these share one sandbox, which takes seconds to start."""
-    monkeypatch.setattr(service, "SandboxPool", lambda size: one_sandbox)
     monkeypatch.setattr(limits, "UPLOAD_ROOM_SLACK", 2 * MIB)
     with OwnRedis() as redis:
         async with bare_router(model("llama"), redis.url, tmp_path) as running:
