@@ -134,3 +134,9 @@ def test_a_wrong_call_is_2_before_anything_is_sent(capsys, words, cause):
     done = command(capsys, *words.split(maxsplit=2 if " import " in words else -1))
     assert (done.status, done.out) == (2, "")
     assert cause in done.err
+
+
+def test_all_shards_are_sent_without_their_index(tmp_path):
+    shards = [f"adapter_model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    write(tmp_path, CONFIG, *shards, "adapter_model.safetensors.index.json")
+    assert upload.choose(tmp_path, NEEDED) == {name: tmp_path / name for name in (CONFIG, *shards)}

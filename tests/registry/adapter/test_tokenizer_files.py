@@ -82,3 +82,12 @@ def test_owner_is_told_of_settings_that_are_not_applied(model, adapter):
     (notice,) = plan_of(folder, deploy(base)).warnings
     assert notice.code == "settings_not_applied"
     assert "'num_beams'" in notice.message and "image processor's size" in notice.message
+
+
+def test_image_size_under_its_other_name_is_compared(model, adapter):
+    base = model("qwen3_vl")
+    folder, processor = adapter(base), json.loads((base / "preprocessor_config.json").read_text())
+    most = processor["size"]["longest_edge"]
+    for pixels, warned in ((most, False), (most // 2, True)):
+        (folder / "preprocessor_config.json").write_text(json.dumps({"max_pixels": pixels}))
+        assert ("max_pixels" in str(plan_of(folder, deploy(base)).warnings)) == warned
