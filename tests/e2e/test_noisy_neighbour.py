@@ -89,14 +89,14 @@ def site(tmp_path_factory):
         )
 
 
-def beside(site, kinds, key, at_once):
+def beside(site, kinds, key, at_once, patience=MOST_SECONDS):
     """Times the neighbour's chats and /health while `kinds` are sent in turn, again and again."""
     began, turns, statuses = time.monotonic(), itertools.cycle(kinds), set()
 
     def flood():
         while (spent := time.monotonic() - began) < LEAST_SECONDS:
             with contextlib.suppress(TimeoutError):
-                statuses.add(next(turns).send(site.cluster.url, key, MOST_SECONDS - spent)[0])
+                statuses.add(next(turns).send(site.cluster.url, key, patience - spent)[0])
 
     def timed(line, *call, **options):
         seconds = []
@@ -122,11 +122,11 @@ def beside(site, kinds, key, at_once):
 
 
 def beside_a_long_prompt(site):
-    """The prompts differ, so that none comes from the prefix cache."""
-    texts = (f"{time.monotonic_ns()} {floods.prose(2 * CONTEXT)}" for _ in range(20))
+    """Times the chats beside prompts of 2,300 tokens, none of which is in the prefix cache."""
+    texts = (f"{time.monotonic_ns()} {floods.prose(8000)}" for _ in range(100))
     bodies = (floods.encoded({"model": BASE, "prompt": text, "max_tokens": 1}) for text in texts)
     kinds = [floods.Flood("ordinary", "POST", "/v1/completions", body) for body in bodies]
-    found = beside(site, kinds, site.key, 1)
+    found = beside(site, kinds, site.key, 1, patience=120)
     assert found.statuses == {200}
     return found.chat
 
