@@ -116,6 +116,11 @@ class Call:
     held: Counter[Room] = field(default_factory=Counter)
     resumed: float = field(default_factory=time.perf_counter)  # when its present step began
 
+    @property
+    def is_small(self) -> bool:
+        """Whether its body was too short to need room, so that work in proportion is quick."""
+        return not self.held[BODIES]
+
     def hold(self, room: Room, amount: int) -> None:
         """Counts memory as the tenant's until the call ends."""
         if room not in self.held:

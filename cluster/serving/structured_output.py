@@ -3,6 +3,7 @@
 import msgspec
 
 from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.common.turns import current_call, in_thread
 from lorafleet.cluster.params.generation import ChatBody, Options
 from lorafleet.cluster.serving.context import FleetContext, Target
 from lorafleet.cluster.text.grammars import GRAMMAR_BYTES, Outliner
@@ -16,7 +17,8 @@ async def grammar_for(
     fleet: FleetContext, target: Target, options: Options, expected: ExpectedOutput, choices: int
 ) -> str | None:
     """Returns the encoded grammar for `Sampling.grammar`, or None if any answer will do."""
-    formats = options.formats()
+    quick = current_call().is_small
+    formats = await in_thread(options.formats, quick=quick)
     if not formats and not expected.calls:
         return None
     if len(formats) > 1:
@@ -31,7 +33,9 @@ async def grammar_for(
             return None
         if not auto:  # the answer is a call, and has no content to give a format
             formats, param = {}, "tools"
-        tools = {function.name: function.arguments_format() for function in options.offered}
+        tools = await in_thread(
+            lambda: {tool.name: tool.arguments_format() for tool in options.offered}, quick=quick
+        )
         answers.append(
             outliner.calls(expected.calls, tools, expected.parallel, auto and not formats)
         )

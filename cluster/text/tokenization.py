@@ -14,7 +14,7 @@ from cachetools import LRUCache, cached
 from tokenizers import Tokenizer
 
 from lorafleet.cluster.common.errors import ApiError
-from lorafleet.cluster.common.turns import in_thread
+from lorafleet.cluster.common.turns import in_thread, in_turn
 from lorafleet.cluster.text.added_tokens import sharing_tokenizer
 from lorafleet.cluster.text.encoding import Encoded, TooManyTokens, encode
 from lorafleet.cluster.text.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Outline, assemble
@@ -181,21 +181,9 @@ class Dialects:
         return grammar
 
     async def _confined(self, tenant: str, job: Callable[..., _T], *arguments: object) -> _T:
-        """Runs a job in a sandbox, one at a time for each tenant.
-
-        The tenant's turn lasts until the job ends, even if its client has hung up.
-        """
+        """Runs a job in a sandbox, one at a time for each tenant."""
         turn = self._turns.setdefault(tenant, asyncio.Lock())
-
-        def end_turn(task: asyncio.Task[_T]) -> None:
-            turn.release()
-            if not task.cancelled():
-                task.exception()  # a client that has left needs no report of it
-
-        await turn.acquire()
-        running = asyncio.create_task(self._sandboxes.run(job, *arguments))
-        running.add_done_callback(end_turn)
-        return await asyncio.shield(running)
+        return await in_turn(turn, self._sandboxes.run, job, *arguments)
 
 
 def read_generation(deployment: Deployment) -> GenerationConfig:

@@ -14,6 +14,7 @@ from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.http.connection import HEADERS
 from lorafleet.cluster.http.middleware.body_reader import JSON_BYTES
 from lorafleet.cluster.http.middleware.json_body import JSON_STRUCTURES, JSON_VALUES, parse
+from lorafleet.cluster.params.conversation import MOST_MESSAGES
 from support.cluster import BASE
 from support.tenants import bearer
 
@@ -177,7 +178,7 @@ def _conversations():
     tools = [{"function": tool | {"name": f"f{i}"}} for i in range(128)]
     return {
         "15 MiB": {"messages": [{"role": "user", "content": prose(15 << 20) + "🙂"}]},
-        "most messages": {"messages": CHAT * (JSON_STRUCTURES // 5 - 10)},
+        "most messages": {"messages": CHAT * MOST_MESSAGES},
         "most tools": {"messages": CHAT, "tools": tools},
         "most numbers": {"messages": CHAT, "chat_template_kwargs": {"a": [0.5] * 1_000_000}},
     }

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, processors
 
 from lorafleet.cluster.common import turns
 from lorafleet.cluster.http.app import operations
-from lorafleet.cluster.http.middleware import body_reader
+from lorafleet.cluster.http.middleware import body_reader, json_body
 from lorafleet.cluster.http.routes import replies
 from lorafleet.cluster.text import encoding
 from support import floods
@@ -71,8 +71,6 @@ def test_no_route_spends_long_on_the_event_loop_for_a_wrong_body(router, operati
 
 
 def test_wrong_items_give_one_error_in_place_of_one_each(post, monkeypatch):
-    from lorafleet.cluster.http.middleware import json_body
-
     counts, real = [], json_body._invalid
     monkeypatch.setattr(
         json_body,
@@ -81,7 +79,7 @@ def test_wrong_items_give_one_error_in_place_of_one_each(post, monkeypatch):
     )
     refused = post(prompt=[[-100] * 1000] * 512)
     assert refused.json()["error"]["message"].startswith("prompt[0][0]: Input should be greater")
-    assert post("/v1/chat/completions", messages=[{"role": "user", "content": [1] * 9999}]).is_error
+    assert post("/v1/chat/completions", messages=[{"role": "user", "content": [1] * 2000}]).is_error
     assert len(counts) == 2 and max(counts) < 10
 
 
@@ -191,6 +189,18 @@ def test_echo_of_many_choices_is_made_in_slices(router, post):
     assert {len(values) for each in scored for values in each["logprobs"].values()} == {1500}
     assert max(rounds) < 0.1
     assert code(post(prompt=tokens, echo=True, n=128, logprobs=20)) == (400, "too_many_choices")
+
+
+def test_no_work_goes_to_the_event_loops_default_pool(router, post, monkeypatch):
+    pools, real = [], router.loop.run_in_executor
+    monkeypatch.setattr(
+        router.loop, "run_in_executor", lambda *job: pools.append(job[0]) or real(*job)
+    )
+    text = "the user asks. " * 2000
+    assert post("/v1/chat/completions", messages=CHAT, max_tokens=2, logprobs=True).is_success
+    tokens = post("/tokenize", prompt=text, return_token_strs=True).json()["tokens"]
+    assert post("/detokenize", tokens=tokens).is_success
+    assert pools and None not in pools
 
 
 def test_stream_of_a_long_echo_adds_up_to_the_whole_reply(post):
