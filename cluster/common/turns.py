@@ -33,7 +33,8 @@ from lorafleet.registry.limits import MIB
 _T = TypeVar("_T")
 
 SLICE_SECONDS = 0.001  # a shorter step on the event loop is free
-_FREE_JOB_SECONDS = 0.005  # and so is a shorter job, such as an ordinary chat's template
+_FREE_CALL_SECONDS = 0.003  # and so much of a call's longer steps, which an ordinary call takes
+_FREE_JOB_SECONDS = 0.005  # and a shorter job, such as an ordinary chat's template
 _STRETCH = 4  # beside other tenants, a second of work takes up this many of a tenant's time
 _CREDIT_SECONDS = 0.25  # of that time, which a tenant that was quiet may use without resting
 _LINGER_SECONDS = 2.0  # for which a tenant still counts as active after its last call
@@ -114,12 +115,18 @@ class Call:
     stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     admitted: bool = False  # as one of its tenant's running requests
     held: Counter[Room] = field(default_factory=Counter)
+    free_seconds: float = _FREE_CALL_SECONDS
     resumed: float = field(default_factory=time.perf_counter)  # when its present step began
 
     @property
     def is_small(self) -> bool:
         """Whether its body was too short to need room, so that work in proportion is quick."""
         return not self.held[BODIES]
+
+    def charge(self, seconds: float) -> None:
+        if seconds > self.free_seconds:
+            self.tenant.charge(seconds - self.free_seconds)
+        self.free_seconds = max(0.0, self.free_seconds - seconds)
 
     def hold(self, room: Room, amount: int) -> None:
         """Counts memory as the tenant's until the call ends."""
@@ -204,7 +211,7 @@ def _steps(work: Coroutine[Any, Any, _T], call: Call) -> Generator[Any, Any, _T]
         finally:
             given = None
             if time.perf_counter() - call.resumed > SLICE_SECONDS:
-                call.tenant.charge(time.thread_time() - began)
+                call.charge(time.thread_time() - began)
         try:
             resume, given = work.send, (yield awaited)
         except BaseException as error:  # noqa: BLE001 (it is raised inside `work`)
@@ -213,7 +220,8 @@ def _steps(work: Coroutine[Any, Any, _T], call: Call) -> Generator[Any, Any, _T]
 
 async def pause() -> None:
     """Waits for the tenant's next turn, if the call has had the event loop for a whole slice."""
-    if (call := CURRENT.get()) and time.perf_counter() - call.resumed > SLICE_SECONDS:
+    call = CURRENT.get()
+    if call and time.perf_counter() - call.resumed > SLICE_SECONDS + call.free_seconds:
         await call.tenant.turn()
 
 

@@ -62,8 +62,11 @@ class _Chunked(StreamingResponse):
 
 async def _chunks(body: object) -> AsyncIterator[bytes]:
     pending = bytearray()
-    for block in _encode(body):
-        for start in range(0, len(block), _CHUNK_BYTES):
+    for count, block in enumerate(_encode(body), 1):
+        if len(block) < 64 and count % 256:  # so that an ordinary reply costs little
+            pending += block
+            continue
+        for start in range(0, len(block) + 1, _CHUNK_BYTES):
             pending += block[start : start + _CHUNK_BYTES]
             if len(pending) >= _CHUNK_BYTES:
                 yield bytes(pending)

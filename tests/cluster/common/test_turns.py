@@ -43,7 +43,7 @@ def test_eight_long_loops_of_a_tenant_take_one_slice_in_each_round_of_the_event_
 
     async def long_loop():
         for _ in range(6):
-            burn(0.002)
+            burn(0.005)
             slices.append(1)
             await pause()
 
