@@ -41,7 +41,7 @@ def start_tasks(fleet: FleetContext) -> list[asyncio.Task[None]]:
             await asyncio.sleep(0.75)  # none is missing, so there is no hurry
 
     async def tidy_pipelines() -> None:
-        if any(each.residency.slots or each.residency.host for each in pipelines.ready):
+        if any(each.counters.slot_loads for each in pipelines.ready):
             await pipelines.forget(await catalogue.unused(await catalogue.marked()))
             await fleet.keep_pinned()
 

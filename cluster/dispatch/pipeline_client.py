@@ -34,6 +34,7 @@ class Pipeline(PipelineLoad):
     open: bool = False  # to new requests
     trusted_until: float = 0.0
     tickets: dict[str, "Ticket"] = field(default_factory=dict)  # by request
+    dropped: set[str] = field(default_factory=set)  # adapter keys that it was told to forget
     _sending: asyncio.Lock = field(default_factory=asyncio.Lock)
     _senders: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -134,11 +135,16 @@ class PipelineClient:
         )
 
     async def forget(self, keys: set[str]) -> None:
-        """Tells the pipelines to free every copy of the adapters with these adapter keys."""
+        """Tells the pipelines to free every copy of the adapters with these adapter keys.
+
+        A router sees only what stage 0 holds, and a later stage may have kept what stage 0 has
+        evicted. So each key is sent once in any case, and again while it is held or asked for.
+        """
         for pipeline in self.ready:
-            residency = pipeline.residency
-            if held := [key for key in keys if key in residency.slots or key in residency.host]:
-                pipeline.send(protocol.Drop(held))
+            slots, host = pipeline.residency.slots, pipeline.residency.host
+            if due := [k for k in keys if k not in pipeline.dropped or k in slots or k in host]:
+                pipeline.send(protocol.Drop(due))
+            pipeline.dropped = keys - pipeline.expected.keys()
 
     async def keep_pinned(self, keys: set[str]) -> None:
         """Pins those of these adapters that are in a slot, and unpins all others."""

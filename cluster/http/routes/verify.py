@@ -54,9 +54,17 @@ async def verify(request: Request, reference: Reference) -> Response:
         check_prompt(prompt, 0, shared, pipeline.max_len)
         tally = UsageTally(tenant, target.name, target.version, time.monotonic(), 2 * len(prompt))
         await fleet.admit(target, tally, stack)
-        probe = messages.Sampling(max_tokens=0, probe=True)
+        sampling, probe = messages.Sampling(max_tokens=0), messages.Task.PROBE
         pair = [
-            messages.Request(uuid.uuid4().hex, tenant, prompt, probe, adapter, weight=target.weight)
+            messages.Request(
+                uuid.uuid4().hex,
+                tenant,
+                prompt,
+                sampling,
+                adapter,
+                weight=target.weight,
+                task=probe,
+            )
             for adapter in (target.adapter, None)
         ]
         ticket = fleet.pipelines.submit(pipeline, pair)

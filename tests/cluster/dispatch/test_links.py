@@ -249,3 +249,28 @@ def test_client_that_stops_reading_is_disconnected(monkeypatch):
             with pytest.raises(TimeoutError):
                 served.sendall(bytes(64 << 20))
             assert time.monotonic() - began < 10
+
+
+def test_delete_frees_the_later_stages_after_stage_0_has_evicted_it(model, adapter):
+    async def run(served):
+        async def address(_):
+            return served.address
+
+        await served.open(None)
+        router = PipelineClient(SimpleNamespace(address=SimpleNamespace(remote=address)))
+        router.meet("a")
+        await until(lambda: router.ready)
+        first, last = (worker.stage.loader.cache for worker in served.workers)
+        deleted, kept = (served.add(adapter(base, seed=seed)) for seed in (1, 2))
+        for ref in (deleted, kept):
+            await rest(ask(router, adapter=ref))
+        first.drop(deleted.key)  # as it would with a larger share, or less memory
+        await until(lambda: router.ready[0].residency.host == {kept.key})
+        assert last.keys() == [deleted.key, kept.key]
+        await router.forget({deleted.key})
+        await until(lambda: last.keys() == [kept.key])
+        await router.close()
+        served.server.close()
+
+    with Served(deploy(base := model("qwen2"), stages=2), max_loras=1) as served:
+        asyncio.run(run(served))
