@@ -4,10 +4,11 @@ import dataclasses
 import json
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from fastapi import Request
+from redis import RedisError
 from starlette.responses import Response, StreamingResponse
 
 from lorafleet.cluster.common.errors import ApiError, as_api_error
@@ -26,7 +27,7 @@ from lorafleet.cluster.serving.context import FleetContext, Target
 from lorafleet.cluster.serving.generation import Generation, Piece, check_total
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
-from lorafleet.registry.management.barred import served_names
+from lorafleet.registry.management.barred import served_names, standings
 
 routes = Routes("Generating")
 _SSE = "text/event-stream"
@@ -185,9 +186,10 @@ async def show_model(request: Request, model: str) -> dict[str, Any]:
     name, record, number = await fleet.find(tenant, reference, "model_not_found")
     if not (number := number or record.current):
         raise ApiError(404, "model_not_found", f"No version of {reference} is active.")
-    plan, _ = await fleet.registry.plan_of(tenant, record.versions[number])
-    if objection := fleet.registry.objection(plan, record.versions[number]):
-        raise ApiError(404, "model_not_found", f"{name}@{number} is not served. {objection}")
+    with suppress(RedisError):  # in an outage, the mirror's copy still gives the card
+        (standing,) = await standings(fleet.registry, tenant, {name: record}, [(name, number)])
+        if objection := standing.objection:
+            raise ApiError(404, "model_not_found", f"{name}@{number} is not served. {objection}")
     return _card(fleet, model, record.versions[number].created)
 
 
