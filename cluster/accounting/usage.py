@@ -77,8 +77,8 @@ class UsageLedger:
             models: defaultdict[tuple[str, int], dict[str, int]] = defaultdict(dict)
             async for field, number in self._fields(f"{redis_keys.USAGE}{tenant_id}:{day}"):
                 model, _, count = field.rpartition(":")
-                adapter, _, version = model.partition("@")
-                models[adapter, int(version or 0)][count] = int(number)
+                adapter, _, digits = model.partition("@")
+                models[adapter, int(digits or 0)][count] = int(number)
             for (adapter, version), counts in sorted(models.items()):
                 counts["total_tokens"] = counts["prompt_tokens"] + counts["completion_tokens"]
                 row = {"day": day, "adapter": adapter or None, "version": version or None}
@@ -88,7 +88,7 @@ class UsageLedger:
 
     async def _fields(self, place: str) -> AsyncIterator[tuple[str, str]]:
         """Yields a hash's items, read in small pages. JSON is far quicker to parse than RESP."""
-        cursor = None
+        cursor: str | None = None
         while cursor != "0":
             cursor, flat = msgspec.json.decode(await self._redis.eval(_SCAN, 1, place, cursor or 0))
             for item in zip(*[iter(flat)] * 2, strict=True):

@@ -242,7 +242,7 @@ async def wait_in_thread(function: Callable[..., _T], *arguments: Any) -> _T:
 
 
 def _pool(threads: ThreadPoolExecutor) -> Callable[..., Awaitable[Any]]:
-    run = asyncio.get_running_loop().run_in_executor
+    run: Callable[..., Any] = asyncio.get_running_loop().run_in_executor
     return functools.partial(run, threads, contextvars.copy_context().run)
 
 

@@ -21,7 +21,8 @@ def sharing_tokenizer(base: Tokenizer, tokens: Sequence[AddedToken]) -> Tokenize
     added = base.get_added_tokens_decoder()
     for token in tokens:
         fields = msgspec.structs.asdict(token)
-        added[fields.pop("id")] = tokenizers.AddedToken(fields.pop("content"), **fields)
+        del fields["id"]
+        added[token.id] = tokenizers.AddedToken(**fields)
     own = Tokenizer(base.model)
     for step in _STEPS:
         if (value := getattr(base, step)) is not None:
