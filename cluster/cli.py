@@ -2,11 +2,14 @@
 
 import argparse
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
 
 from lorafleet.registry.errors import SetupError
+
+log = logging.getLogger("lorafleet.cluster.cli")  # also when it is run as __main__
 
 # Each names a function that takes the command's own arguments and returns its exit status.
 _COMMANDS = {
@@ -22,6 +25,7 @@ _COMMANDS = {
 
 
 def _serve(argv: Sequence[str]) -> int:
+    from lorafleet.cluster.common.logs import configure_logs
     from lorafleet.cluster.config.flags import add_serve_flags, command_parser, serve_settings
 
     parser = command_parser(
@@ -31,8 +35,10 @@ def _serve(argv: Sequence[str]) -> int:
     )
     add_serve_flags(parser)
     settings = serve_settings(parser.parse_args(argv))
+    configure_logs(settings)
+    log.info("Starting. Waiting is normal: it takes from half a minute to several minutes.")
 
-    from lorafleet.cluster.launch.launcher import serve
+    from lorafleet.cluster.launch.launcher import serve  # importing torch is the first wait
 
     return serve(settings)
 

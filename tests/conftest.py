@@ -17,8 +17,8 @@ os.environ |= {
 }
 torch.set_num_threads(1)  # tiny models, and servers beside them
 
-# These start clusters of their own. They run before the shared ones exist, each of which takes
-# a quarter of a core while it is idle.
+# These start clusters of their own. They run before the shared ones exist, which take memory
+# and some CPU even while they are idle.
 EARLY = {"test_released_state": -3, "test_restarts": -2, "test_images": -1}
 
 

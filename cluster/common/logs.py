@@ -2,14 +2,18 @@
 
 import json
 import logging
+import os
+import socket
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.registry.errors import SetupError
 
+# Holds the path of a socket, if the launcher takes the lines of the replicas there.
+RELAY_VARIABLE = "_LORAFLEET_LOG_RELAY"
 # What is known of the HTTP request being served. Every line logged on its behalf carries this.
 request_facts: ContextVar[dict[str, Any] | None] = ContextVar("request_facts", default=None)
 
@@ -21,9 +25,13 @@ def note(**facts: Any) -> None:
 
 
 class _Text(logging.Formatter):
+    def __init__(self, ending: str) -> None:
+        super().__init__()
+        self._ending = ending
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         facts = "".join(f" {name}={value!r}" for name, value in (request_facts.get() or {}).items())
-        return f"{self.formatTime(record)} {record.levelname} {record.message}{facts}"
+        return f"{self.formatTime(record)} {record.levelname} {record.message}{facts}{self._ending}"
 
 
 class _Json(logging.Formatter):
@@ -40,19 +48,47 @@ class _Json(logging.Formatter):
         return json.dumps(line | (request_facts.get() or {}))
 
 
-def _handler(file: Path | None) -> logging.Handler:
-    try:
-        return logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
-    except OSError as error:
-        raise SetupError(f"Cannot write --log-file {file}: {error.strerror}.") from error
+class _File(logging.Handler):
+    """Appends to --log-file. A line that it does not take, as on a full disk, goes to `other`."""
+
+    def __init__(self, path: Path, other: logging.Handler) -> None:
+        try:
+            self._file, self._other = path.open("ab", buffering=0), other
+        except OSError as error:
+            raise SetupError(f"Cannot write --log-file {path}: {error.strerror}.") from error
+        super().__init__()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = f"{self.format(record)}\n".encode(errors="backslashreplace")
+            if self._file.write(line) == len(line):
+                return
+        except Exception:  # noqa: BLE001, S110 (the other handler has the line, or reports why not)
+            pass
+        self._other.handle(record)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def _relay(path: str) -> TextIO:
+    with socket.socket(socket.AF_UNIX) as connection:  # it stays open for as long as its file
+        connection.connect(path)
+        return connection.makefile("w", encoding="utf-8", errors="backslashreplace")
 
 
 def configure_logs(settings: Settings | None = None) -> None:
     """Sets up the `lorafleet` logger, once in a process. Other libraries' loggers are untouched."""
     log = logging.getLogger("lorafleet")
     if not log.handlers:
-        handler = _handler(settings.log_file if settings else None)
-        handler.setFormatter(_Json() if settings and settings.log_format == "json" else _Text())
+        relay, as_json = os.environ.get(RELAY_VARIABLE), settings and settings.log_format == "json"
+        formatter = _Json() if as_json else _Text(f" process={os.getpid()}" if relay else "")
+        handler: logging.Handler = logging.StreamHandler(_relay(relay) if relay else None)
+        handler.setFormatter(formatter)
+        if settings and settings.log_file:
+            handler = _File(settings.log_file, handler)
+            handler.setFormatter(formatter)
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         log.propagate = False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayActorError
 from ray.serve.config import (
     AutoscalingConfig,
     AutoscalingPolicy,
@@ -119,7 +120,8 @@ def _wait_until_running(blueprint: Blueprint, name: str, routers: DeploymentHand
                 causes = "\n".join(deployment.message for deployment in status.deployments.values())
                 raise SetupError(f"The cluster did not start. {status.message}\n{causes}")
             if status.status == "RUNNING":
-                seen = routers.broadcast("count_pipelines").results(timeout_s=60)
-                if min(seen) >= blueprint.settings.pipelines:
-                    return
+                with contextlib.suppress(TimeoutError, RayActorError):  # slow, or being replaced
+                    seen = routers.broadcast("count_pipelines").results(timeout_s=60)
+                    if min(seen) >= blueprint.settings.pipelines:
+                        return
             time.sleep(0.2)

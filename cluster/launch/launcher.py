@@ -11,17 +11,21 @@ import signal
 import time
 
 from lorafleet.cluster.common.logs import configure_logs
+from lorafleet.cluster.common.progress_bars import polling
 from lorafleet.cluster.config.blueprint import Blueprint, wants_gpu
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.deploy import startup_progress
 from lorafleet.cluster.host.locks import hold_port, lock_state, private_run_dir
-from lorafleet.cluster.host.private_ray import connect_ray, ray_fault
-from lorafleet.cluster.host.private_redis import private_redis
+from lorafleet.cluster.host.log_relay import relaying_logs
+from lorafleet.cluster.host.private_ray import connect_ray, explaining, ray_fault
+from lorafleet.cluster.host.private_redis import PrivateRedis, private_redis
+from lorafleet.cluster.host.ray_log import RayLog
 from lorafleet.cluster.host.reaper import reaped
 from lorafleet.cluster.launch.preflight import prepare
 from lorafleet.registry.errors import SetupError
 
 log = logging.getLogger(__name__)
+_REASSURE_SECONDS = 30
 
 
 def serve(settings: Settings) -> int:
@@ -53,7 +57,28 @@ def _stop_on_signals() -> None:
 
 
 def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
-    """Starts each component on `stack`, then watches them. It returns only after a fault."""
+    """Starts the cluster on `stack`, then watches it. It returns only after a fault."""
+    began = time.monotonic()
+
+    def reassure() -> None:
+        log.info(
+            "Still starting after %d s, which is normal for a large model or a busy host.",
+            time.monotonic() - began,
+        )
+
+    with polling(reassure, _REASSURE_SECONDS):
+        redis, ray_log = _start(settings, stack)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"http://{host}:{settings.port}"
+    if settings.log_format == "json":
+        log.info("lorafleet serves %s at %s with its console under /ui.", settings.base_name, url)
+    else:
+        print(_welcome(settings, url), flush=True)
+    log.error("%s", _watch(redis, ray_log))
+
+
+def _start(settings: Settings, stack: contextlib.ExitStack) -> tuple[PrivateRedis | None, RayLog]:
+    """Starts each component on `stack`, and returns once the cluster serves."""
     state = settings.state_dir
     lock = stack.enter_context(lock_state(state))
     run_dir = stack.enter_context(private_run_dir(state))
@@ -61,40 +86,55 @@ def _run(settings: Settings, stack: contextlib.ExitStack) -> None:
     if not settings.ray_address:  # there, routers may run on any node
         holder = stack.enter_context(hold_port(settings.host, settings.port))
         settings.port = holder.getsockname()[1]
-    redis_url, redis_process = settings.redis_url, None
+    redis_url, redis = settings.redis_url, None
     if redis_url is None:
-        redis_url, redis_process = stack.enter_context(
+        redis_url, redis = stack.enter_context(
             private_redis(state / "redis", run_dir / "redis.sock", lock)
         )
+        redis.poll()  # reserves room for its log, before a download can fill the disk
+    ray_log = stack.enter_context(contextlib.closing(RayLog(state / "ray.log")))
+
+    def join_ray(doing: str) -> None:
+        log.info("%s Ray, whose own messages go to %s.", doing, ray_log.path)
+        stack.enter_context(connect_ray(settings.ray_address, state / "home", run_dir, ray_log))
 
     # A private Ray starts last, so that a wrong flag or a refused adapter is reported at once.
-    ray_connection = connect_ray(settings.ray_address, state / "home", run_dir)
     on_gpu = wants_gpu(settings)
     if settings.ray_address:
-        stack.enter_context(ray_connection)
+        join_ray("Joining")
         on_gpu = settings.device == "cuda" or (settings.device == "auto" and _gpus() > 0)
     blueprint = prepare(settings, redis_url, on_gpu)
     if not settings.ray_address:
-        stack.enter_context(ray_connection)
+        stack.enter_context(relaying_logs(run_dir / "log.sock"))
+        join_ray("Starting")
     _stop_on_signals()  # Ray has set its own
 
     from lorafleet.cluster.deploy.application import running
 
     blueprint = dataclasses.replace(blueprint, device_share=_share(blueprint))
-    with startup_progress.stages_bar(blueprint):
+    log.info("Starting the routers and the stages, which load the model. This is the longest wait.")
+    with explaining("The cluster did not start", ray_log), startup_progress.stages_bar(blueprint):
         stack.enter_context(running(blueprint))
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    url = f"http://{host}:{settings.port}"
-    if settings.log_format == "json":
-        log.info("lorafleet serves %s at %s with its console under /ui.", settings.base_name, url)
-    else:
-        print(_welcome(settings, url), flush=True)
+    return redis, ray_log
+
+
+def _watch(redis: PrivateRedis | None, ray_log: RayLog) -> str:
+    """Keeps the private Redis running, and returns the fault that ends the cluster.
+
+    Ray is silent while all is well, so what it says now, such as that it replaces a replica, is
+    pointed to once a minute.
+    """
+    started, told = time.monotonic(), -math.inf
     while not (fault := ray_fault()):
-        if redis_process and redis_process.poll() is not None:
-            fault = f"The private Redis does not start again. See {state / 'redis' / 'redis.log'}."
-            break
+        if redis and redis.poll() is not None:
+            return f"The private Redis does not start again:\n{redis.last_words()}"
+        if (now := time.monotonic()) < started + 2:  # the last lines of the start are on their way
+            ray_log.news = None
+        elif ray_log.news and now > told + 60:
+            log.warning("Ray reports %r. More is in %s.", ray_log.news[:300], ray_log.path)
+            ray_log.news, told = None, now
         time.sleep(0.5)
-    log.error("%s", fault)
+    return f"{fault} See {ray_log.path}."
 
 
 def _welcome(settings: Settings, url: str) -> str:

@@ -44,6 +44,7 @@
 - {name: HF_HOME, value: /lorafleet/models}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_ENABLE_AUTO_CONNECT, value: "0"}
+- {name: RAY_worker_niceness, value: "0"}
 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
 - {name: RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S, value: "1"}
 {{- with .Values.extraEnv }}
