@@ -17,8 +17,8 @@ def _flag(*states: State) -> property:
 
 
 def _hashes(own: Sequence) -> list[bytes]:
-    adapter = own.request.adapter
-    own.cache.hashes = own.cache.hashes or [root_hash(own.request.tenant, adapter and adapter.key)]
+    key = own.adapter.key if own.request.adapter else None
+    own.cache.hashes = own.cache.hashes or [root_hash(own.request.tenant, key)]
     return own.cache.hashes
 
 

@@ -5,6 +5,7 @@ The Scheduler owns the policy. It asks the pure functions of `slot_policy`, `pre
 """
 
 import itertools
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -245,12 +246,15 @@ class Scheduler:
     def _claim_slots(self, now: float) -> None:
         """Claims busy slots for waiting adapters, and has the next of those read ahead."""
         queues, leases, aged = self._queues, self._leases, now - self.limits.slot_patience
-        for slot, claim in slot_policy.new_claims(queues.slot_lines(), leases, aged).items():
+        front = math.inf  # what the next tenant to get a lane has been served, if lanes are short
+        if queues.ready.tenants > len(self._life.lanes) and (first := queues.ready.first()):
+            front = first.account.served
+        for slot, claim in slot_policy.new_claims(queues.slot_lines(), leases, aged, front).items():
             leases.claim(slot, claim)
             if claim.forced:
                 for sequence in [s for s in leases.holders[slot] if s.state is RUNNING]:
                     self._life.preempt(sequence)
-        for sequence in slot_policy.must_yield(leases, queues.ready.first()):
+        for sequence in slot_policy.must_yield(leases, front):
             self._life.revoke(sequence)
         in_line = itertools.chain.from_iterable(queues.slot_lines())
         for s in slot_policy.to_read_ahead(in_line, lambda key: queues.by_adapter[key][0], leases):

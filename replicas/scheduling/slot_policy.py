@@ -23,7 +23,7 @@ def first_for_idle_slot(queues: Queues, leases: SlotLeases) -> Sequence | None:
     """Returns the first request in line that some idle, unclaimed slot would fit."""
     if not (idle := leases.table.idle(leases.claims)):
         return None
-    firsts = []
+    firsts: list[Sequence] = []
     for queue in (queues.narrow, queues.wide) if any(s.wide for s in idle) else (queues.narrow,):
         waiters = itertools.chain.from_iterable(queue.lines())
         firsts += itertools.islice((s for s in waiters if not leases.is_closed(s.adapter.key)), 1)
@@ -31,15 +31,16 @@ def first_for_idle_slot(queues: Queues, leases: SlotLeases) -> Sequence | None:
 
 
 def new_claims(
-    lines: Iterable[list[Sequence]], leases: SlotLeases, aged: float
+    lines: Iterable[list[Sequence]], leases: SlotLeases, aged: float, front: float = math.inf
 ) -> dict[Slot, Claim]:
     """Returns the claims to make for waiting adapters that have none.
 
     A hoarded slot is claimed at once, by force. Any other is claimed only for a request that
-    arrived by the time `aged`, and is left to drain.
+    arrived by the time `aged`, and is left to drain. A tenant that has been served more than
+    `front` could not get a lane yet, and claims nothing.
     """
     busy, made, refusals = _BusySlots(leases), {}, 0
-    for line in lines:
+    for line in itertools.takewhile(lambda line: line[0].account.served <= front, lines):
         for sequence in line:
             key = sequence.adapter.key
             if key in leases.claimed or leases.table.holds(key):
@@ -56,12 +57,11 @@ def new_claims(
     return made
 
 
-def must_yield(leases: SlotLeases, next_for_lane: Sequence | None = None) -> list[Sequence]:
+def must_yield(leases: SlotLeases, front: float = math.inf) -> list[Sequence]:
     """Returns the waiting requests whose slot leases should end, for the sake of a claim.
 
-    Unless forced, a claim undoes a load only if its tenant would also be the next to get a lane.
+    Unless forced, a claim undoes a load only if its tenant has been served less than `front`.
     """
-    front = next_for_lane.account.served if next_for_lane else math.inf
     return [
         sequence
         for slot, claim in leases.claims.items()

@@ -157,3 +157,14 @@ def test_slot_comes_back_although_its_only_request_has_gone():
     assert not rig.scheduler.idle
     run(rig, 61)
     assert rig.scheduler.idle and rig.scheduler.counters().slots_filled == 0
+
+
+def test_tenants_that_wait_for_lanes_do_not_keep_taking_each_others_slots():
+    rig, draw, ids = Rig(tick=0.01, **LARGE | {"lanes": 32}), random.Random(0), itertools.count()
+
+    def send():
+        tenant = f"t{(i := next(ids)) % 64}"
+        return rig.submit(f"{tenant}/{i}", tokens=draw.randint(8, 120), tenant=tenant)
+
+    run(rig, 600, Clients(rig, 1232, send))
+    assert len(rig.loads) <= 1.5 * (len(rig.ended) + 64)
