@@ -8,60 +8,7 @@ from typing import Any
 import torch
 
 from lorafleet.registry.errors import SetupError
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of experts: which layers have one, its sizes, and how its router chooses."""
-
-    layers: tuple[int, ...]
-    count: int
-    chosen: int  # for each token
-    inner: int
-    normalise: bool  # whether the chosen weights are made to sum to 1
-    block: str = "mlp"
-    router: str = "gate"
-    shared_inner: int = 0
-    scale: float = 1.0
-    groups: int = 1
-    groups_chosen: int = 1
-    # Scores are sigmoids, a stored bias steers the choice, and a group counts by its best two.
-    sigmoid: bool = False
-
-
-@dataclass(frozen=True)
-class Latent:
-    """The sizes of latent attention, whose keys and values come from one compressed vector."""
-
-    q_rank: int  # 0 if queries are not compressed
-    kv_rank: int
-    plain_dim: int  # of a key, without its rotated part
-    value_dim: int
-    interleaved: bool
-
-
-@dataclass(frozen=True)
-class Scales:
-    """Constants that multiply the embedding, each block's output, the scores and the logits."""
-
-    embedding: float = 1.0
-    residual: float = 1.0
-    attention: float | None = None  # by default 1 / sqrt(head_dim)
-    logits: float = 1.0
-
-
-@dataclass(frozen=True)
-class Traits:
-    """The ways in which families differ. `windows` has each layer's sliding window, or 0."""
-
-    windows: tuple[int, ...]
-    qkv_bias: bool = False
-    o_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    experts: Experts | None = None
-    latent: Latent | None = None
-    scales: Scales = Scales()
+from lorafleet.registry.models.traits import Experts, Latent, Scales, Traits
 
 
 @dataclass(frozen=True)
@@ -72,6 +19,8 @@ class Family:
     traits: Callable[[Any], Traits]  # of the language model's config
     prefix: str = "model"  # the language model's path
     towers: tuple[str, ...] = ()  # the modules that turn an image into embeddings
+    # How the names of a checkpoint's tensors start, if they play no part in its answers.
+    unused: tuple[str, ...] = ()
 
 
 def _same_window(c: Any) -> tuple[int, ...]:
@@ -182,6 +131,7 @@ def _inside_idefics3(c: Any) -> Traits:
     return _llama(c)
 
 
+_DRAFT_LAYER = ("model.layers.{layers}.",)  # after the last one, for speculative decoding
 _IDEFICS3 = (_inside_idefics3, "model.text_model", ("model.vision_model", "model.connector"))
 _QWEN_VL = ("model.language_model", ("model.visual",))
 FAMILIES = {
@@ -199,7 +149,7 @@ FAMILIES = {
     ),
     "granitemoe": Family(("GraniteMoeForCausalLM",), _granite_moe),
     "deepseek_v2": Family(("DeepseekV2ForCausalLM",), _deepseek),
-    "deepseek_v3": Family(("DeepseekV3ForCausalLM",), _deepseek),
+    "deepseek_v3": Family(("DeepseekV3ForCausalLM",), _deepseek, unused=_DRAFT_LAYER),
     "idefics3": Family(("Idefics3ForConditionalGeneration",), *_IDEFICS3),
     "qwen2_5_vl": Family(("Qwen2_5_VLForConditionalGeneration",), _qwen2, *_QWEN_VL),
     "qwen3_vl": Family(

@@ -5,13 +5,24 @@ that would not be applied.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
-from lorafleet.registry.models.spec import ModelSpec
 from lorafleet.registry.models.vision import TowerModule
 
+if TYPE_CHECKING:  # a spec's blocks declare their sites with this module
+    from lorafleet.registry.models.spec import ModelSpec
+
 HEAD = "lm_head"
+
+Kind = Literal["linear", "experts", "embedding", "head", "norm"]
+
+
+@dataclass(frozen=True)
+class NormStyle:
+    """How an RMS norm computes."""
+
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -23,7 +34,7 @@ class Site:
     """
 
     path: str
-    kind: Literal["linear", "experts", "embedding", "head", "norm"]
+    kind: Kind
     layer: int
     inputs: int
     outputs: int
@@ -32,6 +43,9 @@ class Site:
     experts: int = 0
     tower: bool = False  # on the image side
     patch: tuple[int, ...] = ()  # of a convolution: its inputs, as channels and a kernel
+    in_attention: bool = False  # or in whichever block mixes the layer's tokens
+    halves: int = 1  # 2 where each expert's gate and up lie side by side in the weight
+    style: NormStyle | None = None  # of a norm that the decoder computes
 
     @property
     def name(self) -> str:
@@ -41,15 +55,6 @@ class Site:
     def is_end(self) -> bool:
         """Whether this is the embedding or the head, which a tied base stores as one weight."""
         return self.kind in ("embedding", "head")
-
-    @property
-    def in_attention(self) -> bool:
-        return ".self_attn." in self.path
-
-    @property
-    def halves(self) -> int:
-        """How many projections lie side by side in this one weight: 2 for gate and up."""
-        return 2 if self.name == "gate_up_proj" else 1
 
     @property
     def weight_name(self) -> str:
@@ -68,113 +73,62 @@ class Site:
     def of_one_expert(self, path: str) -> "Site":
         """Returns the site that one expert's projection would be, as older files store it."""
         return replace(
-            self, path=path, kind="linear", outputs=self.outputs // self.halves, experts=0
+            self, path=path, kind="linear", outputs=self.outputs // self.halves, experts=0, halves=1
         )
 
 
-def list_sites(spec: ModelSpec) -> list[Site]:
+@dataclass(frozen=True)
+class SiteList:
+    """Collects the sites that blocks declare, by names that are relative to `path`."""
+
+    path: str
+    layer: int
+    in_attention: bool = False
+    all: list[Site] = field(default_factory=list)
+
+    def inside(self, name: str, in_attention: bool = False) -> "SiteList":
+        """Returns a view for a submodule, which adds to the same list."""
+        return replace(self, path=f"{self.path}.{name}", in_attention=in_attention)
+
+    def linear(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
+        self.group(name, inputs, {name: outputs}, bias)
+
+    def group(self, group: str, inputs: int, widths: dict[str, int], bias: bool = False) -> None:
+        """Adds up to three projections of one input, which the decoder computes as `group`."""
+        for name, outputs in widths.items():
+            self._add(name, "linear", inputs, outputs, group, bias=bias)
+
+    def norm(self, name: str, width: int, style: NormStyle) -> None:
+        self._add(name, "norm", width, width, name, style=style)
+
+    def experts(self, name: str, count: int, inputs: int, outputs: int, halves: int = 1) -> None:
+        path = f"experts.{name}"
+        self._add(path, "experts", inputs, outputs, "experts", experts=count, halves=halves)
+
+    def _add(
+        self, name: str, kind: Kind, inputs: int, outputs: int, group: str, **more: Any
+    ) -> None:
+        path, group = f"{self.path}.{name}", f"{self.path}.{group}"
+        more["in_attention"] = self.in_attention
+        self.all.append(Site(path, kind, self.layer, inputs, outputs, group, **more))
+
+
+def list_sites(spec: "ModelSpec") -> list[Site]:
     """Returns every site of the model, in the order in which the decoder computes them."""
     sites = [Site(spec.embedding, "embedding", -1, spec.vocab, spec.hidden, spec.embedding)]
     sites += map(_in_tower, spec.vision.modules if spec.vision else ())
-    for i in range(spec.layers):
-        layer = f"{spec.prefix}.layers.{i}"
-        attention = _latent_attention if spec.traits.latent else _attention
-        sites += [
-            _norm(f"{layer}.input_layernorm", i, spec.hidden),
-            *attention(spec, f"{layer}.self_attn", i),
-            _norm(f"{layer}.post_attention_layernorm", i, spec.hidden),
-            *_feed_forward(spec, layer, i),
-        ]
-    head = Site(HEAD, "head", spec.layers, spec.hidden, spec.vocab, HEAD)
-    return [*sites, _norm(f"{spec.prefix}.norm", spec.layers, spec.hidden), head]
-
-
-def _norm(path: str, layer: int, width: int) -> Site:
-    return Site(path, "norm", layer, width, width, path)
-
-
-def _linear(
-    path: str, layer: int, inputs: int, outputs: int, bias: bool = False, group: str = ""
-) -> Site:
-    return Site(path, "linear", layer, inputs, outputs, group or path, bias)
-
-
-def _attention(spec: ModelSpec, at: str, i: int) -> list[Site]:
-    traits, queries, keys = spec.traits, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    return [
-        *(
-            _linear(f"{at}.{name}", i, spec.hidden, width, traits.qkv_bias, f"{at}.qkv_proj")
-            for name, width in widths.items()
-        ),
-        *(
-            _norm(f"{at}.{name}", i, spec.head_dim)
-            for name in ("q_norm", "k_norm")
-            if traits.qk_norm
-        ),
-        _linear(f"{at}.o_proj", i, queries, spec.hidden, traits.o_bias),
-    ]
-
-
-def _latent_attention(spec: ModelSpec, at: str, i: int) -> list[Site]:
-    latent, bias, hidden = spec.traits.latent, spec.traits.qkv_bias, spec.hidden
-    assert latent is not None
-    queries = spec.heads * (latent.plain_dim + spec.head_dim)
-    query_sites = [_linear(f"{at}.q_proj", i, hidden, queries)]
-    if latent.q_rank:
-        query_sites = [
-            _linear(f"{at}.q_a_proj", i, hidden, latent.q_rank, bias),
-            _norm(f"{at}.q_a_layernorm", i, latent.q_rank),
-            _linear(f"{at}.q_b_proj", i, latent.q_rank, queries),
-        ]
-    return [
-        *query_sites,
-        _linear(f"{at}.kv_a_proj_with_mqa", i, hidden, latent.kv_rank + spec.head_dim, bias),
-        _norm(f"{at}.kv_a_layernorm", i, latent.kv_rank),
-        _linear(
-            f"{at}.kv_b_proj", i, latent.kv_rank, spec.heads * (latent.plain_dim + latent.value_dim)
-        ),
-        _linear(f"{at}.o_proj", i, spec.heads * latent.value_dim, hidden, bias),
-    ]
-
-
-def _gated(spec: ModelSpec, at: str, i: int, inner: int) -> list[Site]:
-    bias = spec.traits.mlp_bias
-    return [
-        _linear(f"{at}.gate_proj", i, spec.hidden, inner, bias, f"{at}.gate_up_proj"),
-        _linear(f"{at}.up_proj", i, spec.hidden, inner, bias, f"{at}.gate_up_proj"),
-        _linear(f"{at}.down_proj", i, inner, spec.hidden, bias),
-    ]
-
-
-def _feed_forward(spec: ModelSpec, layer: str, i: int) -> list[Site]:
-    experts, hidden = spec.traits.experts, spec.hidden
-    if experts is None or i not in experts.layers:
-        return _gated(spec, f"{layer}.mlp", i, spec.intermediate)
-    at = f"{layer}.{experts.block}"
-    shapes = {"gate_up_proj": (hidden, 2 * experts.inner), "down_proj": (experts.inner, hidden)}
-    return [
-        _linear(f"{at}.{experts.router}", i, hidden, experts.count),
-        *(
-            Site(
-                f"{at}.experts.{name}", "experts", i, *shape, f"{at}.experts", experts=experts.count
-            )
-            for name, shape in shapes.items()
-        ),
-        *(
-            _gated(spec, f"{at}.shared_experts", i, experts.shared_inner)
-            if experts.shared_inner
-            else ()
-        ),
-    ]
+    for i, layer in enumerate(spec.stack):
+        sites += layer.sites(spec.layer_path(i), i, spec.hidden, spec.norm)
+    SiteList(spec.prefix, spec.layers, all=sites).norm("norm", spec.hidden, spec.norm)
+    return [*sites, Site(HEAD, "head", spec.layers, spec.hidden, spec.vocab, HEAD)]
 
 
 def _in_tower(module: TowerModule) -> Site:
-    outputs, *inputs = module.weight_shape
+    path, (outputs, *inputs) = module.path, module.weight_shape
     if module.is_norm:
-        return replace(_norm(module.path, -1, outputs), bias=module.bias, tower=True)
-    site = _linear(module.path, -1, math.prod(inputs), outputs, module.bias)
-    return replace(site, tower=True, patch=tuple(inputs) if len(inputs) > 1 else ())
+        return Site(path, "norm", -1, outputs, outputs, path, module.bias, tower=True)
+    site = Site(path, "linear", -1, math.prod(inputs), outputs, path, module.bias, tower=True)
+    return replace(site, patch=tuple(inputs) if len(inputs) > 1 else ())
 
 
 def label(path: str) -> str:

@@ -1,34 +1,41 @@
 """Reads a base model's config.json into a `ModelSpec`, through the table of families."""
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.models.families import FAMILIES, Traits
+from lorafleet.registry.models.blocks import (
+    Attention,
+    Block,
+    GatedMlp,
+    LatentAttention,
+    LayerSpec,
+    Mixture,
+    PagedAttention,
+    Shape,
+)
+from lorafleet.registry.models.families import FAMILIES
+from lorafleet.registry.models.rope import Rope, read_rope
+from lorafleet.registry.models.sites import NormStyle
+from lorafleet.registry.models.traits import Traits
 from lorafleet.registry.models.vision import Vision, read_vision, skeleton
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Rope:
-    """A table of rotary position embeddings, and the longest sequence for which it holds.
-
-    `scale` multiplies the cosines and sines, as YaRN and LongRoPE ask.
-    """
-
-    frequencies: tuple[float, ...]
-    scale: float
-    max_positions: int
-
-
-@dataclass(frozen=True)
 class ModelSpec:
-    """All that the decoder needs to know of a model, so that a stage never reads its config."""
+    """All that the decoder needs to know of a model, so that a stage never reads its config.
+
+    The sizes and the traits describe the standard layer. Sites, caches and the decoder are all
+    built from `stack`, the list of layers.
+    """
 
     family: str
     layers: int
@@ -45,11 +52,73 @@ class ModelSpec:
     rope: Rope
     prefix: str = "model"
     vision: Vision | None = None
+    unused: tuple[str, ...] = ()  # how the names start of stored tensors that are not read
 
     @property
     def embedding(self) -> str:
         """The path of the token embedding."""
         return f"{self.prefix}.embed_tokens"
+
+    @property
+    def norm(self) -> NormStyle:
+        return NormStyle(self.norm_eps)
+
+    @cached_property
+    def stack(self) -> tuple[LayerSpec, ...]:
+        return tuple(map(self.standard_layer, range(self.layers)))
+
+    @property
+    def attention(self) -> PagedAttention:
+        """The first block of attention. All of a model's have its heads and its cache."""
+        return next(s.mixer for s in self.stack if isinstance(s.mixer, PagedAttention))
+
+    def layer_path(self, index: int) -> str:
+        return f"{self.prefix}.layers.{index}"
+
+    def blocks(self, layers: Container[int] | None = None) -> dict[str, Block]:
+        """Returns the blocks of these layers, or of all, by path."""
+        return {
+            f"{self.layer_path(i)}.{block.name}": block
+            for i, layer in enumerate(self.stack)
+            if layers is None or i in layers
+            for block in (layer.mixer, layer.feed_forward)
+        }
+
+    def constants(self, layers: Container[int] | None = None) -> dict[str, Shape]:
+        """Returns the tensors of these layers, or of all, that belong to no site."""
+        return {
+            f"{path}.{name}": shape
+            for path, block in self.blocks(layers).items()
+            for name, shape in block.constants().items()
+        }
+
+    def standard_layer(self, index: int) -> LayerSpec:
+        """Returns Llama's layer, with the biases, windows, experts and so on of the traits."""
+        traits, scale = self.traits, self.traits.scales.attention
+        mixer: Block = Attention(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            rope=self.rope,
+            window=traits.windows[index],
+            scale=scale,
+            qkv_bias=traits.qkv_bias,
+            o_bias=traits.o_bias,
+            qk_norm=self.norm if traits.qk_norm else None,
+        )
+        if traits.latent:
+            assert scale is not None
+            mixer = LatentAttention(
+                heads=self.heads,
+                rope=self.rope,
+                latent=traits.latent,
+                rotated_dim=self.head_dim,
+                scale=scale,
+                bias=traits.qkv_bias,
+            )
+        if traits.experts and index in traits.experts.layers:
+            return LayerSpec(mixer, Mixture.of(traits.experts, traits.mlp_bias))
+        return LayerSpec(mixer, GatedMlp(inner=self.intermediate, bias=traits.mlp_bias))
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -79,9 +148,10 @@ def read_spec(folder: Path) -> ModelSpec:
         tied=tied,
         dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
         traits=family.traits(config),
-        rope=_read_rope(config, head_dim),
+        rope=read_rope(config, head_dim),
         prefix=family.prefix,
         vision=vision,
+        unused=tuple(start.format(layers=config.num_hidden_layers) for start in family.unused),
     )
 
 
@@ -109,26 +179,3 @@ def _read_config(folder: Path) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise many unrelated types
         raise SetupError(f"transformers cannot read {path}: {error}") from error
-
-
-def _read_rope(config: Any, head_dim: int) -> Rope:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    options = config.rope_parameters
-    kind = options.get("rope_type")
-    if kind not in ("default", "linear", "dynamic", "llama3", "yarn", "longrope"):
-        raise SetupError(f"lorafleet does not compute RoPE of type {kind!r}.")
-    if options.get("partial_rotary_factor", 1.0) != 1.0:
-        raise SetupError("partial_rotary_factor is set; lorafleet rotates whole heads.")
-    if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        frequencies, scale = 1.0 / options["rope_theta"] ** exponents, 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
-    # Past these lengths dynamic and longrope change the frequencies of tokens already cached.
-    limit = config.max_position_embeddings
-    if kind == "longrope":
-        limit = options["original_max_position_embeddings"]
-    elif kind == "yarn" and options.get("factor"):
-        limit = max(limit, int(options["factor"] * options["original_max_position_embeddings"]))
-    return Rope(tuple(frequencies.tolist()), float(scale), limit)

@@ -36,7 +36,6 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 _SMALL_FILES = CONFIG_FILES + TOKENIZER_FILES
-ROUTER_BIAS = "e_score_correction_bias"
 _CPU = torch.device("cpu")
 
 
@@ -118,9 +117,7 @@ class BaseWeights:
             if site.bias:
                 self.shapes[f"{site.path}.bias"] = (site.outputs,)
         self.shapes.update(spec.vision.shapes if spec.vision else ())
-        if (experts := spec.traits.experts) and experts.sigmoid:
-            for i in experts.layers:
-                self.shapes[f"{spec.prefix}.layers.{i}.mlp.gate.{ROUTER_BIAS}"] = (experts.count,)
+        self.shapes.update(spec.constants())
         if spec.tied:
             del self.shapes[f"{HEAD}.weight"]
 
@@ -188,12 +185,8 @@ class BaseWeights:
         """Returns a checkpoint tensor's name and expert piece, or None if it is not used."""
         module, _, leaf = key.rpartition(".")
         path, piece = split_expert(todays_path(module, self.spec))
-        # Frequencies follow from the config. The layer after DeepSeek-V3's last one only drafts.
-        drafts = self.spec.family == "deepseek_v3" and path.startswith(
-            f"model.layers.{self.spec.layers}."
-        )
-        if key.endswith("rotary_emb.inv_freq") or drafts:
-            return None
+        if key.endswith("rotary_emb.inv_freq") or key.startswith(self.spec.unused):
+            return None  # frequencies follow from the config
         return path if leaf == "weight" and path in self.shapes else f"{path}.{leaf}", piece
 
 

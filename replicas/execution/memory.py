@@ -8,10 +8,10 @@ import torch
 from lorafleet.kernels.layout import PAGE
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.limits import GIB
+from lorafleet.registry.models.blocks import PagedAttention
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import HEAD
 from lorafleet.replicas.lora.slot_pool import slot_sizes
-from lorafleet.replicas.model.decoder import cache_shape
 from lorafleet.replicas.options import EngineOptions
 from lorafleet.replicas.sampling.step_outputs import SCORED_AT_ONCE
 
@@ -53,12 +53,9 @@ def count_pages(
     slots = slot_sizes(deployment, layers, options.max_loras)
 
     # Twice a layer's activations, as graphs keep their own; and the sampler's copies of the logits.
-    working = 2.0 * options.step_tokens(on_gpu) * size * (5 * spec.intermediate + 10 * spec.hidden)
-    if experts := spec.traits.experts:
-        pairs = options.step_tokens(on_gpu) * experts.chosen
-        working += 2 * pairs * size * (5 * experts.inner + 2 * spec.hidden)
-    if latent := spec.traits.latent:
-        working += 2 * options.step_tokens(on_gpu) * spec.heads * (8 + 3 * size) * latent.kv_rank
+    extra = {type(b): b.working_bytes(spec.hidden, size) for b in spec.blocks().values()}
+    each_token = size * (5 * spec.intermediate + 10 * spec.hidden) + sum(extra.values())
+    working = 2.0 * options.step_tokens(on_gpu) * each_token
     if spec.vision and stage == 0 and on_gpu:
         working += _TOWER_SPACE
     if spec.layers in layers:
@@ -73,7 +70,8 @@ def count_pages(
     else:
         budget = psutil.virtual_memory().total * options.device_share
 
-    page = sum(i in layers for i in range(spec.layers)) * math.prod(cache_shape(spec, 1)) * size
+    paged = [block for block in spec.blocks(layers).values() if isinstance(block, PagedAttention)]
+    page = size * sum(math.prod(block.cache_shape(PAGE)) for block in paged)
     longest, room = longest_request(deployment, options), budget - weights - sum(slots) - working
     if options.kv_cache_tokens:
         pages = least = math.ceil(options.kv_cache_tokens / PAGE)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lorafleet.kernels.layout import FEW_ADAPTERS, PAGE, latent_group
+from lorafleet.kernels.layout import FEW_ADAPTERS, PAGE
 from lorafleet.replicas.execution.batch import Batch, BatchShape
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.messages import Step, text_coordinates
@@ -38,10 +38,7 @@ class Runner:
     ) -> None:
         self._decoder, self._pool, self._options = decoder, pool, options
         spec, device = decoder.spec, decoder.device
-        group, width = spec.heads // spec.kv_heads, spec.head_dim
-        if spec.traits.latent:
-            group, width = latent_group(spec.heads), spec.traits.latent.kv_rank
-        self._tiles = decoder.ops.tiles(group, width, decoder.dtype)
+        self._tiles = decoder.ops.tiles(*spec.attention.geometry, decoder.dtype)
         lanes, tokens = options.max_num_seqs, options.step_tokens(device.type == "cuda")
         sizes = {
             True: _up_to(_PREFILL_SIZES, tokens),

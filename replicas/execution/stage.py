@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lorafleet.kernels.ops import Ops, ops_for
+from lorafleet.registry.limits import GIB
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
 from lorafleet.replicas.execution import memory
@@ -76,11 +77,12 @@ class Stage:
             _report_compiles(True)
         layers = self.decoder.layers
         log.info(
-            "Stage %d holds layers %d-%d and %d pages on %s, %s CUDA graphs.",
+            "Stage %d holds layers %d-%d (%.2f GiB) and %d pages on %s, %s CUDA graphs.",
             *(
                 self.index,
                 layers[0],
                 layers[-1],
+                self.decoder.weights.nbytes / GIB,
                 pages,
                 self.device,
                 "with" if self.has_graphs else "without",

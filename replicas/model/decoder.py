@@ -1,13 +1,15 @@
 """The one decoder that serves every family. A stage runs it with some layers left out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lorafleet.kernels.layout import PAGE, Rows
 from lorafleet.kernels.ops import Ops
+from lorafleet.registry.models.blocks import PagedAttention
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.rope import Rope
 from lorafleet.registry.models.spec import ModelSpec
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.model import blocks
@@ -23,10 +25,8 @@ class ImageFeatures:
 
 
 def cache_shape(spec: ModelSpec, pages: int) -> tuple[int, ...]:
-    """Returns the shape of one layer's KV cache."""
-    if latent := spec.traits.latent:
-        return (pages * PAGE, latent.kv_rank + spec.head_dim)
-    return (2, pages * PAGE, spec.kv_heads, spec.head_dim)
+    """Returns the shape of the KV cache of one layer of attention."""
+    return spec.attention.cache_shape(pages * PAGE)
 
 
 class Decoder:
@@ -41,18 +41,21 @@ class Decoder:
         self._side = (
             torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         )
-        rope, vision = self.spec.rope, self.spec.vision
-        angles = torch.outer(torch.arange(positions).float(), torch.tensor(rope.frequencies))
-        self._rotations = (torch.stack([angles.cos(), angles.sin()], 1) * rope.scale).to(
-            self.device
-        )
+        self._cache_at: dict[str, Tensor] = {}
+        # Each RoPE table is listed once, and a layer finds its own by its place in the list.
+        mixers = {i: self.spec.stack[i].mixer for i in self.layers}
+        self._attention = {i: m for i, m in mixers.items() if isinstance(m, PagedAttention)}
+        ropes = list(dict.fromkeys(block.rope for block in self._attention.values()))
+        self._tables = [_rope_table(rope, positions).to(self.device) for rope in ropes]
+        self._table_of = {i: ropes.index(block.rope) for i, block in self._attention.items()}
+        vision = self.spec.vision
         self._axes = torch.tensor(vision.rope_axes if vision else [0], device=self.device)
 
     def allocate_cache(self, pages: int) -> None:
-        for layer in self.layers:
-            self.caches[layer] = torch.empty(
-                cache_shape(self.spec, pages), dtype=self.dtype, device=self.device
-            )
+        for i, block in self._attention.items():
+            shape, path = block.cache_shape(pages * PAGE), self.spec.layer_path(i)
+            self.caches[i] = torch.empty(shape, dtype=self.dtype, device=self.device)
+            self._cache_at[f"{path}.{block.name}"] = self.caches[i]
 
     def forward(
         self,
@@ -68,23 +71,30 @@ class Decoder:
         `touched` has a bit for each site on which the step's adapters may act. `latest` has each
         lane's last sampled token, and `received` is the previous stage's output.
         """
-        spec, traits, gain = self.spec, self.spec.traits, self.spec.traits.scales.residual
-        rotations = self._rotate(rows, sight)
+        spec, gain = self.spec, self.spec.traits.scales.residual
+        unturned = received.new_empty((len(received), 2, 0))
         run = ForwardPass(
-            self.weights, self.ops, self._pool, rows, mode, touched, rotations, self._side
+            self.weights,
+            self.ops,
+            self._pool,
+            rows,
+            mode,
+            touched,
+            unturned,
+            self._side,
+            self._cache_at,
         )
-        attention = blocks.latent_attention if traits.latent else blocks.attention
+        turned = [replace(run, rotations=self._rotate(t, rows, sight)) for t in self._tables]
         residual = received if self.weights.embedding is None else self._embed(rows, latest, sight)
         added: Sum | None = None
         for i in self.layers:
-            layer = f"{spec.prefix}.layers.{i}"
-            x = run.add_norm(f"{layer}.input_layernorm", residual, added, gain)
-            added = attention(run, spec, f"{layer}.self_attn", x, self.caches[i], traits.windows[i])
-            x = run.add_norm(f"{layer}.post_attention_layernorm", residual, added, gain)
-            if traits.experts and i in traits.experts.layers:
-                added = blocks.mixture(run, traits.experts, f"{layer}.{traits.experts.block}", x)
-            else:
-                added = blocks.gated(run, f"{layer}.mlp", x)
+            layer, own = (
+                spec.layer_path(i),
+                turned[self._table_of[i]] if i in self._table_of else run,
+            )
+            for before, block in spec.stack[i]:
+                x = run.add_norm(f"{layer}.{before}", residual, added, gain)
+                added = blocks.compute(block, own, f"{layer}.{block.name}", x)
             if sight and i + 1 < sight.features.shape[1]:
                 residual += torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, i + 1], 0)
 
@@ -101,9 +111,15 @@ class Decoder:
             x *= scale
         return torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, 0], x) if sight else x
 
-    def _rotate(self, rows: Rows, sight: ImageFeatures | None) -> Tensor:
+    def _rotate(self, table: Tensor, rows: Rows, sight: ImageFeatures | None) -> Tensor:
         """Returns each token's cosines and sines. With images, a frequency follows its own axis."""
         if sight is None:
-            return self._rotations.index_select(0, rows.positions)
+            return table.index_select(0, rows.positions)
         by_frequency = sight.coordinates.index_select(1, self._axes).long()
-        return self._rotations.gather(0, by_frequency[:, None].expand(-1, 2, -1))
+        return table.gather(0, by_frequency[:, None].expand(-1, 2, -1))
+
+
+def _rope_table(rope: Rope, positions: int) -> Tensor:
+    """Returns [positions, 2 (cos, sin), frequencies]."""
+    angles = torch.outer(torch.arange(positions).float(), torch.tensor(rope.frequencies))
+    return torch.stack([angles.cos(), angles.sin()], 1) * rope.scale

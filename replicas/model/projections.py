@@ -1,40 +1,38 @@
 """Loads a stage's weights from its list of sites, and applies them with a step's adapters."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lorafleet.kernels.layout import FEW_TOKENS, Norm, Pool, Routes, Rows
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import Site
-from lorafleet.registry.models.weights import ROUTER_BIAS
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
+from lorafleet.replicas.model.formats import DenseWeight, Weight
 
 Sum = tuple[Tensor, Tensor | None]  # the base's product, and a delta that the next kernel adds
-_LATENT_NORMS, _LATENT_EPS = ("q_a_layernorm", "kv_a_layernorm"), 1e-6  # whatever the config says
 
 
 @dataclass(frozen=True)
 class Projection:
     """The sites of one group, side by side in one matrix; or one parameter of all the experts."""
 
-    weight: Tensor
+    weight: Weight  # a bare tensor is taken as a dense one
     bias: Tensor | None
     widths: tuple[int, ...]
     site: int | None  # the first one's place in the pool; None if adapters cannot reach any
 
+    def __post_init__(self) -> None:
+        if isinstance(self.weight, Tensor):
+            object.__setattr__(self, "weight", DenseWeight(self.weight))
+
     def product(self, x: Tensor, exact: bool = False) -> Tensor:
         """Returns x · weightᵀ + bias. With `exact` it is not rounded to the serving dtype."""
-        if not exact or x.dtype == torch.float32:
-            return functional.linear(x, self.weight, self.bias)
-        if x.is_cuda:
-            return torch.mm(x, self.weight.T, out_dtype=torch.float32)
-        return x.float() @ self.weight.float().T
+        return self.weight.apply(x, self.bias, exact)
 
 
 class Weights:
@@ -46,7 +44,10 @@ class Weights:
         self.head: Tensor | None = None
         self.projections: dict[str, Projection] = {}
         self.norms: dict[str, tuple[Norm, Norm]] = {}  # without and with saved weights
-        self.router_biases: dict[str, Tensor] = {}
+        self.constants = {
+            name: base.read(name, device).float()
+            for name in spec.constants({site.layer for site in pool.sites})
+        }
 
         def read(names: list[str]) -> Tensor:
             parts = [base.read(name, device) for name in names]
@@ -68,17 +69,21 @@ class Weights:
                 shared: Tensor | None = self.embedding if spec.tied else None
                 self.head = read(names) if shared is None else shared
             elif first.kind == "norm":
-                weight, eps = (
-                    read(names),
-                    _LATENT_EPS if first.name in _LATENT_NORMS else spec.norm_eps,
-                )
-                self.norms[group] = Norm(weight, eps), Norm(weight, eps, place)
+                assert first.style is not None
+                norm = Norm(read(names), first.style.eps)
+                self.norms[group] = norm, replace(norm, site=place)
             else:
                 bias = read([f"{site.path}.bias" for site in sites]) if first.bias else None
                 widths = tuple(site.outputs for site in sites)
-                self.projections[group] = Projection(read(names), bias, widths, place)
-            if (name := f"{group}.{ROUTER_BIAS}") in base.shapes:
-                self.router_biases[group] = base.read(name, device).float()
+                self.projections[group] = Projection(DenseWeight(read(names)), bias, widths, place)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the matrices take. A tied head counts once."""
+        ends = {
+            end.data_ptr(): end.nbytes for end in (self.embedding, self.head) if end is not None
+        }
+        return sum(ends.values()) + sum(p.weight.nbytes for p in self.projections.values())
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class ForwardPass:
     touched: int  # a bit for each of the pool's sites on which the step's adapters may act
     rotations: Tensor  # [tokens, 2 (cos, sin), frequencies]
     side: torch.cuda.Stream | None
+    caches: Mapping[str, Tensor] = field(default_factory=dict)  # by the path of their block
 
     def norm(self, path: str) -> Norm:
         return self.weights.norms[path][self.mode == Mode.EXTENDED]
@@ -118,7 +124,7 @@ class ForwardPass:
         if (site := self.site(path)) is None:
             return projection.product(x, exact), None
         partials = ops.lora_partials(x, rows, pool, len(projection.widths))
-        delta = x.new_empty((len(x), len(projection.weight)))
+        delta = x.new_empty((len(x), sum(projection.widths)))
 
         def lora() -> None:
             ops.shrink(x, partials, rows, pool, site)
@@ -148,13 +154,13 @@ class ForwardPass:
 
     def project_experts(self, path: str, x: Tensor, routes: Routes) -> Sum:
         """Like `project`, with a row for each pair of a token and one of its experts."""
-        weight, ops = self.weights.projections[path].weight, self.ops
+        projection, ops = self.weights.projections[path], self.ops
         if (site := self.site(path)) is None:
-            return ops.expert_matmul(x, weight, routes), None
-        delta = x.new_empty((len(routes.order), weight.shape[1]))
+            return projection.weight.apply_routed(x, routes, ops), None
+        delta = x.new_empty((len(routes.order), projection.widths[0]))
         return self._beside(
             lambda: ops.expert_lora(x, delta, routes, self.rows, self.pool, site),
-            lambda: ops.expert_matmul(x, weight, routes),
+            lambda: projection.weight.apply_routed(x, routes, ops),
         ), delta
 
     def _beside(self, lora: Callable[[], None], product: Callable[[], Tensor]) -> Tensor:

@@ -1,0 +1,184 @@
+"""The kinds of block that layers are made of. Each declares its sites and what it caches.
+
+A block is plain data, so that the planner can read it. replicas/model/blocks.py has the function
+that computes each kind.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lorafleet.kernels.layout import latent_group
+from lorafleet.registry.models.rope import Rope
+from lorafleet.registry.models.sites import NormStyle, Site, SiteList
+from lorafleet.registry.models.traits import Experts, Latent
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(ABC):
+    """A module of a layer that reads the residual stream, and whose output is added to it."""
+
+    name: str  # within its layer
+
+    @abstractmethod
+    def declare(self, sites: SiteList, hidden: int) -> None:
+        """Adds its sites in the order in which it computes them."""
+
+    def constants(self) -> dict[str, Shape]:
+        """Returns its tensors that no adapter can change, by name. They are kept in float32."""
+        return {}
+
+    def working_bytes(self, hidden: int, itemsize: int) -> int:
+        """Returns the space that it needs for each token of a step, beyond a dense layer's."""
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedAttention(Block):
+    """A block that keeps something of every token in the pages of the KV cache."""
+
+    name: str = "self_attn"
+    heads: int
+    rope: Rope
+
+    @abstractmethod
+    def cache_shape(self, tokens: int) -> Shape: ...
+
+    @property
+    @abstractmethod
+    def geometry(self) -> tuple[int, int]:
+        """How many heads the attention kernel computes together, and their width."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(PagedAttention):
+    """Grouped-query attention."""
+
+    kv_heads: int
+    head_dim: int
+    window: int = 0  # 0 sees all earlier tokens
+    scale: float | None = None  # by default 1 / sqrt(head_dim)
+    qkv_bias: bool = False
+    o_bias: bool = False
+    qk_norm: NormStyle | None = None
+
+    def declare(self, sites: SiteList, hidden: int) -> None:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        sites.group("qkv_proj", hidden, widths, self.qkv_bias)
+        if self.qk_norm:
+            sites.norm("q_norm", self.head_dim, self.qk_norm)
+            sites.norm("k_norm", self.head_dim, self.qk_norm)
+        sites.linear("o_proj", queries, hidden, self.o_bias)
+
+    def cache_shape(self, tokens: int) -> Shape:
+        return (2, tokens, self.kv_heads, self.head_dim)
+
+    @property
+    def geometry(self) -> tuple[int, int]:
+        return self.heads // self.kv_heads, self.head_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(PagedAttention):
+    """DeepSeek's attention, which caches one compressed vector and one rotated key a token."""
+
+    latent: Latent
+    rotated_dim: int
+    scale: float
+    bias: bool = False
+
+    def declare(self, sites: SiteList, hidden: int) -> None:
+        latent, style = self.latent, NormStyle(1e-6)  # transformers ignores the config's here
+        queries = self.heads * (latent.plain_dim + self.rotated_dim)
+        if latent.q_rank:
+            sites.linear("q_a_proj", hidden, latent.q_rank, self.bias)
+            sites.norm("q_a_layernorm", latent.q_rank, style)
+            sites.linear("q_b_proj", latent.q_rank, queries)
+        else:
+            sites.linear("q_proj", hidden, queries)
+        sites.linear("kv_a_proj_with_mqa", hidden, latent.kv_rank + self.rotated_dim, self.bias)
+        sites.norm("kv_a_layernorm", latent.kv_rank, style)
+        expanded = self.heads * (latent.plain_dim + latent.value_dim)
+        sites.linear("kv_b_proj", latent.kv_rank, expanded)
+        sites.linear("o_proj", self.heads * latent.value_dim, hidden, self.bias)
+
+    def cache_shape(self, tokens: int) -> Shape:
+        return (tokens, self.latent.kv_rank + self.rotated_dim)
+
+    @property
+    def geometry(self) -> tuple[int, int]:
+        return latent_group(self.heads), self.latent.kv_rank
+
+    def working_bytes(self, hidden: int, itemsize: int) -> int:
+        return self.heads * (8 + 3 * itemsize) * self.latent.kv_rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedMlp(Block):
+    """The feed-forward block down(silu(gate(x)) · up(x))."""
+
+    name: str = "mlp"
+    inner: int
+    bias: bool = False
+
+    def declare(self, sites: SiteList, hidden: int) -> None:
+        widths = {"gate_proj": self.inner, "up_proj": self.inner}
+        sites.group("gate_up_proj", hidden, widths, self.bias)
+        sites.linear("down_proj", self.inner, hidden, self.bias)
+
+
+ROUTER_BIAS = "e_score_correction_bias"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture(Block):
+    """Gated feed-forward blocks of which a router picks a few, and perhaps one for every token."""
+
+    experts: Experts
+    shared: GatedMlp | None = None
+
+    @classmethod
+    def of(cls, experts: Experts, shared_bias: bool = False) -> "Mixture":
+        shared = GatedMlp(name="shared_experts", inner=experts.shared_inner, bias=shared_bias)
+        return cls(name=experts.block, experts=experts, shared=shared if shared.inner else None)
+
+    def declare(self, sites: SiteList, hidden: int) -> None:
+        count, inner = self.experts.count, self.experts.inner
+        sites.linear(self.experts.router, hidden, count)
+        sites.experts("gate_up_proj", count, hidden, 2 * inner, halves=2)
+        sites.experts("down_proj", count, inner, hidden)
+        if self.shared:
+            self.shared.declare(sites.inside(self.shared.name), hidden)
+
+    def constants(self) -> dict[str, Shape]:
+        experts = self.experts
+        return {f"{experts.router}.{ROUTER_BIAS}": (experts.count,)} if experts.sigmoid else {}
+
+    def working_bytes(self, hidden: int, itemsize: int) -> int:
+        return self.experts.chosen * itemsize * (5 * self.experts.inner + 2 * hidden)
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer: a block that mixes tokens, then one that works on each token alone.
+
+    `before` names the norm on each block's input.
+    """
+
+    mixer: Block
+    feed_forward: Block
+    before: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+
+    def __iter__(self) -> Iterator[tuple[str, Block]]:
+        """Yields each block after the name of its norm."""
+        return zip(self.before, (self.mixer, self.feed_forward), strict=True)
+
+    def sites(self, path: str, index: int, hidden: int, style: NormStyle) -> list[Site]:
+        sites = SiteList(path, index)
+        for before, block in self:
+            sites.norm(before, hidden, style)
+            block.declare(sites.inside(block.name, in_attention=block is self.mixer), hidden)
+        return sites.all

@@ -1,0 +1,57 @@
+"""The settings of the standard layer, which a family reads from its config."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts: which layers have one, its sizes, and how its router chooses."""
+
+    layers: tuple[int, ...]
+    count: int
+    chosen: int  # for each token
+    inner: int
+    normalise: bool  # whether the chosen weights are made to sum to 1
+    block: str = "mlp"
+    router: str = "gate"
+    shared_inner: int = 0
+    scale: float = 1.0
+    groups: int = 1
+    groups_chosen: int = 1
+    # Scores are sigmoids, a stored bias steers the choice, and a group counts by its best two.
+    sigmoid: bool = False
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The sizes of latent attention, whose keys and values come from one compressed vector."""
+
+    q_rank: int  # 0 if queries are not compressed
+    kv_rank: int
+    plain_dim: int  # of a key, without its rotated part
+    value_dim: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Constants that multiply the embedding, each block's output, the scores and the logits."""
+
+    embedding: float = 1.0
+    residual: float = 1.0
+    attention: float | None = None  # by default 1 / sqrt(head_dim)
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a family sets in the standard layer. `windows` has each one's sliding window, or 0."""
+
+    windows: tuple[int, ...]
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    experts: Experts | None = None
+    latent: Latent | None = None
+    scales: Scales = Scales()
