@@ -21,6 +21,7 @@ from lorafleet.registry.models.blocks import (
     Shape,
 )
 from lorafleet.registry.models.families import FAMILIES
+from lorafleet.registry.models.refusal import check_family, describe
 from lorafleet.registry.models.rope import Rope, read_rope
 from lorafleet.registry.models.sites import NormStyle
 from lorafleet.registry.models.traits import Traits
@@ -123,7 +124,19 @@ class ModelSpec:
 
 def read_spec(folder: Path) -> ModelSpec:
     """Reads a model's config, refusing whatever the decoder would compute differently."""
-    whole = _read_config(folder)
+    path = folder / "config.json"
+    try:
+        raw = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise SetupError(f"Cannot read the model's {path}: {error}") from error
+    check_family(raw)
+    try:
+        return _read_model(_read_config(folder, raw))
+    except SetupError as error:
+        raise SetupError(f"{describe(raw)} {error}") from error
+
+
+def _read_model(whole: Any) -> ModelSpec:
     config, family = whole.get_text_config(), FAMILIES[whole.model_type]
     if config.hidden_act not in ("silu", "swish"):
         raise SetupError(f"hidden_act is {config.hidden_act!r}; lorafleet computes only silu.")
@@ -155,27 +168,12 @@ def read_spec(folder: Path) -> ModelSpec:
     )
 
 
-def _read_config(folder: Path) -> Any:
+def _read_config(folder: Path, raw: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
-    path = folder / "config.json"
-    try:
-        raw = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise SetupError(f"Cannot read the model's {path}: {error}") from error
-    if raw.get("quantization_config") or raw.get("quantization"):
-        raise SetupError(
-            "This checkpoint is quantised. Serve the float32, bfloat16 or float16 model that it "
-            "was made from; adapters trained on the quantised one are accepted there."
-        )
-    family = FAMILIES.get(str(raw.get("model_type")))
-    if family is None or not set(raw.get("architectures") or ()) <= set(family.architectures):
-        served = sorted({name for entry in FAMILIES.values() for name in entry.architectures})
-        found = raw.get("architectures") or raw.get("model_type")
-        raise SetupError(f"lorafleet serves {', '.join(served)}; this model is {found}.")
     if raw.get("is_causal") is False:
         raise SetupError("The config sets is_causal to false; lorafleet's attention is causal.")
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise many unrelated types
-        raise SetupError(f"transformers cannot read {path}: {error}") from error
+        raise SetupError(f"transformers cannot read {folder / 'config.json'}: {error}") from error

@@ -58,6 +58,50 @@ def test_model_that_would_be_computed_differently_is_refused(base, tmp_path, cha
         deploy(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("config", "what", "nearest"),
+    [
+        (
+            {"model_type": "dbrx", "num_experts": 16, "quantization_config": {"quant_method": "x"}},
+            "of no named architecture (model_type dbrx), with 16 experts, quantised as x",
+            "Its family is not served. lorafleet serves nothing related, only deepseek_v2, ",
+        ),
+        (
+            {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]},
+            "DeepseekV32ForCausalLM (model_type deepseek_v32)",
+            "The nearest that lorafleet serves: deepseek_v3.",
+        ),
+        (
+            {"model_type": "llava", "text_config": {"model_type": "llama"}, "vision_config": [1]},
+            "of no named architecture (model_type llava), with a vision tower",
+            "its language model alone, as LlamaForCausalLM.",
+        ),
+        (
+            {"model_type": "qwen3", "architectures": "Qwen3Model"},
+            "Qwen3Model (model_type qwen3)",
+            "Of that family, lorafleet serves Qwen3ForCausalLM.",
+        ),
+        (
+            {"model_type": "qwen3_vl", "text_config": {"quantization_config": {"bits": 4}}},
+            "of no named architecture (model_type qwen3_vl), quantised",
+            "bfloat16 or float16 model that it was made from",
+        ),
+        (
+            {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_act": "relu"},
+            "LlamaForCausalLM (model_type llama)",
+            "hidden_act is 'relu'",
+        ),
+        ({}, "of no named architecture (no model_type)", "nothing related"),
+    ],
+)
+def test_refused_base_is_told_what_it_is_and_then_what_is_nearest(tmp_path, config, what, nearest):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError) as refusal:
+        deploy(tmp_path)
+    first, rest = str(refusal.value).split(". ", 1)
+    assert first == f"This model is {what}" and nearest in rest
+
+
 def test_checkpoint_with_a_tensor_that_the_decoder_lacks_is_refused(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "base")
     tensors = load_file(base / "model.safetensors")
