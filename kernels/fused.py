@@ -88,13 +88,13 @@ def rope_store(
     kv_heads, head_dim = cache.shape[2:]
     all_heads = qkv.shape[1] // head_dim
     q = qkv.new_empty((len(qkv), all_heads - 2 * kv_heads, head_dim))
-    q_norm, k_norm = norms or (None, None)
+    (q_norm, k_norm), turned = norms or (None, None), rotations.shape[2]
     _rope_store[(len(q), cdiv(all_heads, _HEADS_AT_ONCE))](
-        q, cache[0], cache[1], qkv, delta, rotations,
+        q, cache[0], cache[1], qkv, delta, rotations if turned else None,
         q_norm and q_norm.weight, k_norm and k_norm.weight, q_norm.eps if q_norm else 0.0,
         pool.values, _entries(q_norm, pool), _entries(k_norm, pool), pool.table.stride(0),
         rows.slots, rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
-        q.shape[1], kv_heads, head_dim // 2, next_power_of_2(head_dim // 2), _HEADS_AT_ONCE,
+        q.shape[1], kv_heads, head_dim // 2, next_power_of_2(head_dim // 2), _HEADS_AT_ONCE, turned,
     )  # fmt: skip
     return q
 
@@ -106,43 +106,51 @@ def _rope_store(
     values: tl.tensor, q_table: tl.tensor, k_table: tl.tensor, stride: tl.tensor,
     slots: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
     pages_stride: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    PADDED: tl.constexpr, AT_ONCE: tl.constexpr,
+    PADDED: tl.constexpr, AT_ONCE: tl.constexpr, TURNED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Takes a head as pairs of numbers, `near` and `far`. RoPE turns the first TURNED pairs."""
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     n = tl.arange(0, PADDED)[None, :]
     inside = (n < HALF) & (head < HEADS + 2 * KV_HEADS)
     is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
-    place = (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + n
-    low, high = load_sum(qkv, delta, place, inside), load_sum(qkv, delta, place + HALF, inside)
+    near, far = n, n + HALF
+    if TURNED < HALF:
+        near, far = tl.where(n < TURNED, n, n + TURNED), tl.where(n < TURNED, n + TURNED, far)
+    place = (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
+    low, high = (
+        load_sum(qkv, delta, place + near, inside),
+        load_sum(qkv, delta, place + far, inside),
+    )
 
     position = tl.load(positions + row)
     page = tl.load(pages + tl.load(lanes + row) * pages_stride + position // PAGE).to(tl.int64)
-    cached = ((page * PAGE + position % PAGE) * KV_HEADS + head - HEADS) * 2 * HALF + n
-    tl.store(vals + cached - KV_HEADS * 2 * HALF, low, inside & is_v)
-    tl.store(vals + cached - KV_HEADS * 2 * HALF + HALF, high, inside & is_v)
+    cached = ((page * PAGE + position % PAGE) * KV_HEADS + head - HEADS) * 2 * HALF
+    tl.store(vals + cached - KV_HEADS * 2 * HALF + near, low, inside & is_v)
+    tl.store(vals + cached - KV_HEADS * 2 * HALF + far, high, inside & is_v)
 
     if q_weight is not None:
         entry = tl.load(slots + row) * stride
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
         low *= scale * tl.where(
             is_q,
-            _load_weight(q_weight, values, q_table, entry, n, n < HALF),
-            _load_weight(k_weight, values, k_table, entry, n, n < HALF),
+            _load_weight(q_weight, values, q_table, entry, near, n < HALF),
+            _load_weight(k_weight, values, k_table, entry, near, n < HALF),
         )
         high *= scale * tl.where(
             is_q,
-            _load_weight(q_weight, values, q_table, entry, n + HALF, n < HALF),
-            _load_weight(k_weight, values, k_table, entry, n + HALF, n < HALF),
+            _load_weight(q_weight, values, q_table, entry, far, n < HALF),
+            _load_weight(k_weight, values, k_table, entry, far, n < HALF),
         )
-    cos = tl.load(rotations + row * 2 * HALF + n, n < HALF, 0.0)
-    sin = tl.load(rotations + row * 2 * HALF + HALF + n, n < HALF, 0.0)
-    low, high = low * cos - high * sin, high * cos + low * sin
+    if rotations is not None:
+        cos = tl.load(rotations + row * 2 * TURNED + n, n < TURNED, 1.0)
+        sin = tl.load(rotations + row * 2 * TURNED + TURNED + n, n < TURNED, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
     is_k = (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(keys + cached, low, inside & is_k)
-    tl.store(keys + cached + HALF, high, inside & is_k)
-    tl.store(q + (row * HEADS + head) * 2 * HALF + n, low, inside & is_q)
-    tl.store(q + (row * HEADS + head) * 2 * HALF + HALF + n, high, inside & is_q)
+    tl.store(keys + cached + near, low, inside & is_k)
+    tl.store(keys + cached + far, high, inside & is_k)
+    tl.store(q + (row * HEADS + head) * 2 * HALF + near, low, inside & is_q)
+    tl.store(q + (row * HEADS + head) * 2 * HALF + far, high, inside & is_q)
 
 
 def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:

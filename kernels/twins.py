@@ -120,7 +120,8 @@ def rope_store(
 ) -> Tensor:
     """Returns rope(norm(q)), and writes rope(norm(k)) and v to each token's place in the cache.
 
-    rotations is [tokens, 2 (cos, sin), head_dim / 2]; cache is [2, places, kv_heads, head_dim].
+    rotations is [tokens, 2 (cos, sin), F] and turns the first 2F numbers of each head.
+    cache is [2, places, kv_heads, head_dim].
     """
     kv_heads, head_dim = cache.shape[2:]
     heads = plus(qkv, delta).view(len(qkv), -1, head_dim)
@@ -130,8 +131,8 @@ def rope_store(
     cos, sin = rotations[:, :, None].unbind(1)
 
     def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+        low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
 
     own = places(rows.pages, rows.lanes, rows.positions)
     cache[0, own], cache[1, own] = rotate(k), v.to(qkv.dtype)

@@ -6,7 +6,8 @@ that computes each kind.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from lorafleet.kernels.layout import latent_group
 from lorafleet.registry.models.rope import Rope
@@ -63,14 +64,18 @@ class Attention(PagedAttention):
     qkv_bias: bool = False
     o_bias: bool = False
     qk_norm: NormStyle | None = None
+    norm_all_heads: bool = False  # q and k are each normalised as one vector, and not by head
+    fused: bool = False  # the model has one module for q, k and v
+    # With (β, L), a query is multiplied by 1 + β · ln(1 + ⌊position / L⌋).
+    sharpening: tuple[float, int] | None = None
 
     def declare(self, sites: SiteList, hidden: int) -> None:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        sites.group("qkv_proj", hidden, widths, self.qkv_bias)
+        sites.group("qkv_proj", hidden, widths, self.qkv_bias, self.fused)
         if self.qk_norm:
-            sites.norm("q_norm", self.head_dim, self.qk_norm)
-            sites.norm("k_norm", self.head_dim, self.qk_norm)
+            sites.norm("q_norm", queries if self.norm_all_heads else self.head_dim, self.qk_norm)
+            sites.norm("k_norm", keys if self.norm_all_heads else self.head_dim, self.qk_norm)
         sites.linear("o_proj", queries, hidden, self.o_bias)
 
     def cache_shape(self, tokens: int) -> Shape:
@@ -123,10 +128,11 @@ class GatedMlp(Block):
     name: str = "mlp"
     inner: int
     bias: bool = False
+    fused: bool = False  # the model has one module for gate and up
 
     def declare(self, sites: SiteList, hidden: int) -> None:
         widths = {"gate_proj": self.inner, "up_proj": self.inner}
-        sites.group("gate_up_proj", hidden, widths, self.bias)
+        sites.group("gate_up_proj", hidden, widths, self.bias, self.fused)
         sites.linear("down_proj", self.inner, hidden, self.bias)
 
 
@@ -165,20 +171,30 @@ class Mixture(Block):
 class LayerSpec:
     """One layer: a block that mixes tokens, then one that works on each token alone.
 
-    `before` names the norm on each block's input.
+    `before` names the norm on each block's input, and `after` the norm on its output, if any.
     """
 
     mixer: Block
     feed_forward: Block
-    before: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    before: tuple[str | None, str | None] = ("input_layernorm", "post_attention_layernorm")
+    after: tuple[str | None, str | None] = (None, None)
 
-    def __iter__(self) -> Iterator[tuple[str, Block]]:
-        """Yields each block after the name of its norm."""
-        return zip(self.before, (self.mixer, self.feed_forward), strict=True)
+    def __iter__(self) -> Iterator[tuple[str | None, Block, str | None]]:
+        """Yields each block between the names of its norms."""
+        return zip(self.before, (self.mixer, self.feed_forward), self.after, strict=True)
+
+    def with_mixer(self, **changes: Any) -> "LayerSpec":
+        return replace(self, mixer=replace(self.mixer, **changes))
+
+    def with_feed_forward(self, **changes: Any) -> "LayerSpec":
+        return replace(self, feed_forward=replace(self.feed_forward, **changes))
 
     def sites(self, path: str, index: int, hidden: int, style: NormStyle) -> list[Site]:
         sites = SiteList(path, index)
-        for before, block in self:
-            sites.norm(before, hidden, style)
+        for before, block, after in self:
+            if before:
+                sites.norm(before, hidden, style)
             block.declare(sites.inside(block.name, in_attention=block is self.mixer), hidden)
+            if after:
+                sites.norm(after, hidden, style)
         return sites.all

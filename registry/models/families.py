@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from lorafleet.registry.errors import SetupError
+from lorafleet.registry.models.blocks import LayerSpec
+from lorafleet.registry.models.rope import Rope, read_rope
 from lorafleet.registry.models.traits import Experts, Latent, Scales, Traits
 
 
@@ -21,6 +23,8 @@ class Family:
     towers: tuple[str, ...] = ()  # the modules that turn an image into embeddings
     # How the names of a checkpoint's tensors start, if they play no part in its answers.
     unused: tuple[str, ...] = ()
+    # Given the config, a layer's index and the standard layer, returns the family's own.
+    layer: Callable[[Any, int, LayerSpec], LayerSpec] | None = None
 
 
 def _same_window(c: Any) -> tuple[int, ...]:
@@ -60,8 +64,9 @@ def _qwen3_moe(c: Any) -> Traits:
     layers = tuple(
         i for i in range(step - 1, c.num_hidden_layers, step) if i not in c.mlp_only_layers
     )
+    normalise = c.model_type == "qwen3_vl_moe_text" or c.norm_topk_prob
     experts = Experts(
-        layers, c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, c.norm_topk_prob
+        layers, c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, normalise
     )
     return replace(_full(c, qk_norm=True, experts=experts), windows=_same_window(c))
 
@@ -73,19 +78,27 @@ def _in_every_layer(c: Any, **names: Any) -> Experts:
     )
 
 
-def _granite_moe(c: Any) -> Traits:
+def _granite(c: Any, **more: Any) -> Traits:
     scales = Scales(
         c.embedding_multiplier, c.residual_multiplier, c.attention_multiplier, 1 / c.logits_scaling
     )
-    return _full(
-        c, experts=_in_every_layer(c, block="block_sparse_moe", router="router"), scales=scales
-    )
+    return _full(c, scales=scales, **more)
+
+
+def _granite_moe(c: Any) -> Traits:
+    return _granite(c, experts=_in_every_layer(c, block="block_sparse_moe", router="router"))
+
+
+def _sparse_layers(c: Any) -> tuple[int, ...]:
+    if c.model_type == "glm4_moe_lite":
+        return tuple(i for i, kind in enumerate(c.mlp_layer_types) if kind == "sparse")
+    return tuple(range(c.first_k_dense_replace, c.num_hidden_layers))
 
 
 def _deepseek(c: Any) -> Traits:
     from transformers import AutoModel
 
-    v3 = c.model_type == "deepseek_v3"
+    v3 = c.model_type != "deepseek_v2"
     if not v3 and (c.topk_method not in ("greedy", "group_limited_greedy") or c.norm_topk_prob):
         raise SetupError(
             "For DeepSeek-V2, topk_method must be greedy or group_limited_greedy, and "
@@ -95,7 +108,7 @@ def _deepseek(c: Any) -> Traits:
         raise SetupError("Latent attention needs as many KV heads as heads.")
     grouped = v3 or c.topk_method != "greedy"
     experts = Experts(
-        tuple(range(c.first_k_dense_replace, c.num_hidden_layers)),
+        _sparse_layers(c),
         c.n_routed_experts,
         c.num_experts_per_tok,
         c.moe_intermediate_size,
@@ -123,26 +136,78 @@ def _deepseek(c: Any) -> Traits:
     )
 
 
-def _inside_idefics3(c: Any) -> Traits:
-    if c.model_type != "llama":
-        raise SetupError(
-            f"The language model is a {c.model_type}; inside Idefics3, lorafleet serves llama."
-        )
-    return _llama(c)
+def _phi3_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
+    return layer.with_mixer(fused=True).with_feed_forward(fused=True)
+
+
+def _smollm3(c: Any) -> Traits:
+    return replace(_llama(c), windows=_windows_by_layer_type(c))
+
+
+def _smollm3_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
+    """Despite its name, `no_rope_layers` is 1 for the layers that have RoPE."""
+    unturned = Rope((), 1.0, c.max_position_embeddings)
+    return layer if c.no_rope_layers[i] else layer.with_mixer(rope=unturned)
+
+
+def _olmo2_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
+    after = ("post_attention_layernorm", "post_feedforward_layernorm")
+    return replace(layer, before=(None, None), after=after).with_mixer(norm_all_heads=True)
+
+
+def _olmo3_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
+    return _olmo2_layer(c, i, layer).with_mixer(rope=read_rope(c, c.layer_types[i]))
+
+
+def _mistral(c: Any) -> Traits:
+    return Traits(_same_window(c))
+
+
+def _mistral_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
+    if c.model_type != "ministral3":
+        return layer
+    keys = ("llama_4_scaling_beta", "original_max_position_embeddings")
+    if None in (sharpening := tuple(map(c.rope_parameters.get, keys))):
+        raise SetupError(f"Its rope_parameters must have {' and '.join(keys)}.")
+    return layer.with_mixer(sharpening=sharpening)
+
+
+def _only(traits: Callable[[Any], Traits], *model_types: str) -> Callable[[Any], Traits]:
+    """Wraps `traits` for a vision model whose config could hold any language model."""
+
+    def read(c: Any) -> Traits:
+        if c.model_type not in model_types:
+            raise SetupError(
+                f"Its language model is a {c.model_type}; in this family, lorafleet serves "
+                f"{' and '.join(model_types)}."
+            )
+        return traits(c)
+
+    return read
 
 
 _DRAFT_LAYER = ("model.layers.{layers}.",)  # after the last one, for speculative decoding
-_IDEFICS3 = (_inside_idefics3, "model.text_model", ("model.vision_model", "model.connector"))
+_IDEFICS3 = (_only(_llama, "llama"), "model.text_model", ("model.vision_model", "model.connector"))
 _QWEN_VL = ("model.language_model", ("model.visual",))
 FAMILIES = {
     "llama": Family(("LlamaForCausalLM",), _llama),
-    "mistral": Family(("MistralForCausalLM",), lambda c: Traits(_same_window(c))),
+    "mistral": Family(("MistralForCausalLM",), _mistral),
     # What transformers calls a Mistral whose config has layer_types.
     "ministral": Family(
         ("MistralForCausalLM", "MinistralForCausalLM"), lambda c: Traits(_windows_by_layer_type(c))
     ),
+    "ministral3": Family(("Ministral3ForCausalLM",), _mistral, layer=_mistral_layer),
     "qwen2": Family(("Qwen2ForCausalLM",), _qwen2),
     "qwen3": Family(("Qwen3ForCausalLM",), _qwen3),
+    "phi3": Family(
+        ("Phi3ForCausalLM",),
+        lambda c: Traits(_same_window(c), partial_rope=True),
+        layer=_phi3_layer,
+    ),
+    "granite": Family(("GraniteForCausalLM",), lambda c: _granite(c, mlp_bias=c.mlp_bias)),
+    "smollm3": Family(("SmolLM3ForCausalLM",), _smollm3, layer=_smollm3_layer),
+    "olmo2": Family(("Olmo2ForCausalLM",), lambda c: _full(c, qk_norm=True), layer=_olmo2_layer),
+    "olmo3": Family(("Olmo3ForCausalLM",), _qwen3, layer=_olmo3_layer),
     "qwen3_moe": Family(("Qwen3MoeForCausalLM",), _qwen3_moe),
     "mixtral": Family(
         ("MixtralForCausalLM",), lambda c: Traits(_same_window(c), experts=_in_every_layer(c))
@@ -150,9 +215,11 @@ FAMILIES = {
     "granitemoe": Family(("GraniteMoeForCausalLM",), _granite_moe),
     "deepseek_v2": Family(("DeepseekV2ForCausalLM",), _deepseek),
     "deepseek_v3": Family(("DeepseekV3ForCausalLM",), _deepseek, unused=_DRAFT_LAYER),
+    "glm4_moe_lite": Family(("Glm4MoeLiteForCausalLM",), _deepseek, unused=_DRAFT_LAYER),
     "idefics3": Family(("Idefics3ForConditionalGeneration",), *_IDEFICS3),
     "qwen2_5_vl": Family(("Qwen2_5_VLForConditionalGeneration",), _qwen2, *_QWEN_VL),
     "qwen3_vl": Family(
         ("Qwen3VLForConditionalGeneration",), lambda c: _full(c, qk_norm=True), *_QWEN_VL
     ),
+    "qwen3_vl_moe": Family(("Qwen3VLMoeForConditionalGeneration",), _qwen3_moe, *_QWEN_VL),
 }

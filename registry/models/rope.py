@@ -12,7 +12,8 @@ from lorafleet.registry.errors import SetupError
 class Rope:
     """A table of rotary position embeddings, and the longest sequence for which it holds.
 
-    `scale` multiplies the cosines and sines, as YaRN and LongRoPE ask.
+    `scale` multiplies the cosines and sines, as YaRN and LongRoPE ask. Each frequency turns two
+    numbers at the start of a head, so a shorter table leaves the rest of the head as it is.
     """
 
     frequencies: tuple[float, ...]
@@ -20,20 +21,27 @@ class Rope:
     max_positions: int
 
 
-def read_rope(config: Any, head_dim: int) -> Rope:
+def head_size(config: Any) -> int:
+    return int(
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+
+
+def read_rope(config: Any, layer_type: str = "full_attention") -> Rope:
+    """Reads the model's one table, or that of `layer_type` if the config has one for each."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    options = config.rope_parameters
+    by_type = {"layer_type": layer_type} if layer_type in config.rope_parameters else {}
+    options = config.rope_parameters[layer_type] if by_type else config.rope_parameters
     kind = options.get("rope_type")
     if kind not in ("default", "linear", "dynamic", "llama3", "yarn", "longrope"):
         raise SetupError(f"lorafleet does not compute RoPE of type {kind!r}.")
-    if options.get("partial_rotary_factor", 1.0) != 1.0:
-        raise SetupError("partial_rotary_factor is set; lorafleet rotates whole heads.")
+    turned = int(head_size(config) * options.get("partial_rotary_factor", 1.0))
     if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        exponents = torch.arange(0, turned, 2, dtype=torch.float32) / turned
         frequencies, scale = 1.0 / options["rope_theta"] ** exponents, 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, **by_type)
     # Past these lengths dynamic and longrope change the frequencies of tokens already cached.
     limit = config.max_position_embeddings
     if kind == "longrope":

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # a spec's blocks declare their sites with this module
     from lorafleet.registry.models.spec import ModelSpec
 
 HEAD = "lm_head"
+_TOWERS = {"visual", "vision_model", "connector", "vision_tower", "multi_modal_projector"}
 
 Kind = Literal["linear", "experts", "embedding", "head", "norm"]
 
@@ -93,9 +94,19 @@ class SiteList:
     def linear(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
         self.group(name, inputs, {name: outputs}, bias)
 
-    def group(self, group: str, inputs: int, widths: dict[str, int], bias: bool = False) -> None:
-        """Adds up to three projections of one input, which the decoder computes as `group`."""
-        for name, outputs in widths.items():
+    def group(
+        self,
+        group: str,
+        inputs: int,
+        widths: dict[str, int],
+        bias: bool = False,
+        fused: bool = False,
+    ) -> None:
+        """Adds up to three projections of one input, which the decoder computes as `group`.
+
+        If the model has them `fused` in one module of that name, they are one site.
+        """
+        for name, outputs in ({group: sum(widths.values())} if fused else widths).items():
             self._add(name, "linear", inputs, outputs, group, bias=bias)
 
     def norm(self, name: str, width: int, style: NormStyle) -> None:
@@ -134,7 +145,7 @@ def _in_tower(module: TowerModule) -> Site:
 def label(path: str) -> str:
     """Returns a short name that tells a module from the others of its layer."""
     parts = path.split(".")
-    if {"visual", "vision_model", "connector"} & set(parts):
+    if _TOWERS & set(parts):
         return f"vision {parts[-2 if parts[-1].isdigit() else -1]}"
     return ".".join(parts[-2:]) if path.rpartition(".")[0].endswith("experts") else parts[-1]
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from lorafleet.registry.models.blocks import (
 )
 from lorafleet.registry.models.families import FAMILIES
 from lorafleet.registry.models.refusal import check_family, describe
-from lorafleet.registry.models.rope import Rope, read_rope
+from lorafleet.registry.models.rope import Rope, head_size, read_rope
 from lorafleet.registry.models.sites import NormStyle
 from lorafleet.registry.models.traits import Traits
 from lorafleet.registry.models.vision import Vision, read_vision, skeleton
@@ -54,6 +54,7 @@ class ModelSpec:
     prefix: str = "model"
     vision: Vision | None = None
     unused: tuple[str, ...] = ()  # how the names start of stored tensors that are not read
+    own_layers: tuple[LayerSpec, ...] = ()  # of a family that departs from the standard layer
 
     @property
     def embedding(self) -> str:
@@ -66,7 +67,7 @@ class ModelSpec:
 
     @cached_property
     def stack(self) -> tuple[LayerSpec, ...]:
-        return tuple(map(self.standard_layer, range(self.layers)))
+        return self.own_layers[: self.layers] or tuple(map(self.standard_layer, range(self.layers)))
 
     @property
     def attention(self) -> PagedAttention:
@@ -140,15 +141,18 @@ def _read_model(whole: Any) -> ModelSpec:
     config, family = whole.get_text_config(), FAMILIES[whole.model_type]
     if config.hidden_act not in ("silu", "swish"):
         raise SetupError(f"hidden_act is {config.hidden_act!r}; lorafleet computes only silu.")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = head_size(config)
     if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise SetupError("The head size must be even, and the heads a multiple of the KV heads.")
+    traits, rope = family.traits(config), read_rope(config)
+    if 2 * len(rope.frequencies) != head_dim and not traits.partial_rope:
+        raise SetupError("partial_rotary_factor is set, but this family rotates whole heads.")
     tied, vision = bool(getattr(config, "tie_word_embeddings", False)), None
     if family.towers:
         model = skeleton(whole)  # the outer and the inner config may disagree about tying
         tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-        vision = read_vision(model, family.towers, head_dim // 2)
-    return ModelSpec(
+        vision = read_vision(model, family.towers, len(rope.frequencies))
+    spec = ModelSpec(
         family=whole.model_type,
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
@@ -160,12 +164,16 @@ def _read_model(whole: Any) -> ModelSpec:
         norm_eps=config.rms_norm_eps,
         tied=tied,
         dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
-        traits=family.traits(config),
-        rope=read_rope(config, head_dim),
+        traits=traits,
+        rope=rope,
         prefix=family.prefix,
         vision=vision,
         unused=tuple(start.format(layers=config.num_hidden_layers) for start in family.unused),
     )
+    if family.layer is None:
+        return spec
+    own = tuple(family.layer(config, i, standard) for i, standard in enumerate(spec.stack))
+    return replace(spec, own_layers=own)
 
 
 def _read_config(folder: Path, raw: dict[str, Any]) -> Any:

@@ -55,3 +55,4 @@ class Traits:
     experts: Experts | None = None
     latent: Latent | None = None
     scales: Scales = Scales()
+    partial_rope: bool = False  # whether the family obeys partial_rotary_factor

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -173,6 +173,7 @@ class BaseWeights:
                     "different weights. Set tie_word_embeddings to false."
                 )
             del stored[ends[0]]
+        self._orient_experts(stored)
         shapes = {name: _whole_shape(pieces) for name, pieces in stored.items()}
         if odd := sorted({name for name, _ in shapes.items() ^ self.shapes.items()}):
             raise SetupError(
@@ -180,6 +181,19 @@ class BaseWeights:
                 f"unexpected or of another shape: {some(odd)}."
             )
         return stored
+
+    def _orient_experts(self, stored: dict[str, dict[Piece | None, "_Stored"]]) -> None:
+        """Qwen3-VL's files hold [experts, inputs, outputs]. As in transformers, shapes tell."""
+        for site in list_sites(self.spec) if self.spec.family == "qwen3_vl_moe" else ():
+            whole = stored.get(site.weight_name, {}).get(None) if site.experts else None
+            if whole and site.weight_shape != whole.shape == (
+                site.experts,
+                site.inputs,
+                site.outputs,
+            ):
+                stored[site.weight_name][None] = replace(
+                    whole, shape=site.weight_shape, transposed=True
+                )
 
     def _locate(self, key: str) -> tuple[str, Piece | None] | None:
         """Returns a checkpoint tensor's name and expert piece, or None if it is not used."""
@@ -195,11 +209,12 @@ class _Stored:
     shard: Path
     key: str
     shape: tuple[int, ...]
+    transposed: bool = False
 
     def read(self) -> torch.Tensor:
         with safe_open(self.shard, "pt", backend="pread") as file:
             tensor: torch.Tensor = file.get_tensor(self.key)
-            return tensor
+            return tensor.mT.contiguous() if self.transposed else tensor
 
 
 def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:

@@ -28,9 +28,20 @@ def compute(block: Block, run: ForwardPass, at: str, x: Tensor) -> Sum:
 @compute.register
 def _attention(block: Attention, run: ForwardPass, at: str, x: Tensor) -> Sum:
     ops, rows, cache = run.ops, run.rows, run.caches[at]
-    norms = (run.norm(f"{at}.q_norm"), run.norm(f"{at}.k_norm")) if block.qk_norm else None
-    qkv, delta = run.project(f"{at}.qkv_proj", x)
+    (qkv, delta), norms = run.project(f"{at}.qkv_proj", x), None
+    if block.norm_all_heads:
+        keys = block.kv_heads * block.head_dim
+        q, k, v = _total((qkv, delta)).tensor_split([-2 * keys, -keys], 1)
+        q, k = (
+            run.add_norm(f"{at}.q_norm", q.contiguous()),
+            run.add_norm(f"{at}.k_norm", k.contiguous()),
+        )
+        qkv, delta = torch.cat([q, k, v], 1), None
+    elif block.qk_norm:
+        norms = run.norm(f"{at}.q_norm"), run.norm(f"{at}.k_norm")
     q = ops.rope_store(qkv, delta, norms, run.rotations, cache, rows, run.pool)
+    if block.sharpening:
+        q *= run.query_gains(*block.sharpening)
     return run.project(f"{at}.o_proj", ops.attend(q, cache, rows, block.window, block.scale))
 
 

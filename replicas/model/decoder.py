@@ -92,16 +92,29 @@ class Decoder:
                 spec.layer_path(i),
                 turned[self._table_of[i]] if i in self._table_of else run,
             )
-            for before, block in spec.stack[i]:
-                x = run.add_norm(f"{layer}.{before}", residual, added, gain)
+            for before, block, after in spec.stack[i]:
+                if before:
+                    x = run.add_norm(f"{layer}.{before}", residual, added, gain)
+                else:
+                    x = residual = self._add(residual, added)
                 added = blocks.compute(block, own, f"{layer}.{block.name}", x)
+                if after:
+                    y, delta = added
+                    pending = None if delta is None else (delta, None)
+                    added = run.add_norm(f"{layer}.{after}", y, pending), None
             if sight and i + 1 < sight.features.shape[1]:
                 residual += torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, i + 1], 0)
 
         if self.weights.head is not None:
             return run.add_norm(f"{spec.prefix}.norm", residual, added, gain)
-        assert added is not None
-        last = added[0].float() if added[1] is None else added[0].float() + added[1]
+        return self._add(residual, added)
+
+    def _add(self, residual: Tensor, added: Sum | None) -> Tensor:
+        """Returns the stream with a block's output added, where no norm follows to do that."""
+        if added is None:
+            return residual
+        (y, delta), gain = added, self.spec.traits.scales.residual
+        last = y.float() if delta is None else y.float() + delta
         return (residual + gain * last).to(self.dtype)
 
     def _embed(self, rows: Rows, latest: Tensor, sight: ImageFeatures | None) -> Tensor:

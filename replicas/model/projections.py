@@ -99,6 +99,14 @@ class ForwardPass:
     rotations: Tensor  # [tokens, 2 (cos, sin), frequencies]
     side: torch.cuda.Stream | None
     caches: Mapping[str, Tensor] = field(default_factory=dict)  # by the path of their block
+    _gains: dict[tuple[float, int], Tensor] = field(default_factory=dict)
+
+    def query_gains(self, beta: float, length: int) -> Tensor:
+        """Returns 1 + β · ln(1 + ⌊position / length⌋) as [tokens, 1, 1], computed once a step."""
+        if (beta, length) not in self._gains:
+            spans = (self.rows.positions // length).float()
+            self._gains[beta, length] = (1 + beta * spans.log1p())[:, None, None]
+        return self._gains[beta, length]
 
     def norm(self, path: str) -> Norm:
         return self.weights.norms[path][self.mode == Mode.EXTENDED]
@@ -143,7 +151,8 @@ class ForwardPass:
         writing it to memory.
         """
         ops, rows, pool = self.ops, self.rows, self.pool
-        if (site := self.site(path)) is None or self.mode == Mode.EXTENDED or len(x) <= FEW_TOKENS:
+        site, fused = self.site(path), len(self.weights.projections[path].widths) == 1
+        if site is None or fused or self.mode == Mode.EXTENDED or len(x) <= FEW_TOKENS:
             return ops.silu_mul(*self.project(path, x))
         partials = ops.lora_partials(x, rows, pool, 2)
         y = self._beside(

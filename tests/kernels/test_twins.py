@@ -163,12 +163,15 @@ def test_add_norm(dtype, terms, site):
     assert_same(*both(compute))
 
 
-@pytest.mark.parametrize(("heads", "head_dim", "normed"), [(9, 24, False), (6, 128, True)])
-def test_rope_store(dtype, heads, head_dim, normed):
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "normed", "turned"),
+    [(9, 24, False, 12), (6, 128, True, 64), (2, 24, True, 9), (2, 16, False, 0)],
+)
+def test_rope_store(dtype, heads, head_dim, normed, turned):
     qkv, delta = random(2, PADDED, (heads + 6) * head_dim, dtype=dtype)
     pool = make_pool({(3, 1): {layout.WEIGHT: random(head_dim, dtype=dtype)}}, dtype)
     norms = tuple(Norm(random(head_dim, dtype=dtype), 1e-6, site) for site in (None, 1))
-    rotations = random(PADDED, 2, head_dim // 2, dtype=torch.float32)
+    rotations = random(PADDED, 2, turned, dtype=torch.float32)
 
     def compute(ops, rows):
         cache = torch.zeros(2, 71 * PAGE, 3, head_dim, dtype=dtype, device=DEVICE)

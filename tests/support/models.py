@@ -1,5 +1,6 @@
 """Tiny random models that transformers builds and saves, with a small real tokenizer."""
 
+import copy
 import functools
 
 import torch
@@ -98,7 +99,41 @@ EXPERT_MODELS = {
     "deepseek-v2": ("deepseek_v2", _LATENT | {"topk_method": "group_limited_greedy"}),
     "deepseek-v3": ("deepseek_v3", _LATENT | {"attention_bias": True}),
 }
-MODELS |= EXPERT_MODELS
+_LONG_ROPE = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5], "long_factor": [4.0] * 6}
+_YARN = {"rope_type": "yarn", "factor": 4.0, **_SHORT}
+MINISTRAL3 = {
+    "head_dim": 24,
+    "rope_parameters": _YARN
+    | {"factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3},
+}
+# Families whose slower tests are left to the long tests.
+MORE_MODELS = {
+    "phi3": (
+        "phi3",
+        {
+            "pad_token_id": 0,
+            "sliding_window": 20,
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 256,
+            "rope_parameters": {"rope_type": "longrope", **_LONG_ROPE},
+        },
+    ),
+    "granite-dense": ("granite", _GRANITE | {"mlp_bias": True, "tie_word_embeddings": True}),
+    "smollm3": (
+        "smollm3",
+        {
+            "pad_token_id": 0,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 12,
+        },
+    ),
+    "olmo2": ("olmo2", {"attention_bias": True}),
+    "olmo3": ("olmo3", {"sliding_window": 12, "rope_scaling": _YARN}),
+    "glm4-moe-lite": ("glm4_moe_lite", _LATENT | {"n_group": 1, "topk_group": 1}),
+    "ministral3": ("ministral3", MINISTRAL3),
+}
+MODELS |= EXPERT_MODELS | MORE_MODELS
 
 
 @functools.cache
@@ -148,7 +183,7 @@ def save_model(name, folder, seed=0, **changes):
     family, options = MODELS[name]
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **SIZES | options | changes)
+        AutoConfig.for_model(family, **copy.deepcopy(SIZES | options | changes))
     )
     randomise(model).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

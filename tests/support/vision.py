@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import io
 
 import numpy as np
@@ -37,13 +38,21 @@ VISION_MODELS = {
         _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
     ),
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+# Families whose slower tests are left to the long tests.
+MORE_VISION_MODELS = {
+    "qwen3_vl_moe": (
+        VISION_MODELS["qwen3_vl"][0] | _EXPERTS | {"mlp_only_layers": [1]},
+        VISION_MODELS["qwen3_vl"][1],
+    ),
+}
 
 
-def save_vision_model(name, folder):
-    text, tower = VISION_MODELS[name]
+def save_vision_model(name, folder, **changes):
+    text, tower = copy.deepcopy((VISION_MODELS | MORE_VISION_MODELS)[name])
     config = transformers.AutoConfig.for_model(
         name,
-        text_config=SIZES | text | {"vocab_size": VOCAB + 4},
+        text_config=SIZES | text | {"vocab_size": VOCAB + 4} | changes,
         vision_config=tower,
         image_token_id=IMAGE,
     )

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from support import oracle, vision
-from support.models import EXPERT_MODELS, deploy, prompt
+from support.models import EXPERT_MODELS, MORE_MODELS, deploy, prompt
 from support.pipeline import Pipeline
 from support.site_kinds import save_on, site_kinds
-from support.vision import IMAGE, VISION_MODELS
+from support.vision import IMAGE, MORE_VISION_MODELS, VISION_MODELS
 
 PICTURES = [vision.picture(1), vision.picture(2, 24, 40)]
+MORE = [*MORE_MODELS, *MORE_VISION_MODELS]
 
 
 class Walk:
@@ -83,7 +84,16 @@ class Walk:
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "mistral", "qwen2", "qwen3", *EXPERT_MODELS, *VISION_MODELS]
+    "name",
+    [
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        *EXPERT_MODELS,
+        *VISION_MODELS,
+        *(pytest.param(name, marks=pytest.mark.long) for name in MORE),
+    ],
 )
 def test_each_kind_of_site_in_prefill_and_decode(model, tmp_path, name):
     walk = Walk(model(name), tmp_path)
@@ -92,14 +102,14 @@ def test_each_kind_of_site_in_prefill_and_decode(model, tmp_path, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*EXPERT_MODELS, *VISION_MODELS])
+@pytest.mark.parametrize("name", [*EXPERT_MODELS, *VISION_MODELS, *MORE])
 def test_each_kind_of_site_in_cuda_graphs_in_float32(model, tmp_path, name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     Walk(model(name), tmp_path).assert_exact(1, "cuda")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*EXPERT_MODELS, *VISION_MODELS])
+@pytest.mark.parametrize("name", [*EXPERT_MODELS, *VISION_MODELS, *MORE])
 def test_each_kind_of_site_in_cuda_graphs_in_bfloat16(model, tmp_path, name):
     """By medians for each kind, since rounding now and then chooses another expert."""
     walk = Walk(model(name), tmp_path, 60, texts=6)

@@ -4,7 +4,7 @@ import pytest
 
 from support import oracle
 from support.forms import FORMS
-from support.models import MODELS, VOCAB, deploy, prompt
+from support.models import MODELS, MORE_MODELS, VOCAB, deploy, prompt
 from support.pipeline import Pipeline
 
 
@@ -51,7 +51,9 @@ def test_all_forms_and_the_base_in_one_batch_equal_peft(model, saved, base, stag
             oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n in MORE_MODELS)) for n in MODELS]
+)
 def test_family_equals_transformers_over_three_stages(model, adapter, name):
     folder, tokens = adapter(model(name), target_modules="all-linear"), prompt(150)
     with Pipeline(deploy(model(name), stages=3)) as pipeline:

@@ -1,0 +1,106 @@
+"""The settings of published checkpoints are accepted, and every tensor of theirs has its place.
+
+Each entry has the settings of that checkpoint's config.json that bear on what is computed, in its
+own spelling. The tensors are those of the model that transformers builds from it.
+"""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from support.models import deploy
+
+
+def sizes(layers, hidden, inner, heads, kv_heads, vocab, positions, **more):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": positions,
+        **({"intermediate_size": inner} if inner else {}),
+        **more,
+    }
+
+
+def qwen_tower(kind, outputs, deep):
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+    return tower | {
+        "model_type": kind,
+        "out_hidden_size": outputs,
+        "deepstack_visual_indexes": deep,
+    }
+
+
+PUBLISHED = {
+    "microsoft/phi-4": (
+        "phi3", "Phi3ForCausalLM",
+        sizes(40, 5120, 17920, 40, 10, 100352, 16384, original_max_position_embeddings=16384,
+              rope_theta=250000.0, rope_scaling=None, sliding_window=None, pad_token_id=100349),
+    ),
+    "ibm-granite/granite-3.3-2b-instruct": (
+        "granite", "GraniteForCausalLM",
+        sizes(40, 2048, 8192, 32, 8, 49159, 131072, attention_multiplier=0.015625,
+              embedding_multiplier=12.0, logits_scaling=8.0, residual_multiplier=0.22,
+              rope_theta=1e7, tie_word_embeddings=True),
+    ),
+    "HuggingFaceTB/SmolLM3-3B": (
+        "smollm3", "SmolLM3ForCausalLM",
+        sizes(36, 2048, 11008, 16, 4, 128256, 65536, layer_types=["full_attention"] * 36,
+              no_rope_layers=[1, 1, 1, 0] * 9, rope_theta=5e6, sliding_window=None,
+              use_sliding_window=False, tie_word_embeddings=True),
+    ),
+    "allenai/OLMo-2-0425-1B-Instruct": (
+        "olmo2", "Olmo2ForCausalLM", sizes(16, 2048, 8192, 16, 16, 100352, 4096, rope_theta=500000),
+    ),
+    "allenai/Olmo-3.1-32B-Instruct": (
+        "olmo3", "Olmo3ForCausalLM",
+        sizes(64, 5120, 27648, 40, 8, 100278, 65536, rope_theta=500000, sliding_window=4096,
+              layer_types=(["sliding_attention"] * 3 + ["full_attention"]) * 16,
+              rope_scaling={"rope_type": "yarn", "factor": 8.0,
+                            "attention_factor": 1.2079441541679836,
+                            "original_max_position_embeddings": 8192}),
+    ),
+    "zai-org/GLM-4.7-Flash": (
+        "glm4_moe_lite", "Glm4MoeLiteForCausalLM",
+        sizes(47, 2048, 10240, 20, 20, 154880, 202752, n_routed_experts=64, n_shared_experts=1,
+              num_experts_per_tok=4, moe_intermediate_size=1536, first_k_dense_replace=1,
+              kv_lora_rank=512, q_lora_rank=768, qk_nope_head_dim=192, qk_rope_head_dim=64,
+              v_head_dim=256, routed_scaling_factor=1.8),
+    ),
+    "Qwen/Qwen3-VL-235B-A22B-Instruct": (
+        "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration",
+        {
+            "text_config": sizes(94, 4096, 12288, 64, 4, 151936, 262144, head_dim=128,
+                                 num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1536,
+                                 norm_topk_prob=True, rope_theta=5000000),
+            "vision_config": qwen_tower("qwen3_vl_moe", 4096, [8, 16, 24]),
+            "tie_word_embeddings": False,
+        },
+    ),
+}  # fmt: skip
+
+
+def published(name, folder):
+    kind, architecture, settings = PUBLISHED[name]
+    config = {"model_type": kind, "architectures": [architecture], **settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return deploy(folder, "bfloat16")
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_tensor_of_a_published_checkpoint_is_explained(tmp_path, name):
+    deployment, (_, architecture, settings) = published(name, tmp_path), PUBLISHED[name]
+    with torch.device("meta"):
+        model = getattr(transformers, architecture)(
+            transformers.AutoConfig.from_pretrained(tmp_path)
+        )
+    theirs = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    if model.lm_head.weight is model.get_input_embeddings().weight:
+        del theirs["lm_head.weight"]
+    assert deployment.base.shapes == theirs
+    positions = settings.get("text_config", settings)["max_position_embeddings"]
+    assert deployment.spec.rope.max_positions == positions

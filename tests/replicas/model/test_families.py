@@ -1,0 +1,71 @@
+"""The later families in brief: one batch with the base and with adapters on all sites at once."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support import oracle, vision
+from support.models import MORE_MODELS, deploy, prompt
+from support.pipeline import Pipeline
+from support.vision import IMAGE, MORE_VISION_MODELS
+
+MORE = [*MORE_MODELS, *MORE_VISION_MODELS]
+
+
+def forms_on_every_site(deployment):
+    """PEFT's options for three adapters, which between them have every part that a site takes."""
+    sites = deployment.sites.values()
+    parameters = [s for s in sites if s.experts or s.name in ("gate", "router")]
+    modules = [s.path for s in sites if s.kind == "linear" and s not in parameters]
+    norms = [s.path for s in sites if s.kind == "norm"]
+    ends = [s.path for s in sites if s.is_end]
+    return [
+        {
+            "target_modules": modules + ends,
+            "target_parameters": [s.weight_name for s in parameters],
+        },
+        {"target_modules": modules, "use_dora": True, "modules_to_save": norms},
+        {"target_modules": modules, "lora_bias": True, "trainable_token_indices": prompt(9)},
+    ]
+
+
+def assert_serves_every_form(base, folder, stages, length=40, **options):
+    deployment = deploy(base, stages=stages)
+    trained = [oracle.train(base, **form) for form in forms_on_every_site(deployment)]
+    folders = [None, *(folder / str(i) for i in range(len(trained)))]
+    for peft, own in zip(trained, folders[1:], strict=True):
+        peft.save_pretrained(own, save_embedding_layers=False)
+    tokens, shown, inputs = prompt(length), None, {}
+    if deployment.spec.vision:
+        shown = vision.place(deployment, [7, IMAGE, *tokens], [vision.picture()])
+        tokens, inputs = shown.tokens, vision.picture_inputs(base, [vision.picture()])
+    with Pipeline(deployment, **{"max_num_batched_tokens": 29} | options) as pipeline:
+        refs = [own and pipeline.add(own) for own in folders]
+        asked = [pipeline.submit(tokens, ref, shown=shown, max_tokens=3) for ref in refs]
+        answers = [pipeline.answer(request) for request in asked]
+    for peft, answer in zip([oracle.load_oracle(base), *trained], answers, strict=True):
+        oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs, **inputs)
+    assert len({round(sum(answer.logprobs), 1) for answer in answers}) == len(folders)
+
+
+@pytest.mark.parametrize("name", MORE)
+def test_every_form_on_every_site_equals_peft(model, tmp_path, name):
+    assert_serves_every_form(model(name), tmp_path, stages=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MORE)
+def test_every_form_on_every_site_equals_peft_in_cuda_graphs(model, tmp_path, name, monkeypatch):
+    """The steps are long enough for the kernels that take many tokens."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    options = {"device": "cuda", "max_num_batched_tokens": 448, "max_num_seqs": 4}
+    assert_serves_every_form(model(name), tmp_path, 1, 230, **options)
+
+
+def test_experts_are_read_the_same_whichever_way_round_they_were_saved(tmp_path):
+    base = vision.save_vision_model("qwen3_vl_moe", tmp_path)
+    identity, file = deploy(base).base_identity, base / "model.safetensors"
+    tensors = {k: t.mT.contiguous() if ".experts." in k else t for k, t in load_file(file).items()}
+    save_file(tensors, base / "turned")
+    (base / "turned").replace(file)
+    assert deploy(base).base_identity == identity
