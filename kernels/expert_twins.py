@@ -72,12 +72,20 @@ def combine(
     routes: Routes,
     shared: Tensor | None,
     shared_delta: Tensor | None,
+    gate: Tensor | None = None,
+    gate_delta: Tensor | None = None,
 ) -> Tensor:
-    """out[t] = Σ weight(p) · (y[p] + delta[p]) over its pairs, + shared[t] + shared_delta[t]"""
+    """out[t] = Σ weight(p) · (y[p] + delta[p]) over its pairs, + shared[t] + shared_delta[t]
+
+    With a gate, the last two are multiplied by sigmoid(gate[t] + gate_delta[t]).
+    """
     total: Tensor = (
         plus(y, delta).unflatten(0, routes.weights.shape) * routes.weights[..., None]
     ).sum(1)
-    return (total if shared is None else total + plus(shared, shared_delta)).to(y.dtype)
+    if shared is not None:
+        common = plus(shared, shared_delta)
+        total = total + (common if gate is None else common * plus(gate, gate_delta).sigmoid())
+    return total.to(y.dtype)
 
 
 def _by_expert(routes: Routes) -> Iterator[tuple[int, Tensor]]:

@@ -210,11 +210,13 @@ def combine(
     routes: Routes,
     shared: Tensor | None,
     shared_delta: Tensor | None,
+    gate: Tensor | None = None,
+    gate_delta: Tensor | None = None,
 ) -> Tensor:
     (tokens, chosen), hidden = routes.weights.shape, y.shape[1]
     out = y.new_empty((tokens, hidden))
     _combine[(tokens, cdiv(hidden, 512))](
-        out, y, delta, routes.weights, shared, shared_delta, chosen, hidden, 512
+        out, y, delta, routes.weights, shared, shared_delta, gate, gate_delta, chosen, hidden, 512
     )
     return out
 
@@ -222,12 +224,15 @@ def combine(
 @triton.jit
 def _combine(
     out: tl.tensor, y: tl.tensor, delta: tl.tensor, weights: tl.tensor, shared: tl.tensor,
-    shared_delta: tl.tensor, K: tl.constexpr, H: tl.constexpr, WIDE: tl.constexpr,
+    shared_delta: tl.tensor, gate: tl.tensor, gate_delta: tl.tensor, K: tl.constexpr,
+    H: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
     total = tl.zeros((WIDE,), tl.float32)
     if shared is not None:
         total += load_sum(shared, shared_delta, row * H + n, n < H)
+    if gate is not None:
+        total *= tl.sigmoid(load_sum(gate, gate_delta, row + 0 * n, n < H))
     for k in tl.static_range(K):
         total += tl.load(weights + row * K + k) * load_sum(y, delta, (row * K + k) * H + n, n < H)
     tl.store(out + row * H + n, total, n < H)

@@ -23,9 +23,9 @@ def load_sum(x: tl.tensor, delta: tl.tensor, place: tl.tensor, mask: tl.tensor) 
 
 
 @triton.jit
-def _load_weight(
+def load_weight(
     weight: tl.tensor, values: tl.tensor, table: tl.tensor, entry: tl.tensor, n: tl.tensor,
-    mask: tl.tensor,
+    mask: tl.tensor, OFFSET: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Loads a norm's weight: the one that the row's adapter saved, or else the base's."""
     found = tl.load(weight + n, mask, 0.0)
@@ -33,10 +33,11 @@ def _load_weight(
         saved = tl.load(table + entry + WEIGHT)
         own = present(saved, n)
         found = tl.where(own, tl.load(values + saved + n, mask & own, 0.0), found)
-    return found.to(tl.float32)
+    return found.to(tl.float32) + OFFSET if OFFSET != 0 else found.to(tl.float32)
 
 
-def _entries(norm: Norm | None, pool: Pool) -> Tensor | None:
+def norm_entries(norm: Norm | None, pool: Pool) -> Tensor | None:
+    """Returns each slot's table entry for a norm, or None if no slot can replace its weight."""
     return None if norm is None or norm.site is None else pool.table[:, norm.site]
 
 
@@ -53,8 +54,8 @@ def add_norm(
     padded = next_power_of_2(hidden)
     _add_norm[(len(out),)](
         out, residual, x, delta, norm.weight, norm.eps, float(gain),
-        pool.values, _entries(norm, pool), pool.table.stride(0), rows.slots, hidden, padded,
-        num_warps=8 if padded >= 2048 else 4,
+        pool.values, norm_entries(norm, pool), pool.table.stride(0), rows.slots, hidden, padded,
+        norm.offset, num_warps=8 if padded >= 2048 else 4,
     )  # fmt: skip
     return out
 
@@ -63,11 +64,11 @@ def add_norm(
 def _add_norm(
     out: tl.tensor, residual: tl.tensor, x: tl.tensor, delta: tl.tensor, weight: tl.tensor,
     eps: tl.tensor, gain: tl.tensor, values: tl.tensor, table: tl.tensor, stride: tl.tensor,
-    slots: tl.tensor, H: tl.constexpr, PADDED: tl.constexpr,
+    slots: tl.tensor, H: tl.constexpr, PADDED: tl.constexpr, OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
     row, n = tl.program_id(0), tl.arange(0, PADDED)
     place = row.to(tl.int64) * H + n
-    scale = _load_weight(weight, values, table, tl.load(slots + row) * stride, n, n < H)
+    scale = load_weight(weight, values, table, tl.load(slots + row) * stride, n, n < H, OFFSET)
     stream = tl.load(residual + place, n < H, 0.0)
     if x is not None:
         stream = (stream.to(tl.float32) + gain * load_sum(x, delta, place, n < H)).to(stream.dtype)
@@ -84,17 +85,19 @@ def rope_store(
     cache: Tensor,
     rows: Rows,
     pool: Pool,
+    gated: bool = False,
 ) -> Tensor:
     kv_heads, head_dim = cache.shape[2:]
-    all_heads = qkv.shape[1] // head_dim
-    q = qkv.new_empty((len(qkv), all_heads - 2 * kv_heads, head_dim))
+    heads = (qkv.shape[1] // head_dim - 2 * kv_heads) // (1 + gated)
+    q = qkv.new_empty((len(qkv), heads, head_dim))
     (q_norm, k_norm), turned = norms or (None, None), rotations.shape[2]
-    _rope_store[(len(q), cdiv(all_heads, _HEADS_AT_ONCE))](
+    _rope_store[(len(q), cdiv(heads + 2 * kv_heads, _HEADS_AT_ONCE))](
         q, cache[0], cache[1], qkv, delta, rotations if turned else None,
         q_norm and q_norm.weight, k_norm and k_norm.weight, q_norm.eps if q_norm else 0.0,
-        pool.values, _entries(q_norm, pool), _entries(k_norm, pool), pool.table.stride(0),
-        rows.slots, rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
-        q.shape[1], kv_heads, head_dim // 2, next_power_of_2(head_dim // 2), _HEADS_AT_ONCE, turned,
+        pool.values, norm_entries(q_norm, pool), norm_entries(k_norm, pool),
+        pool.table.stride(0), rows.slots, rows.positions, rows.lanes, rows.pages,
+        rows.pages.stride(0), heads, kv_heads, head_dim // 2, next_power_of_2(head_dim // 2),
+        _HEADS_AT_ONCE, turned, q_norm.offset if q_norm else 0.0, gated,
     )  # fmt: skip
     return q
 
@@ -106,7 +109,8 @@ def _rope_store(
     values: tl.tensor, q_table: tl.tensor, k_table: tl.tensor, stride: tl.tensor,
     slots: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
     pages_stride: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    PADDED: tl.constexpr, AT_ONCE: tl.constexpr, TURNED: tl.constexpr,
+    PADDED: tl.constexpr, AT_ONCE: tl.constexpr, TURNED: tl.constexpr, OFFSET: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes a head as pairs of numbers, `near` and `far`. RoPE turns the first TURNED pairs."""
     row = tl.program_id(0).to(tl.int64)
@@ -118,6 +122,8 @@ def _rope_store(
     if TURNED < HALF:
         near, far = tl.where(n < TURNED, n, n + TURNED), tl.where(n < TURNED, n + TURNED, far)
     place = (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
+    if GATED:  # past the gates of all earlier rows and heads
+        place += (row * HEADS + tl.minimum(head, HEADS)) * 2 * HALF
     low, high = (
         load_sum(qkv, delta, place + near, inside),
         load_sum(qkv, delta, place + far, inside),
@@ -134,13 +140,13 @@ def _rope_store(
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
         low *= scale * tl.where(
             is_q,
-            _load_weight(q_weight, values, q_table, entry, near, n < HALF),
-            _load_weight(k_weight, values, k_table, entry, near, n < HALF),
+            load_weight(q_weight, values, q_table, entry, near, n < HALF, OFFSET),
+            load_weight(k_weight, values, k_table, entry, near, n < HALF, OFFSET),
         )
         high *= scale * tl.where(
             is_q,
-            _load_weight(q_weight, values, q_table, entry, far, n < HALF),
-            _load_weight(k_weight, values, k_table, entry, far, n < HALF),
+            load_weight(q_weight, values, q_table, entry, far, n < HALF, OFFSET),
+            load_weight(k_weight, values, k_table, entry, far, n < HALF, OFFSET),
         )
     if rotations is not None:
         cos = tl.load(rotations + row * 2 * TURNED + n, n < TURNED, 1.0)
@@ -151,6 +157,24 @@ def _rope_store(
     tl.store(keys + cached + far, high, inside & is_k)
     tl.store(q + (row * HEADS + head) * 2 * HALF + near, low, inside & is_q)
     tl.store(q + (row * HEADS + head) * 2 * HALF + far, high, inside & is_q)
+
+
+def gate_heads(x: Tensor, qkv: Tensor, delta: Tensor | None, head_dim: int) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[1]
+    _gate_heads[(len(x), cdiv(width, 1024))](
+        out, x, qkv, delta, qkv.shape[1], width, head_dim, 1024
+    )
+    return out
+
+
+@triton.jit
+def _gate_heads(
+    out: tl.tensor, x: tl.tensor, qkv: tl.tensor, delta: tl.tensor, QKV: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
+    gate = load_sum(qkv, delta, row * QKV + (n // D + 1) * D + n, n < N)
+    tl.store(out + row * N + n, tl.load(x + row * N + n, n < N) * tl.sigmoid(gate), n < N)
 
 
 def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:

@@ -63,6 +63,8 @@ class Rows:
     decode_work: Tensor  # [items, 2]: row, 1
     prefill_work: Tensor  # [items, 2]: first row, count; consecutive tokens of one sequence
     pages: Tensor  # [lanes, pages of the longest sequence]
+    # As prefill_work, but with each sequence's rows in one item, for kernels that walk them.
+    chunk_work: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,17 @@ class Norm:
     weight: Tensor
     eps: float
     site: int | None = None
+    offset: float = 0.0  # added to whichever weight it uses
+
+
+@dataclass(frozen=True)
+class Gates:
+    """What steers a delta-net's value heads."""
+
+    zba: Tensor  # [T, heads * value size + 2 * heads]: the output's gate z, then b, then a
+    delta: Tensor | None  # the adapters', to be added to it
+    a_log: Tensor  # [heads], float32
+    dt_bias: Tensor  # [heads], float32
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from lorafleet.kernels import expert_twins, latent_twins, twins
+from lorafleet.kernels import delta_twins, expert_twins, latent_twins, twins
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -31,6 +31,7 @@ class Ops:
         self.add_norm = pick(twins.add_norm)
         self.rope_store = pick(twins.rope_store)
         self.attend = pick(twins.attend)
+        self.gate_heads = pick(twins.gate_heads)
         self.silu_mul = pick(twins.silu_mul)
         self.cutoff = pick(twins.cutoff)
         self.draw = pick(twins.draw)
@@ -41,6 +42,9 @@ class Ops:
         self.latent_store = pick(latent_twins.latent_store)
         self.absorbed_lora = pick(latent_twins.absorbed_lora)
         self.attend_latent = pick(latent_twins.attend_latent)
+        self.convolve = pick(delta_twins.convolve)
+        self.delta_rule = pick(delta_twins.delta_rule)
+        self.gated_norm = pick(delta_twins.gated_norm)
 
 
 def ops_for(device: torch.device) -> Ops:

@@ -106,7 +106,7 @@ def add_norm(
     """residual += gain · (x + delta); returns rms_norm(residual) · weight"""
     if x is not None:
         residual.copy_(residual + gain * plus(x, delta))
-    return _rms_norm(residual.float()[:, None], norm, rows, pool)[:, 0].to(residual.dtype)
+    return rms_norm(residual.float()[:, None], norm, rows, pool)[:, 0].to(residual.dtype)
 
 
 def rope_store(
@@ -117,17 +117,19 @@ def rope_store(
     cache: Tensor,
     rows: Rows,
     pool: Pool,
+    gated: bool = False,
 ) -> Tensor:
     """Returns rope(norm(q)), and writes rope(norm(k)) and v to each token's place in the cache.
 
     rotations is [tokens, 2 (cos, sin), F] and turns the first 2F numbers of each head.
-    cache is [2, places, kv_heads, head_dim].
+    cache is [2, places, kv_heads, head_dim]. If `gated`, each head of q is followed by its gate.
     """
     kv_heads, head_dim = cache.shape[2:]
     heads = plus(qkv, delta).view(len(qkv), -1, head_dim)
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    q = q[:, ::2] if gated else q
     if norms:
-        q, k = _rms_norm(q, norms[0], rows, pool), _rms_norm(k, norms[1], rows, pool)
+        q, k = rms_norm(q, norms[0], rows, pool), rms_norm(k, norms[1], rows, pool)
     cos, sin = rotations[:, :, None].unbind(1)
 
     def rotate(x: Tensor) -> Tensor:
@@ -171,6 +173,12 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | Non
             enable_gqa=True,
         )[0].transpose(0, 1)
     return out.flatten(1)
+
+
+def gate_heads(x: Tensor, qkv: Tensor, delta: Tensor | None, head_dim: int) -> Tensor:
+    """x · sigmoid(gate), where each head's gate follows its query in qkv + delta"""
+    gates = plus(qkv, delta)[:, : 2 * x.shape[1]].unflatten(1, (-1, 2, head_dim))[:, :, 1]
+    return torch.mul(x, gates.flatten(1).sigmoid()).to(x.dtype)
 
 
 def _alike(rows: Rows, window: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -221,14 +229,18 @@ def plus(x: Tensor, delta: Tensor | None) -> Tensor:
     return x.float() if delta is None else x.float() + delta
 
 
-def _rms_norm(x: Tensor, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
     weight = norm.weight.expand(len(x), -1)
     if norm.site is not None:
         weight = weight.clone()
         for span, (entry,) in runs(rows, pool, norm.site, 1):
             if entry[layout.WEIGHT] != ABSENT:
                 weight[span] = part(pool.values, entry[layout.WEIGHT], 1, x.shape[-1])
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * weight[:, None]
+    return (
+        x
+        * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+        * (weight[:, None].float() + norm.offset)
+    )
 
 
 def runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice, list[list[int]]]]:

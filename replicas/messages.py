@@ -154,6 +154,10 @@ class Chunk(Struct, array_like=True):
     targets: list[int] = []
     alternatives: int = 0
     coordinates: list[Coordinates] = []  # if the request has images
+    # On a recurrent model: the snapshot that its lane starts from, and the one that it leaves.
+    restore: int = 0
+    save: int = 0
+    repeat: bool = False  # its one token has been through the state, and is only to be sampled
 
 
 class Step(Struct, tag=True, array_like=True):

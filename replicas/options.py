@@ -39,3 +39,4 @@ class Limits:
     slot_patience: float = 1.0  # seconds that a request waits before a slot is drained for it
     queue_seconds: float = 600.0  # and before it fails, if it has not begun by then
     load_seconds: float = LOAD_SECONDS  # that all stages have to load an adapter into a slot
+    snapshots: int = 0  # of a recurrent model's state, which has some; 0 for any other model

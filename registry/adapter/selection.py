@@ -76,7 +76,8 @@ class Selection:
     def expects(self, site: Site) -> bool:
         """Whether today's PEFT would save tensors for this module."""
         saved = self._names(self.config.modules_to_save, site.path)
-        return saved or self.adapts(site.path, site) or bool(self.tokens(site.path, site))
+        adapted = self.adapts(site.path, site) or (site.sliced and self.adapts(site.group, site))
+        return saved or adapted or bool(self.tokens(site.path, site))
 
     def tokens(self, name: str, site: Site) -> list[int]:
         """Returns the ids of the token rows that were trained in this module.

@@ -31,6 +31,10 @@ class Block(ABC):
         """Returns its tensors that no adapter can change, by name. They are kept in float32."""
         return {}
 
+    def state_shapes(self) -> tuple[Shape, ...]:
+        """Returns the float32 tensors that it carries from each token of a request to the next."""
+        return ()
+
     def working_bytes(self, hidden: int, itemsize: int) -> int:
         """Returns the space that it needs for each token of a step, beyond a dense layer's."""
         return 0
@@ -66,12 +70,13 @@ class Attention(PagedAttention):
     qk_norm: NormStyle | None = None
     norm_all_heads: bool = False  # q and k are each normalised as one vector, and not by head
     fused: bool = False  # the model has one module for q, k and v
+    gated: bool = False  # q_proj also gives each head a gate, whose sigmoid scales its output
     # With (β, L), a query is multiplied by 1 + β · ln(1 + ⌊position / L⌋).
     sharpening: tuple[float, int] | None = None
 
     def declare(self, sites: SiteList, hidden: int) -> None:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        widths = {"q_proj": queries * (1 + self.gated), "k_proj": keys, "v_proj": keys}
         sites.group("qkv_proj", hidden, widths, self.qkv_bias, self.fused)
         if self.qk_norm:
             sites.norm("q_norm", queries if self.norm_all_heads else self.head_dim, self.qk_norm)
@@ -122,6 +127,45 @@ class LatentAttention(PagedAttention):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNet(Block):
+    """A gated delta-net, which keeps a matrix for each value head in place of a KV cache."""
+
+    name: str = "linear_attn"
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    norm: NormStyle
+
+    @property
+    def channels(self) -> int:
+        """The width of q, k and v together, which pass through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    def declare(self, sites: SiteList, hidden: int) -> None:
+        heads, keys = self.value_heads, self.key_heads * self.key_dim
+        values = heads * self.value_dim
+        qkv = {"in_proj_q": keys, "in_proj_k": keys, "in_proj_v": values}
+        gates = {"in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
+        sites.slices("in_proj_qkv", hidden, qkv)
+        sites.group("in_proj_zba", hidden, gates)
+        sites.norm("norm", self.value_dim, self.norm)
+        sites.linear("out_proj", values, hidden)
+
+    def constants(self) -> dict[str, Shape]:
+        each_head, taps = (self.value_heads,), (self.channels, 1, self.conv_width)
+        return {"conv1d.weight": taps, "A_log": each_head, "dt_bias": each_head}
+
+    def state_shapes(self) -> tuple[Shape, ...]:
+        tail = (self.conv_width - 1, self.channels)
+        return tail, (self.value_heads, self.key_dim, self.value_dim)
+
+    def working_bytes(self, hidden: int, itemsize: int) -> int:
+        return itemsize * (3 * self.channels + 4 * self.value_heads * self.value_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatedMlp(Block):
     """The feed-forward block down(silu(gate(x)) · up(x))."""
 
@@ -145,6 +189,7 @@ class Mixture(Block):
 
     experts: Experts
     shared: GatedMlp | None = None
+    shared_gate: str | None = None  # a projection to one number, whose sigmoid scales `shared`
 
     @classmethod
     def of(cls, experts: Experts, shared_bias: bool = False) -> "Mixture":
@@ -158,6 +203,8 @@ class Mixture(Block):
         sites.experts("down_proj", count, inner, hidden)
         if self.shared:
             self.shared.declare(sites.inside(self.shared.name), hidden)
+        if self.shared_gate:
+            sites.linear(self.shared_gate, hidden, 1)
 
     def constants(self) -> dict[str, Shape]:
         experts = self.experts

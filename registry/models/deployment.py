@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.models.sites import Site, list_sites, stage_layers
+from lorafleet.registry.models.sites import Site, list_sites, sliced_modules, stage_layers
 from lorafleet.registry.models.spec import DTYPES, ModelSpec
 from lorafleet.registry.models.targets import ALL, select_sites
 from lorafleet.registry.models.weights import (
@@ -69,6 +69,11 @@ class Deployment:
     def served(self) -> dict[str, Site]:
         """The sites inside --lora-target-modules, by path."""
         return {site.path: site for site in select_sites([*self.sites.values()], self.targets)}
+
+    @cached_property
+    def sliced(self) -> dict[str, dict[Site, slice]]:
+        """The modules that hold several sites, by path, with each site's rows."""
+        return sliced_modules(self.sites.values())
 
     @cached_property
     def stage_layers(self) -> list[range]:

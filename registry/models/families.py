@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.models.blocks import LayerSpec
+from lorafleet.registry.models.blocks import DeltaNet, GatedMlp, LayerSpec
 from lorafleet.registry.models.rope import Rope, read_rope
+from lorafleet.registry.models.sites import NormStyle
 from lorafleet.registry.models.traits import Experts, Latent, Scales, Traits
 
 
@@ -172,6 +173,44 @@ def _mistral_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
     return layer.with_mixer(sharpening=sharpening)
 
 
+def _qwen3_5(c: Any) -> Traits:
+    kinds = set(c.layer_types)
+    if kinds - {"linear_attention"} != {"full_attention"}:
+        raise SetupError(
+            f"layer_types holds {', '.join(sorted(kinds))}; lorafleet computes full_attention, "
+            "alone or with linear_attention."
+        )
+    if c.linear_num_value_heads % c.linear_num_key_heads or c.linear_conv_kernel_dim < 2:
+        raise SetupError(
+            "The delta-net's value heads must be a multiple of its key heads, and its convolution "
+            "at least 2 wide."
+        )
+    experts = None
+    if c.model_type == "qwen3_5_moe_text":
+        layers = tuple(range(c.num_hidden_layers))
+        experts = Experts(
+            layers, c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, True
+        )
+    return _full(c, qk_norm=True, experts=experts, partial_rope=True, norm_offset=1.0)
+
+
+def _qwen3_5_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
+    if c.model_type == "qwen3_5_moe_text":
+        shared = GatedMlp(name="shared_expert", inner=c.shared_expert_intermediate_size)
+        layer = layer.with_feed_forward(shared=shared, shared_gate="shared_expert_gate")
+    if c.layer_types[i] == "full_attention":
+        return layer.with_mixer(gated=True)
+    delta_net = DeltaNet(
+        key_heads=c.linear_num_key_heads,
+        value_heads=c.linear_num_value_heads,
+        key_dim=c.linear_key_head_dim,
+        value_dim=c.linear_value_head_dim,
+        conv_width=c.linear_conv_kernel_dim,
+        norm=NormStyle(c.rms_norm_eps),
+    )
+    return replace(layer, mixer=delta_net)
+
+
 def _only(traits: Callable[[Any], Traits], *model_types: str) -> Callable[[Any], Traits]:
     """Wraps `traits` for a vision model whose config could hold any language model."""
 
@@ -189,6 +228,8 @@ def _only(traits: Callable[[Any], Traits], *model_types: str) -> Callable[[Any],
 _DRAFT_LAYER = ("model.layers.{layers}.",)  # after the last one, for speculative decoding
 _IDEFICS3 = (_only(_llama, "llama"), "model.text_model", ("model.vision_model", "model.connector"))
 _QWEN_VL = ("model.language_model", ("model.visual",))
+_QWEN3_5: dict[str, Any] = {"layer": _qwen3_5_layer, "unused": ("mtp.",)}
+_QWEN3_5_TEXT: dict[str, Any] = _QWEN3_5 | {"unused": ("mtp.", "model.visual.")}
 FAMILIES = {
     "llama": Family(("LlamaForCausalLM",), _llama),
     "mistral": Family(("MistralForCausalLM",), _mistral),
@@ -222,4 +263,8 @@ FAMILIES = {
         ("Qwen3VLForConditionalGeneration",), lambda c: _full(c, qk_norm=True), *_QWEN_VL
     ),
     "qwen3_vl_moe": Family(("Qwen3VLMoeForConditionalGeneration",), _qwen3_moe, *_QWEN_VL),
+    "qwen3_5": Family(("Qwen3_5ForConditionalGeneration",), _qwen3_5, *_QWEN_VL, **_QWEN3_5),
+    "qwen3_5_text": Family(("Qwen3_5ForCausalLM",), _qwen3_5, **_QWEN3_5_TEXT),
+    "qwen3_5_moe": Family(("Qwen3_5MoeForConditionalGeneration",), _qwen3_5, *_QWEN_VL, **_QWEN3_5),
+    "qwen3_5_moe_text": Family(("Qwen3_5MoeForCausalLM",), _qwen3_5, **_QWEN3_5_TEXT),
 }

@@ -5,6 +5,7 @@ that would not be applied.
 """
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,9 +22,10 @@ Kind = Literal["linear", "experts", "embedding", "head", "norm"]
 
 @dataclass(frozen=True)
 class NormStyle:
-    """How an RMS norm computes."""
+    """How an RMS norm computes. It multiplies by `offset` + its weight."""
 
     eps: float
+    offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Site:
     in_attention: bool = False  # or in whichever block mixes the layer's tokens
     halves: int = 1  # 2 where each expert's gate and up lie side by side in the weight
     style: NormStyle | None = None  # of a norm that the decoder computes
+    sliced: bool = False  # in the model it is some rows of one module, whose path is `group`
 
     @property
     def name(self) -> str:
@@ -109,6 +112,11 @@ class SiteList:
         for name, outputs in ({group: sum(widths.values())} if fused else widths).items():
             self._add(name, "linear", inputs, outputs, group, bias=bias)
 
+    def slices(self, module: str, inputs: int, widths: dict[str, int]) -> None:
+        """Adds a group that is one module in the model, whose rows some trainers adapt apart."""
+        for name, outputs in widths.items():
+            self._add(name, "linear", inputs, outputs, module, sliced=True)
+
     def norm(self, name: str, width: int, style: NormStyle) -> None:
         self._add(name, "norm", width, width, name, style=style)
 
@@ -134,6 +142,23 @@ def list_sites(spec: "ModelSpec") -> list[Site]:
     return [*sites, Site(HEAD, "head", spec.layers, spec.hidden, spec.vocab, HEAD)]
 
 
+def sliced_modules(sites: Iterable[Site]) -> dict[str, dict[Site, slice]]:
+    """Returns, by path, each module that holds several sites, with each one's rows."""
+    modules: dict[str, dict[Site, slice]] = {}
+    for site in sites:
+        if site.sliced:
+            own = modules.setdefault(site.group, {})
+            first = sum(earlier.outputs for earlier in own)
+            own[site] = slice(first, first + site.outputs)
+    return modules
+
+
+def whole_module(slices: Mapping[Site, slice]) -> Site:
+    """Returns the site that one of `sliced_modules` would be, as PEFT and checkpoints see it."""
+    last, rows = [*slices.items()][-1]
+    return replace(last, path=last.group, outputs=rows.stop, sliced=False)
+
+
 def _in_tower(module: TowerModule) -> Site:
     path, (outputs, *inputs) = module.path, module.weight_shape
     if module.is_norm:
@@ -147,7 +172,8 @@ def label(path: str) -> str:
     parts = path.split(".")
     if _TOWERS & set(parts):
         return f"vision {parts[-2 if parts[-1].isdigit() else -1]}"
-    return ".".join(parts[-2:]) if path.rpartition(".")[0].endswith("experts") else parts[-1]
+    ambiguous = path.rpartition(".")[0].endswith(("experts", "expert"))
+    return ".".join(parts[-2:]) if ambiguous or path.endswith("attn.norm") else parts[-1]
 
 
 def stage_layers(layers: int, stages: int) -> list[range]:

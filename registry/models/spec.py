@@ -41,7 +41,7 @@ class ModelSpec:
     family: str
     layers: int
     hidden: int
-    intermediate: int
+    intermediate: int  # 0 if the family has no dense feed-forward block
     heads: int
     kv_heads: int
     head_dim: int  # under latent attention, of the rotated part alone
@@ -63,7 +63,7 @@ class ModelSpec:
 
     @property
     def norm(self) -> NormStyle:
-        return NormStyle(self.norm_eps)
+        return NormStyle(self.norm_eps, self.traits.norm_offset)
 
     @cached_property
     def stack(self) -> tuple[LayerSpec, ...]:
@@ -73,6 +73,11 @@ class ModelSpec:
     def attention(self) -> PagedAttention:
         """The first block of attention. All of a model's have its heads and its cache."""
         return next(s.mixer for s in self.stack if isinstance(s.mixer, PagedAttention))
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether some layer carries a state from token to token, which cannot be turned back."""
+        return any(layer.mixer.state_shapes() for layer in self.stack)
 
     def layer_path(self, index: int) -> str:
         return f"{self.prefix}.layers.{index}"
@@ -156,7 +161,7 @@ def _read_model(whole: Any) -> ModelSpec:
         family=whole.model_type,
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
+        intermediate=getattr(config, "intermediate_size", 0),
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,

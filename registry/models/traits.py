@@ -56,3 +56,4 @@ class Traits:
     latent: Latent | None = None
     scales: Scales = Scales()
     partial_rope: bool = False  # whether the family obeys partial_rotary_factor
+    norm_offset: float = 0.0  # 1 where a norm multiplies by 1 + its weight

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from lorafleet.registry.errors import SetupError, some
 from lorafleet.registry.models.checkpoint_names import Piece, split_expert, todays_path
-from lorafleet.registry.models.sites import HEAD, list_sites
+from lorafleet.registry.models.sites import HEAD, list_sites, sliced_modules, whole_module
 from lorafleet.registry.models.spec import ModelSpec
 
 CONFIG_FILES = ("config.json", "generation_config.json")
@@ -174,6 +174,7 @@ class BaseWeights:
                 )
             del stored[ends[0]]
         self._orient_experts(stored)
+        self._slice(stored)
         shapes = {name: _whole_shape(pieces) for name, pieces in stored.items()}
         if odd := sorted({name for name, _ in shapes.items() ^ self.shapes.items()}):
             raise SetupError(
@@ -195,6 +196,17 @@ class BaseWeights:
                     whole, shape=site.weight_shape, transposed=True
                 )
 
+    def _slice(self, stored: dict[str, dict[Piece | None, "_Stored"]]) -> None:
+        """Replaces the weight of a module that holds several sites by each site's rows of it."""
+        for slices in sliced_modules(list_sites(self.spec)).values():
+            module = whole_module(slices)
+            whole = stored.get(module.weight_name, {}).get(None)
+            if whole and whole.shape == module.weight_shape:
+                del stored[module.weight_name]
+                for site, rows in slices.items():
+                    own = replace(whole, shape=site.weight_shape, rows=rows)
+                    stored[site.weight_name] = {None: own}
+
     def _locate(self, key: str) -> tuple[str, Piece | None] | None:
         """Returns a checkpoint tensor's name and expert piece, or None if it is not used."""
         module, _, leaf = key.rpartition(".")
@@ -210,11 +222,13 @@ class _Stored:
     key: str
     shape: tuple[int, ...]
     transposed: bool = False
+    rows: slice | None = None
 
     def read(self) -> torch.Tensor:
         with safe_open(self.shard, "pt", backend="pread") as file:
             tensor: torch.Tensor = file.get_tensor(self.key)
-            return tensor.mT.contiguous() if self.transposed else tensor
+        tensor = tensor[self.rows] if self.rows else tensor
+        return tensor.mT.contiguous() if self.transposed else tensor
 
 
 def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ The causes call for different remedies, and only some of them mean that the base
 import re
 
 from lorafleet.registry.adapter.tensor_keys import TensorKey
+from lorafleet.registry.models.checkpoint_names import todays_path
 from lorafleet.registry.models.deployment import Deployment
 
 _OTHER_BASE = "Was it trained on another base?"
@@ -44,6 +45,9 @@ def explain(name: str, key: TensorKey | None, deployment: Deployment) -> str:
     for sign, cause in _SIGNS:
         if re.search(sign, name):
             return cause
+    module, _, leaf = name.removeprefix("base_model.model.").rpartition(".")
+    if f"{todays_path(module, deployment.spec)}.{leaf}" in deployment.spec.constants():
+        return "is a tensor of the base that no adapter can change here. Train with it frozen."
     sites, layers = deployment.sites, deployment.spec.layers
     example = next(s for s in sites.values() if s.kind == "linear" and not s.tower)
     usual = f"keys look like base_model.model.{example.path}.lora_A.weight"

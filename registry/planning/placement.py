@@ -12,7 +12,7 @@ from lorafleet.registry.adapter.tensors import TensorFile
 from lorafleet.registry.errors import Code, Refusal, brief, foremost
 from lorafleet.registry.models.checkpoint_names import Piece, split_expert
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.sites import Site, whole_module
 from lorafleet.registry.planning.misplaced import explain
 
 _FACTORS: dict[Role, Role] = {"embedding_a": "a", "embedding_b": "b"}
@@ -126,6 +126,8 @@ class Placement:
 
     def _site_of(self, path: str) -> tuple[Site | None, tuple[str, Piece] | None]:
         """Returns the site at a path and, for a single expert, its parameter and place there."""
+        if slices := self._deployment.sliced.get(path):
+            return whole_module(slices), None
         parameter, piece = split_expert(path)
         site = self._deployment.sites.get(parameter)
         if site is None or piece is None:

@@ -36,6 +36,7 @@ from lorafleet.registry.planning.placement import Placed, Placement
 from lorafleet.registry.planning.plan import PLAN, Module, Notice, Plan, Refused, kinds
 from lorafleet.registry.planning.reduction import form_names, reduce_module
 from lorafleet.registry.planning.shapes import check_ranks, check_shapes
+from lorafleet.registry.planning.slices import divide_modules
 
 Sink = Callable[[Site, dict[packed.Part, torch.Tensor]], None]
 
@@ -105,6 +106,7 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
     modules, plan.renamed = placement.modules, placement.renamed
     plan.vocab = check_shapes(modules, selection, deployment)
     gather_pieces(modules, deployment)
+    divide_modules(modules, deployment)
     resolve_ends(modules, selection, deployment, plan.vocab)
     plan.wide = any(is_wide(m) for path, m in modules.items() if path in deployment.served)
     if plan.wide and not deployment.saved_module_slots:

@@ -26,20 +26,25 @@ class BatchShape:
 
         Each starts on 16 bytes, because Triton compiles a kernel again for another alignment.
         """
-        sizes = [self.tokens] * 4 + [3 * self.lora, 2 * self.decode, 2 * self.prefill]
+        sizes = [self.tokens] * 4 + [3 * self.lora, 2 * self.decode] + [2 * self.prefill] * 2
         return [0, *itertools.accumulate(size + -size % 4 for size in sizes)]
 
     def rows(self, buffer: Tensor, pages: Tensor) -> Rows:
         """Returns views of the lists in a buffer that `Batch.pack` has filled."""
         starts = self.borders()
         tokens, positions, lanes, slots = (buffer[at : at + self.tokens] for at in starts[:4])
-        lora, decode, prefill = (
+        lora, decode, prefill, whole = (
             buffer[at : at + items * width].view(items, width)
             for at, items, width in zip(
-                starts[4:], (self.lora, self.decode, self.prefill), (3, 2, 2), strict=False
+                starts[4:],
+                (self.lora, self.decode, self.prefill, self.prefill),
+                (3, 2, 2, 2),
+                strict=False,
             )
         )
-        return Rows(tokens, positions, lanes, slots, lora, self.lora_height, decode, prefill, pages)
+        return Rows(
+            tokens, positions, lanes, slots, lora, self.lora_height, decode, prefill, pages, whole
+        )
 
 
 class Batch:
@@ -53,6 +58,7 @@ class Batch:
         lora: list[int] = []
         decode: list[int] = []
         prefill: list[int] = []
+        whole: list[int] = []  # never more items than `prefill` has
         total, used = sum(len(c.tokens) for c in step.chunks), {c.slot for c in step.chunks}
         height = tiles.lora(total, total == len(step.chunks) and len(used) <= FEW_ADAPTERS)
         for slot, chunks in itertools.groupby(step.chunks, lambda chunk: chunk.slot):
@@ -65,12 +71,13 @@ class Batch:
                 if count == 1:
                     decode += (first, 1)
                 else:  # the longest rows of attention first, so that the short ones fill gaps
+                    whole += (first, count)
                     for at in reversed(range(first, first + count, tiles.prefill)):
                         prefill += (at, min(tiles.prefill, first + count - at))
             slots += [slot] * (len(tokens) - run)
             for at in range(run, len(tokens), height):
                 lora += (at, min(height, len(tokens) - at), slot)
-        self._lists = tokens, positions, lanes, slots, lora, decode, prefill
+        self._lists = tokens, positions, lanes, slots, lora, decode, prefill, whole
         self.shape = BatchShape(total, len(lora) // 3, len(decode) // 2, len(prefill) // 2, height)
 
     def pack(self, shape: BatchShape, spare_lane: int) -> NDArray[np.int32]:

@@ -1,4 +1,4 @@
-"""Divides a stage's memory among weights, slots, working space and the KV cache."""
+"""Divides a stage's memory among weights, slots, working space, states and the KV cache."""
 
 import math
 
@@ -12,6 +12,7 @@ from lorafleet.registry.models.blocks import PagedAttention
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import HEAD
 from lorafleet.replicas.lora.slot_pool import slot_sizes
+from lorafleet.replicas.model.states import state_bytes
 from lorafleet.replicas.options import EngineOptions
 from lorafleet.replicas.sampling.step_outputs import SCORED_AT_ONCE
 
@@ -35,6 +36,11 @@ def host_cache_bytes(options: EngineOptions) -> float:
     if options.host_cache_gb is not None:
         return options.host_cache_gb * GIB
     return min(psutil.virtual_memory().total / 8 * options.device_share, 32 * GIB)
+
+
+def count_snapshots(deployment: Deployment, options: EngineOptions) -> int:
+    """Returns for how many prefixes a recurrent model keeps its state, to resume from there."""
+    return max(4, options.max_num_seqs // 4) if deployment.spec.recurrent else 0
 
 
 def count_pages(
@@ -73,20 +79,26 @@ def count_pages(
     paged = [block for block in spec.blocks(layers).values() if isinstance(block, PagedAttention)]
     page = size * sum(math.prod(block.cache_shape(PAGE)) for block in paged)
     longest, room = longest_request(deployment, options), budget - weights - sum(slots) - working
+    states = options.max_num_seqs + 1 + count_snapshots(deployment, options)
+    room -= (held := states * state_bytes(spec.blocks(layers)))
     if options.kv_cache_tokens:
         pages = least = math.ceil(options.kv_cache_tokens / PAGE)
     else:
         least = math.ceil((options.max_model_len or min(longest, 256)) / PAGE)
         wanted = room if on_gpu else min(room, _CPU_CACHE * options.device_share)
         pages = max(
-            least, min(int(wanted // page) - 1, options.max_num_seqs * math.ceil(longest / PAGE))
+            least,
+            min(int(wanted // max(page, 1)) - 1, options.max_num_seqs * math.ceil(longest / PAGE)),
         )
     if (least + 1) * page > room:
+        recurrent = (
+            f" + {states} recurrent states {held / GIB:.2f} (by --max-num-seqs)" if held else ""
+        )
         raise SetupError(
             f"Stage {stage} does not fit in its {budget / GIB:.1f} GiB: weights {weights / GIB:.2f}"
             f" + {len(slots)} slots of rank {deployment.max_rank} {sum(slots) / GIB:.2f} "
             f"({slots[-1] / GIB:.3f} each, {slots[0] / GIB:.3f} with saved modules) + working "
-            f"space {working / GIB:.2f} + KV cache for {least * PAGE} tokens "
+            f"space {working / GIB:.2f}{recurrent} + KV cache for {least * PAGE} tokens "
             f"{least * page / GIB:.2f}. Lower --max-loras, --max-lora-rank or --max-model-len, "
             "narrow --lora-target-modules, or add stages."
         )

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lorafleet.kernels.layout import FEW_ADAPTERS, PAGE
 from lorafleet.replicas.execution.batch import Batch, BatchShape
+from lorafleet.replicas.execution.recurrence import Recurrence
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.messages import Step, text_coordinates
 from lorafleet.replicas.model.decoder import Decoder, ImageFeatures
@@ -58,6 +59,7 @@ class Runner:
             self._images = ImageFeatures(self.latest.new_zeros((tokens, 4)), features)
         self._graphs: dict[tuple[BatchShape, Mode], torch.cuda.CUDAGraph] = {}
         self._attention = pool.bits(lambda site: site.in_attention)
+        self._recurrence = Recurrence(decoder, lanes) if spec.recurrent else None
         self.replays = 0
 
     def warm_up(self) -> None:
@@ -95,7 +97,7 @@ class Runner:
 
     def run(self, step: Step, received: Tensor | None, features: Tensor | None) -> Tensor:
         """Returns the decoder's output for a step, in a buffer that the next step overwrites."""
-        batch = Batch(step, self._tiles)
+        batch = Batch(self._recurrence.before(step) if self._recurrence else step, self._tiles)
         shape, count, mode = batch.shape, batch.shape.tokens, self._mode(step)
         if self._graphs:
             shape = self._bucket(shape)
@@ -111,6 +113,8 @@ class Runner:
         else:
             touched = (self._pool.contents[chunk.slot].touched for chunk in step.chunks)
             self._forward(shape, mode, functools.reduce(operator.or_, touched))
+        if self._recurrence:
+            self._recurrence.after(step, self._hidden)
         return self._hidden[:count]
 
     def _variants(self) -> list[tuple[BatchShape, Mode]]:

@@ -53,6 +53,8 @@ class Stage:
         cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
         self.loader = Loader(deployment, index, store, self.pool, cache, options.lora_load_timeout)
         self.decoder = Decoder(deployment, self.pool, ops or ops_for(device), self.positions)
+        self.snapshots = memory.count_snapshots(deployment, options)
+        self.decoder.allocate_states(options.max_num_seqs, self.snapshots)
         self.runner = Runner(self.decoder, self.pool, options, self.positions)
         self.tower = (
             VisionTower(deployment, self.pool) if deployment.spec.vision and index == 0 else None

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from lorafleet.kernels import layout
-from lorafleet.kernels.layout import Routing
+from lorafleet.kernels.layout import Gates, Routing
 from lorafleet.registry.models.blocks import (
     ROUTER_BIAS,
     Attention,
     Block,
+    DeltaNet,
     GatedMlp,
     LatentAttention,
     Mixture,
@@ -39,10 +40,13 @@ def _attention(block: Attention, run: ForwardPass, at: str, x: Tensor) -> Sum:
         qkv, delta = torch.cat([q, k, v], 1), None
     elif block.qk_norm:
         norms = run.norm(f"{at}.q_norm"), run.norm(f"{at}.k_norm")
-    q = ops.rope_store(qkv, delta, norms, run.rotations, cache, rows, run.pool)
+    q = ops.rope_store(qkv, delta, norms, run.rotations, cache, rows, run.pool, block.gated)
     if block.sharpening:
         q *= run.query_gains(*block.sharpening)
-    return run.project(f"{at}.o_proj", ops.attend(q, cache, rows, block.window, block.scale))
+    mixed = ops.attend(q, cache, rows, block.window, block.scale)
+    if block.gated:
+        mixed = ops.gate_heads(mixed, qkv, delta, block.head_dim)
+    return run.project(f"{at}.o_proj", mixed)
 
 
 @compute.register
@@ -100,6 +104,17 @@ def _latent_attention(block: LatentAttention, run: ForwardPass, at: str, x: Tens
 
 
 @compute.register
+def _delta_net(block: DeltaNet, run: ForwardPass, at: str, x: Tensor) -> Sum:
+    ops, rows, constants, (tails, states) = run.ops, run.rows, run.weights.constants, run.states[at]
+    taps, a_log, dt_bias = (constants[f"{at}.{name}"] for name in block.constants())
+    qkv = ops.convolve(*run.project(f"{at}.in_proj_qkv", x), taps.flatten(1), tails, rows)
+    gates = Gates(*run.project(f"{at}.in_proj_zba", x), a_log, dt_bias)
+    mixed = ops.delta_rule(qkv, gates, states, rows)
+    normed = ops.gated_norm(mixed, gates, run.norm(f"{at}.norm"), rows, run.pool)
+    return run.project(f"{at}.out_proj", normed)
+
+
+@compute.register
 def _gated_mlp(block: GatedMlp, run: ForwardPass, at: str, x: Tensor) -> Sum:
     return run.project(f"{at}.down_proj", run.gate(f"{at}.gate_up_proj", x))
 
@@ -121,7 +136,8 @@ def _mixture(block: Mixture, run: ForwardPass, at: str, x: Tensor) -> Sum:
     inner = run.ops.silu_mul(*run.project_experts(f"{at}.experts.gate_up_proj", x, routes))
     y, delta = run.project_experts(f"{at}.experts.down_proj", inner, routes)
     common = compute(shared, run, f"{at}.{shared.name}", x) if shared else (None, None)
-    return run.ops.combine(y, delta, routes, *common), None
+    gate = run.project(f"{at}.{block.shared_gate}", x) if block.shared_gate else (None, None)
+    return run.ops.combine(y, delta, routes, *common, *gate), None
 
 
 def _total(terms: Sum) -> Tensor:

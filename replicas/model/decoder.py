@@ -14,6 +14,7 @@ from lorafleet.registry.models.spec import ModelSpec
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.model import blocks
 from lorafleet.replicas.model.projections import ForwardPass, Sum, Weights
+from lorafleet.replicas.model.states import States
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def cache_shape(spec: ModelSpec, pages: int) -> tuple[int, ...]:
 
 
 class Decoder:
-    """A stage's layers with their weights and KV caches. The slot pool's sites say which."""
+    """A stage's layers with their weights, caches and states. The slot pool's sites say which."""
 
     def __init__(self, deployment: Deployment, pool: SlotPool, ops: Ops, positions: int) -> None:
         self.spec, self.ops, self._pool = deployment.spec, ops, pool.view
@@ -42,6 +43,7 @@ class Decoder:
             torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         )
         self._cache_at: dict[str, Tensor] = {}
+        self.allocate_states(0, 0)
         # Each RoPE table is listed once, and a layer finds its own by its place in the list.
         mixers = {i: self.spec.stack[i].mixer for i in self.layers}
         self._attention = {i: m for i, m in mixers.items() if isinstance(m, PagedAttention)}
@@ -56,6 +58,9 @@ class Decoder:
             shape, path = block.cache_shape(pages * PAGE), self.spec.layer_path(i)
             self.caches[i] = torch.empty(shape, dtype=self.dtype, device=self.device)
             self._cache_at[f"{path}.{block.name}"] = self.caches[i]
+
+    def allocate_states(self, lanes: int, snapshots: int) -> None:
+        self.states = States(self.spec.blocks(self.layers), lanes, snapshots, self.device)
 
     def forward(
         self,
@@ -83,6 +88,7 @@ class Decoder:
             unturned,
             self._side,
             self._cache_at,
+            self.states.of_block,
         )
         turned = [replace(run, rotations=self._rotate(t, rows, sight)) for t in self._tables]
         residual = received if self.weights.embedding is None else self._embed(rows, latest, sight)

@@ -1,7 +1,7 @@
 """Loads a stage's weights from its list of sites, and applies them with a step's adapters."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -70,7 +70,7 @@ class Weights:
                 self.head = read(names) if shared is None else shared
             elif first.kind == "norm":
                 assert first.style is not None
-                norm = Norm(read(names), first.style.eps)
+                norm = Norm(read(names), first.style.eps, offset=first.style.offset)
                 self.norms[group] = norm, replace(norm, site=place)
             else:
                 bias = read([f"{site.path}.bias" for site in sites]) if first.bias else None
@@ -99,6 +99,7 @@ class ForwardPass:
     rotations: Tensor  # [tokens, 2 (cos, sin), frequencies]
     side: torch.cuda.Stream | None
     caches: Mapping[str, Tensor] = field(default_factory=dict)  # by the path of their block
+    states: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # likewise
     _gains: dict[tuple[float, int], Tensor] = field(default_factory=dict)
 
     def query_gains(self, beta: float, length: int) -> Tensor:

@@ -99,6 +99,7 @@ class Engine(Worker):
             stages,
             options.enable_prefix_caching,
             load_seconds=options.lora_load_timeout,
+            snapshots=stage.snapshots,
         )
         slots = SlotTable(options.max_loras, stage.deployment.saved_module_slots, stages)
         self.scheduler = Scheduler(limits, PagePool(pages), slots)

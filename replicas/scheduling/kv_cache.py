@@ -1,7 +1,7 @@
 """All that the scheduler knows of the KV cache: a request acquires, grows, commits and releases.
 
-The rest of scheduling counts in tokens and reads only a hold's `room` and `committed`, so
-another kind of cache needs changes here alone.
+The rest of scheduling counts in tokens and reads only a hold's `room` and `committed`.
+state_cache.py extends this to recurrent models.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from lorafleet.replicas.scheduling.kv_pages import PagePool, extend_hashes, root
 
 if TYPE_CHECKING:
     from lorafleet.replicas.scheduling.sequence import Sequence
+    from lorafleet.replicas.scheduling.state_cache import StateHold
 
 
 class CacheHold:
@@ -27,6 +28,7 @@ class CacheHold:
         self.hashes: list[bytes] = []  # the root, and then one for each whole page
         # At its last failed attempt: the pages that were cached, and the free ones that it needed.
         self.found = self.needed = 0
+        self.state: StateHold | None = None  # on a recurrent model
 
     def send(self, chunk: Chunk) -> None:
         """Writes into a chunk the entries that its lane's page table lacks."""
@@ -57,7 +59,7 @@ class KvCache:
         free, following = pool.free, hashes[hold.found + 1 : hold.found + 2]
         if hold.needed + running > free and not any(map(pool.has, following)):
             return False  # without walking a long prefix again at every step
-        reused = pool.reuse(itertools.islice(hashes, 1, sequence.reusable() // PAGE + 1))
+        reused = pool.reuse(itertools.islice(hashes, 1, self._reusable_pages(sequence, hashes) + 1))
         fresh = self.room_for(sequence) // PAGE - len(reused)
         if fresh + running > pool.free:
             hold.found, hold.needed = len(reused), fresh + free - pool.free
@@ -91,6 +93,10 @@ class KvCache:
         hold = sequence.cache
         self._pool.release(hold.pages)
         hold.pages, hold.room, hold.committed, hold.unsent = [], 0, 0, 0
+
+    def _reusable_pages(self, sequence: "Sequence", hashes: list[bytes]) -> int:
+        """Returns how many leading pages it could start after, if they are cached."""
+        return sequence.reusable() // PAGE
 
     def _hashes(self, sequence: "Sequence") -> list[bytes]:
         """Returns the root and the hashes of the pages that may be shared, which can be none."""

@@ -33,6 +33,7 @@ from lorafleet.replicas.scheduling.lifecycle import Lifecycle
 from lorafleet.replicas.scheduling.sequence import ENDING, RUNNING, Sequence
 from lorafleet.replicas.scheduling.slot_leases import SlotLeases
 from lorafleet.replicas.scheduling.slot_table import SlotTable
+from lorafleet.replicas.scheduling.state_cache import StateCache
 
 _OVERFLOW = Failure(
     "non_finite_logits",
@@ -67,7 +68,12 @@ class Scheduler:
         self.limits, self.pages, self.slots, self._clock = limits, pages, slots, clock
         self.in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._counters = Counters(stages=[StageCounters() for _ in range(limits.stages)])
-        self._cache, self._leases = KvCache(pages, limits.reuse_prefixes), SlotLeases(slots)
+        self._cache = (
+            StateCache(pages, limits.reuse_prefixes, limits.snapshots)
+            if limits.snapshots
+            else KvCache(pages, limits.reuse_prefixes)
+        )
+        self._leases = SlotLeases(slots)
         self._life = life = Lifecycle(limits, self._cache, self._leases, self._counters)
         self._queues, self.running = life.queues, life.queues.running
         self.unfinished, self.fail = life.unfinished, life.fail

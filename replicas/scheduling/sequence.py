@@ -136,7 +136,8 @@ class Sequence:
             return 0
         if self.pending:
             return 1 if run_ahead and self.sampling.grammar is None else 0
-        return length - self.scheduled
+        count, state = length - self.scheduled, self.cache.state
+        return state.until_snapshot(count) if state else count
 
     def reusable(self) -> int:
         """Returns how many leading tokens may come from the cache.
@@ -155,6 +156,8 @@ class Sequence:
         chunk = Chunk(self.lane, self.slot.index if self.slot else BASE_SLOT, start, tokens)
         if self.cache.unsent:
             self.cache.send(chunk)
+        if self.cache.state:
+            self.cache.state.send(chunk)
         prompt = self.request.prompt
         if known := self.request.coordinates:  # text after the prompt goes on from its last token
             shift, beyond = max(known[-1][:3]) + 1 - len(known), max(start, len(known))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lorafleet.kernels import layout, triton_ops
-from lorafleet.kernels.layout import PAGE, Norm, Pool
+from lorafleet.kernels.layout import PAGE, Gates, Norm, Pool
 from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.execution.batch import Batch, BatchShape
 from lorafleet.replicas.messages import LATEST, Chunk, Step
@@ -165,7 +165,7 @@ def test_add_norm(dtype, terms, site):
 
 @pytest.mark.parametrize(
     ("heads", "head_dim", "normed", "turned"),
-    [(9, 24, False, 12), (6, 128, True, 64), (2, 24, True, 9), (2, 16, False, 0)],
+    [(9, 24, False, 12), (6, 128, True, 64), (2, 16, False, 0)],
 )
 def test_rope_store(dtype, heads, head_dim, normed, turned):
     qkv, delta = random(2, PADDED, (heads + 6) * head_dim, dtype=dtype)
@@ -179,6 +179,75 @@ def test_rope_store(dtype, heads, head_dim, normed, turned):
             qkv, delta if normed else None, norms if normed else None, rotations, cache, rows, pool
         )
         return q, cache[:, PAGE:]  # page 0 is the padding's
+
+    for found, expected in zip(*both(compute), strict=True):
+        assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "turned"), [(3, 24, 9), pytest.param(16, 256, 32, marks=pytest.mark.gpu)]
+)
+def test_gated_heads_that_are_turned_in_part_with_norms_around_one(dtype, heads, head_dim, turned):
+    qkv, delta = random(2, PADDED, (2 * heads + 2) * head_dim, dtype=dtype)
+    pool = make_pool({(3, 1): {layout.WEIGHT: random(head_dim, dtype=dtype)}}, dtype)
+    norms = tuple(Norm(random(head_dim, dtype=dtype), 1e-6, site, 1.0) for site in (1, None))
+    rotations = random(PADDED, 2, turned, dtype=torch.float32)
+
+    def compute(ops, rows):
+        cache = torch.zeros(2, 71 * PAGE, 1, head_dim, dtype=dtype, device=DEVICE)
+        q = ops.rope_store(qkv, delta, norms, rotations, cache, rows, pool, True).flatten(1)
+        return q, ops.gate_heads(q, qkv, delta, head_dim), cache[:, PAGE:]
+
+    for found, expected in zip(*both(compute), strict=True):
+        assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "heads", "key_dim", "value_dim", "width", "alike"),
+    [
+        (1, 2, 12, 20, 4, False),
+        pytest.param(1, 1, 16, 40, 3, True, marks=pytest.mark.long),
+        pytest.param(16, 32, 128, 128, 4, False, marks=pytest.mark.gpu),
+        pytest.param(16, 48, 128, 128, 4, True, marks=pytest.mark.gpu),
+    ],
+)
+def test_delta_net_reads_no_state_at_a_start_and_changes_no_other_lanes(
+    dtype, key_heads, heads, key_dim, value_dim, width, alike, monkeypatch
+):
+    """Keys that are `alike`, with nothing forgotten, are the worst case for a chunk's inverse."""
+    monkeypatch.setattr("lorafleet.kernels.delta_net._CHUNKS_AT_ONCE", 2)
+    channels, lanes = 2 * key_heads * key_dim + heads * value_dim, len(CHUNKS) + 1
+    (x, delta), taps = (
+        random(2, PADDED, channels, dtype=dtype),
+        random(channels, width, dtype=torch.float32) / 2,
+    )
+    qkv = random(PADDED, channels, dtype=dtype)
+    zba, zba_delta = random(2, PADDED, heads * (value_dim + 2), dtype=dtype)
+    a_log, dt_bias = torch.linspace(-4, 2, heads, device=DEVICE), random(heads, dtype=torch.float32)
+    if alike:
+        qkv[:, : -heads * value_dim], zba[:, -2 * heads : -heads], a_log[:] = 1, 9, -9
+    gates, norm = (
+        Gates(zba, zba_delta, a_log, dt_bias),
+        Norm(random(value_dim, dtype=dtype), 1e-6, 2),
+    )
+    pool = make_pool({(1, 2): {layout.WEIGHT: random(value_dim, dtype=dtype)}}, dtype)
+    mixed = random(PADDED, heads, value_dim, dtype=dtype)
+    before = [
+        random(lanes, *shape, dtype=torch.float32)
+        for shape in ((width - 1, channels), (heads, key_dim, value_dim))
+    ]
+    for state in before:
+        state[[start == 0 for _, start, _ in CHUNKS] + [False]] = torch.nan
+
+    def compute(ops, rows):
+        tails, states = (state.clone() for state in before)
+        outputs = (
+            ops.convolve(x, delta, taps, tails, rows),
+            ops.delta_rule(qkv, gates, states, rows),
+            ops.gated_norm(mixed, gates, norm, rows, pool),
+        )
+        assert torch.equal(tails[-1], before[0][-1]) and torch.equal(states[-1], before[1][-1])
+        return *outputs, tails.to(dtype), states.to(dtype)
 
     for found, expected in zip(*both(compute), strict=True):
         assert_same(found, expected)
@@ -268,7 +337,8 @@ def test_experts_read_only_each_adapters_true_rank(dtype, count, inputs, outputs
         routes = ops.route(logits, None, routing, rows)
         y = ops.expert_matmul(x, weight, routes)
         ops.expert_lora(x, delta := torch.full_like(y, torch.nan), routes, rows, pool, 1)
-        return ops.combine(y, delta, routes, shared, None)
+        gate = shared[:, :2].T.contiguous()[..., None] if count % 2 else ()
+        return ops.combine(y, delta, routes, shared, None, *gate)
 
     assert_same(*both(compute))
 

@@ -106,6 +106,16 @@ MINISTRAL3 = {
     "rope_parameters": _YARN
     | {"factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3},
 }
+QWEN3_5 = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
+}
+QWEN3_5_EXPERTS = QWEN3_5 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40}
 # Families whose slower tests are left to the long tests.
 MORE_MODELS = {
     "phi3": (
@@ -132,6 +142,8 @@ MORE_MODELS = {
     "olmo3": ("olmo3", {"sliding_window": 12, "rope_scaling": _YARN}),
     "glm4-moe-lite": ("glm4_moe_lite", _LATENT | {"n_group": 1, "topk_group": 1}),
     "ministral3": ("ministral3", MINISTRAL3),
+    "qwen3_5-text": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5-moe-text": ("qwen3_5_moe_text", QWEN3_5_EXPERTS),
 }
 MODELS |= EXPERT_MODELS | MORE_MODELS
 
@@ -171,7 +183,11 @@ def randomise(model):
             if weight.ndim > 1
             else 0.1
         )
-        values = torch.randn_like(weight) * spread + (weight.ndim == 1 and key.endswith("weight"))
+        # A norm that multiplies by 1 + its weight starts at zero.
+        is_plain_norm = weight.ndim == 1 and key.endswith("weight") and bool(weight.any())
+        values = torch.randn_like(weight) * spread + is_plain_norm
+        if key.endswith("A_log"):  # so that some heads forget at once, and some hardly at all
+            values = torch.linspace(-5, 1, len(weight))
         weight.data.copy_(values.bfloat16())  # so that every serving dtype has the same base
     for key, bias in model.named_buffers():
         if key.endswith("e_score_correction_bias"):

@@ -2,14 +2,21 @@
 
 import re
 
+from lorafleet.registry.models.sites import whole_module
 from support import oracle
 from support.models import deploy
 
 
+def peft_sites(deployment):
+    """The sites as PEFT sees them, with those that are slices of one module as that module."""
+    own = [site for site in deployment.sites.values() if not site.sliced]
+    return own + [whole_module(slices) for slices in deployment.sliced.values()]
+
+
 def site_kinds(base):
     kinds = {}
-    for path, site in deploy(base).sites.items():
-        kinds.setdefault(re.sub(r"\.\d+\.", ".*.", path), []).append(site)
+    for site in peft_sites(deploy(base)):
+        kinds.setdefault(re.sub(r"\.\d+\.", ".*.", site.path), []).append(site)
     return kinds
 
 

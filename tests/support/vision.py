@@ -14,7 +14,7 @@ from PIL import Image
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.text.images import Images
 from support import oracle
-from support.models import SIZES, VOCAB, randomise, tokenizer
+from support.models import QWEN3_5, QWEN3_5_EXPERTS, SIZES, VOCAB, randomise, tokenizer
 
 IMAGE = VOCAB  # the token
 TEMPLATE = (
@@ -45,6 +45,8 @@ MORE_VISION_MODELS = {
         VISION_MODELS["qwen3_vl"][0] | _EXPERTS | {"mlp_only_layers": [1]},
         VISION_MODELS["qwen3_vl"][1],
     ),
+    "qwen3_5": (QWEN3_5, _QWEN_TOWER | {"num_position_embeddings": 16}),
+    "qwen3_5_moe": (QWEN3_5_EXPERTS, _QWEN_TOWER | {"num_position_embeddings": 16}),
 }
 
 

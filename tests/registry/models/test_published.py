@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from lorafleet.registry.models.sites import whole_module
 from support.models import deploy
 
 
@@ -32,6 +33,17 @@ def qwen_tower(kind, outputs, deep):
         "model_type": kind,
         "out_hidden_size": outputs,
         "deepstack_visual_indexes": deep,
+    }
+
+
+def qwen3_5(layers, value_heads):
+    rope = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+    return {
+        "head_dim": 256,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "rope_parameters": rope | {"rope_type": "default", "rope_theta": 10000000},
     }
 
 
@@ -81,6 +93,22 @@ PUBLISHED = {
             "tie_word_embeddings": False,
         },
     ),
+    "Qwen/Qwen3.5-9B": (
+        "qwen3_5", "Qwen3_5ForConditionalGeneration",
+        {
+            "text_config": sizes(32, 4096, 12288, 16, 4, 248320, 262144, **qwen3_5(32, 32)),
+            "vision_config": qwen_tower("qwen3_5", 4096, []),
+        },
+    ),
+    "Qwen/Qwen3.5-122B-A10B": (
+        "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration",
+        {
+            "text_config": sizes(48, 3072, 0, 32, 2, 248320, 262144, **qwen3_5(48, 64),
+                                 num_experts=256, num_experts_per_tok=8, moe_intermediate_size=1024,
+                                 shared_expert_intermediate_size=1024),
+            "vision_config": qwen_tower("qwen3_5_moe", 3072, []),
+        },
+    ),
 }  # fmt: skip
 
 
@@ -101,6 +129,10 @@ def test_every_tensor_of_a_published_checkpoint_is_explained(tmp_path, name):
     theirs = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     if model.lm_head.weight is model.get_input_embeddings().weight:
         del theirs["lm_head.weight"]
-    assert deployment.base.shapes == theirs
+    ours = dict(deployment.base.shapes)
+    for slices in deployment.sliced.values():
+        rows, inputs = zip(*(ours.pop(site.weight_name) for site in slices), strict=True)
+        ours[whole_module(slices).weight_name] = (sum(rows), inputs[0])
+    assert ours == theirs
     positions = settings.get("text_config", settings)["max_position_embeddings"]
     assert deployment.spec.rope.max_positions == positions

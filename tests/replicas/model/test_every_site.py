@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import oracle, vision
-from support.models import EXPERT_MODELS, MORE_MODELS, deploy, prompt
+from support.models import EXPERT_MODELS, MORE_MODELS, deploy, prompt, save_model
 from support.pipeline import Pipeline
 from support.site_kinds import save_on, site_kinds
 from support.vision import IMAGE, MORE_VISION_MODELS, VISION_MODELS
@@ -124,3 +124,13 @@ def test_each_kind_of_site_in_cuda_graphs_in_bfloat16(model, tmp_path, name):
         print(f"worst median {medians[worst]:.2f} on {worst}")
         assert ours <= 2 * theirs
         assert max(medians.values()) <= 2, medians
+
+
+@pytest.mark.gpu
+def test_delta_net_and_gated_attention_at_their_real_sizes_in_bfloat16(tmp_path):
+    sizes = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    base = save_model("qwen3_5-text", tmp_path / "base", hidden_size=256, **sizes)
+    errors = Walk(base, tmp_path, 300).bfloat16_errors(1, "cuda")
+    ours, theirs = torch.cat([*errors.values()], 1).mean(1)
+    print(f"real sizes: mean {ours / theirs:.2f}")
+    assert all(both[0].mean() <= 2 * both[1].mean() for both in errors.values())

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from support import oracle, vision
 from support.models import MORE_MODELS, deploy, prompt
 from support.pipeline import Pipeline
+from support.site_kinds import peft_sites
 from support.vision import IMAGE, MORE_VISION_MODELS
 
 MORE = [*MORE_MODELS, *MORE_VISION_MODELS]
@@ -14,7 +15,7 @@ MORE = [*MORE_MODELS, *MORE_VISION_MODELS]
 
 def forms_on_every_site(deployment):
     """PEFT's options for three adapters, which between them have every part that a site takes."""
-    sites = deployment.sites.values()
+    sites = peft_sites(deployment)
     parameters = [s for s in sites if s.experts or s.name in ("gate", "router")]
     modules = [s.path for s in sites if s.kind == "linear" and s not in parameters]
     norms = [s.path for s in sites if s.kind == "norm"]
@@ -45,7 +46,8 @@ def assert_serves_every_form(base, folder, stages, length=40, **options):
         answers = [pipeline.answer(request) for request in asked]
     for peft, answer in zip([oracle.load_oracle(base), *trained], answers, strict=True):
         oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs, **inputs)
-    assert len({round(sum(answer.logprobs), 1) for answer in answers}) == len(folders)
+    plain, *adapted = (torch.tensor(answer.logprobs[: len(tokens) - 1]) for answer in answers)
+    assert all((own - plain).abs().max() > 20 * oracle.TOLERANCE for own in adapted)
 
 
 @pytest.mark.parametrize("name", MORE)

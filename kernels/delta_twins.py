@@ -1,0 +1,64 @@
+"""The twins of the gated delta-net's kernels.
+
+A lane's state is a row of `tails` and of `states`, in float32. A chunk that starts at position 0
+never reads it, so a recycled lane needs no clearing.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lorafleet.kernels.layout import Gates, Norm, Pool, Rows
+from lorafleet.kernels.twins import plus, rms_norm
+
+
+def convolve(x: Tensor, delta: Tensor | None, weight: Tensor, tails: Tensor, rows: Rows) -> Tensor:
+    """out[t] = silu(Σ_j weight[:, j] · (x + delta)[t - width + 1 + j]), within t's sequence
+
+    weight is [channels, width]. tails is [lanes, width - 1, channels], each lane's last inputs.
+    """
+    out, inputs = torch.zeros_like(x), plus(x, delta)
+    for span, tail in _chunks(rows, tails):
+        seen = torch.cat([tail, inputs[span]])
+        out[span] = functional.silu((seen.unfold(0, weight.shape[1], 1) * weight).sum(2))
+        tail.copy_(seen[-len(tail) :])
+    return out
+
+
+def delta_rule(qkv: Tensor, gates: Gates, states: Tensor, rows: Rows) -> Tensor:
+    """For each token and value head: S *= decay; S += k ⊗ sigmoid(b) · (v - Sᵀk); out = Sᵀq
+
+    decay is exp(-exp(a_log) · softplus(a + dt_bias)). k has length 1, and q 1 / √(its size).
+    states is [lanes, value heads, key size, value size]. Neighbouring heads may share q and k.
+    """
+    _, heads, key_dim, value_dim = states.shape
+    qk, v = qkv.float().tensor_split([-heads * value_dim], 1)
+    qk, v = qk.view(len(qkv), 2, -1, key_dim), v.view(len(qkv), heads, 1, value_dim)
+    qk = qk * torch.rsqrt(qk.square().sum(3, keepdim=True) + 1e-6)
+    q, k = qk.repeat_interleave(heads // qk.shape[2], 2)[:, :, :, None].unbind(1)
+    b, a = plus(gates.zba, gates.delta)[:, -2 * heads :].chunk(2, 1)
+    decay = torch.exp(-gates.a_log.exp() * functional.softplus(a + gates.dt_bias))[..., None, None]
+    out, beta = torch.zeros_like(v), b.sigmoid()[..., None, None]
+    for span, state in _chunks(rows, states):
+        for t in range(span.start, span.stop):
+            state *= decay[t]
+            state.baddbmm_(k[t].mT, beta[t] * (v[t] - k[t] @ state))
+            out[t] = q[t] @ state
+    return torch.mul(out[:, :, 0], key_dim**-0.5).to(qkv.dtype)
+
+
+def gated_norm(x: Tensor, gates: Gates, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
+    """rms_norm(x) · weight · silu(z), for each head of x"""
+    z = plus(gates.zba, gates.delta)[:, : x[0].numel()]
+    return (rms_norm(x.float(), norm, rows, pool).flatten(1) * functional.silu(z)).to(x.dtype)
+
+
+def _chunks(rows: Rows, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each sequence's rows, and its lane's state to be changed in place."""
+    assert rows.chunk_work is not None
+    for first, count in torch.cat([rows.decode_work, rows.chunk_work]).tolist():
+        if count:
+            state = states[int(rows.lanes[first])]
+            yield slice(first, first + count), state if rows.positions[first] else state.zero_()
