@@ -27,6 +27,7 @@ from lorafleet.cluster.config.settings import Settings
 from lorafleet.registry.errors import SetupError, brief
 from lorafleet.registry.limits import MIB
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.tokenizer import base_tokenizer
 from lorafleet.replicas.messages import Coordinates, Image, text_coordinates
 
 IMAGE_BYTES = 10 * MIB
@@ -78,16 +79,27 @@ def _as_bytes(values: Any) -> bytes:
     return np.ascontiguousarray(values.numpy(), np.uint8).tobytes()
 
 
+def _row_ends(deployment: Deployment) -> list[int]:
+    """Returns Pixtral's tokens for the end of a row of an image, and for the end of the last."""
+    names, tokenizer = ("[IMG_BREAK]", "[IMG_END]"), base_tokenizer(deployment).tokenizer
+    found = [token for token in map(tokenizer.token_to_id, names) if token is not None]
+    if len(found) < len(names):
+        raise SetupError(f"The model's tokenizer must have {' and '.join(names)}, for images.")
+    return found
+
+
 class Images:
     """This class fetches, decodes and resizes images, with the base model's own image processor."""
 
     def __init__(self, deployment: Deployment, settings: Settings) -> None:
-        from transformers import AutoProcessor, Qwen2VLImageProcessorPil
+        from transformers import AutoProcessor, PixtralImageProcessorPil, Qwen2VLImageProcessorPil
 
         assert deployment.spec.vision is not None
         self._vision, self._settings = deployment.spec.vision, settings
-        # Qwen's whole processor also wants torchvision, for video.
+        # Qwen's and Pixtral's whole processors also want torchvision.
         kind = Qwen2VLImageProcessorPil if self._vision.merge else AutoProcessor
+        if self._vision.cell:
+            kind, self._row_ends = PixtralImageProcessorPil, _row_ends(deployment)
         try:
             self._processor: Any = kind.from_pretrained(deployment.tokenizer_folder)
         except Exception as error:  # it raises many unrelated types
@@ -186,6 +198,12 @@ class Images:
                 run = [self._vision.image_token] * (len(pixels) // merge**2)
                 sides = self._processor.patch_size**2
                 sent = pixels.reshape(len(pixels), len(self._normalization), -1, sides)[:, :, 0]
+            elif cell := self._vision.cell:
+                out = self._processor(images=[picture], patch_size=cell, **_RAW)
+                sent = pixels = out["pixel_values"]
+                (down, across), (row_end, end) = pixels.shape[2:], self._row_ends
+                run = [*[self._vision.image_token] * (across // cell), row_end] * (down // cell)
+                run[-1] = end
             else:
                 text = self._processor.image_token
                 out = self._processor(text=text, images=[picture], add_special_tokens=False, **_RAW)

@@ -33,7 +33,7 @@ def todays_path(name: str, spec: ModelSpec) -> str:
     """
     if name == "language_model.lm_head":
         return "lm_head"
-    if name.startswith("visual."):
+    if name.startswith(("visual.", "vision_tower.", "multi_modal_projector.")):
         return f"model.{name}"
     if found := _LANGUAGE.match(name):
         name = spec.prefix + name[found.end() :]

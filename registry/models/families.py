@@ -263,6 +263,13 @@ FAMILIES = {
         ("Qwen3VLForConditionalGeneration",), lambda c: _full(c, qk_norm=True), *_QWEN_VL
     ),
     "qwen3_vl_moe": Family(("Qwen3VLMoeForConditionalGeneration",), _qwen3_moe, *_QWEN_VL),
+    "mistral3": Family(
+        ("Mistral3ForConditionalGeneration",),
+        _only(_mistral, "mistral", "ministral3"),
+        "model.language_model",
+        ("model.vision_tower", "model.multi_modal_projector"),
+        layer=_mistral_layer,
+    ),
     "qwen3_5": Family(("Qwen3_5ForConditionalGeneration",), _qwen3_5, *_QWEN_VL, **_QWEN3_5),
     "qwen3_5_text": Family(("Qwen3_5ForCausalLM",), _qwen3_5, **_QWEN3_5_TEXT),
     "qwen3_5_moe": Family(("Qwen3_5MoeForConditionalGeneration",), _qwen3_5, *_QWEN_VL, **_QWEN3_5),

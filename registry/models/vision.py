@@ -27,6 +27,7 @@ class Vision:
     merge: int  # patches along each side of a token; 0 where positions ignore the image's grid
     deep_layers: int  # how many of the first layers get further features added after them
     rope_axes: tuple[int, ...]  # for each frequency: time, height or width
+    cell: int = 0  # pixels along each side of a token, where an image is one tile of any size
 
 
 def skeleton(config: Any) -> Any:
@@ -66,4 +67,6 @@ def read_vision(model: Any, towers: tuple[str, ...], frequencies: int) -> Vision
         else:
             axes = sin[0, :, :frequencies].abs().argmax(0).tolist()
     deep = len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
-    return Vision(towers, modules, shapes, config.image_token_id, merge, deep, tuple(axes))
+    tower = config.vision_config
+    cell = tower.patch_size * config.spatial_merge_size if tower.model_type == "pixtral" else 0
+    return Vision(towers, modules, shapes, config.image_token_id, merge, deep, tuple(axes), cell)

@@ -52,6 +52,9 @@ class VisionTower:
                 pixels, grid_thw=torch.tensor([(1, *image.grid)], device=self._device)
             )
             return torch.stack([out.pooler_output, *getattr(out, "deepstack_features", ())], 1)
+        if self._vision.cell:
+            sizes = torch.tensor([pixels.shape[2:]])
+            return torch.cat(inner.get_image_features(pixels, sizes).pooler_output)[:, None]
         size = inner.config.vision_config.patch_size
         masks = (
             _unpack(image.mask, torch.bool).view(len(pixels), *pixels.shape[2:]).to(self._device)

@@ -14,7 +14,7 @@ from PIL import Image
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.text.images import Images
 from support import oracle
-from support.models import QWEN3_5, QWEN3_5_EXPERTS, SIZES, VOCAB, randomise, tokenizer
+from support.models import MINISTRAL3, QWEN3_5, QWEN3_5_EXPERTS, SIZES, VOCAB, randomise, tokenizer
 
 IMAGE = VOCAB  # the token
 TEMPLATE = (
@@ -45,6 +45,11 @@ MORE_VISION_MODELS = {
         VISION_MODELS["qwen3_vl"][0] | _EXPERTS | {"mlp_only_layers": [1]},
         VISION_MODELS["qwen3_vl"][1],
     ),
+    "mistral3": (
+        MINISTRAL3 | {"model_type": "ministral3"},
+        _TOWER
+        | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 64, "patch_size": 4},
+    ),
     "qwen3_5": (QWEN3_5, _QWEN_TOWER | {"num_position_embeddings": 16}),
     "qwen3_5_moe": (QWEN3_5_EXPERTS, _QWEN_TOWER | {"num_position_embeddings": 16}),
 }
@@ -61,9 +66,9 @@ def save_vision_model(name, folder, **changes):
     torch.manual_seed(0)
     randomise(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     own = tokenizer()
-    own.add_tokens(
-        ["<image>", "<fake_token_around_image>", "<end_of_utterance>"], special_tokens=True
-    )
+    marks = ["<fake_token_around_image>", "<end_of_utterance>"]
+    marks = ["[IMG_BREAK]", "[IMG_END]"] if name == "mistral3" else marks
+    own.add_tokens(["<image>", *marks], special_tokens=True)
     own.chat_template = TEMPLATE
     own.save_pretrained(folder)
     if name == "idefics3":
@@ -72,6 +77,9 @@ def save_vision_model(name, folder, **changes):
         transformers.Idefics3Processor(
             pictures, own, image_seq_len=16, chat_template=TEMPLATE
         ).save_pretrained(folder)
+    elif name == "mistral3":
+        size = {"longest_edge": 64}
+        transformers.PixtralImageProcessorPil(patch_size=4, size=size).save_pretrained(folder)
     else:
         size = {"shortest_edge": 64, "longest_edge": 4096}
         transformers.Qwen2VLImageProcessorPil(patch_size=4, size=size).save_pretrained(folder)
@@ -101,7 +109,11 @@ def place(deployment, tokens, pictures):
 
 def picture_inputs(base, pictures):
     """What the oracle is given beside the tokens."""
-    if transformers.AutoConfig.from_pretrained(base).model_type == "idefics3":
+    family = transformers.AutoConfig.from_pretrained(base).model_type
+    if family == "mistral3":
+        processor = transformers.PixtralImageProcessorPil.from_pretrained(base)
+        return dict(processor(images=pictures, patch_size=8, return_tensors="pt"))
+    if family == "idefics3":
         processor = transformers.AutoProcessor.from_pretrained(base)
         inputs = processor(text="<image>" * len(pictures), images=[pictures], return_tensors="pt")
         return {name: inputs[name] for name in ("pixel_values", "pixel_attention_mask")}

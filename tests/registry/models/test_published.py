@@ -93,6 +93,18 @@ PUBLISHED = {
             "tie_word_embeddings": False,
         },
     ),
+    "mistralai/Devstral-Small-2-24B-Instruct, but for its FP8": (
+        "mistral3", "Mistral3ForConditionalGeneration",
+        {
+            "text_config": sizes(40, 5120, 32768, 32, 8, 131072, 393216, model_type="ministral3",
+                                 head_dim=128, rope_parameters={
+                                     "rope_type": "yarn", "rope_theta": 1e8, "factor": 48.0,
+                                     "original_max_position_embeddings": 8192, "mscale": 1.0,
+                                     "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}),
+            "vision_config": {"model_type": "pixtral", "image_size": 1540, "patch_size": 14},
+            "tie_word_embeddings": False,
+        },
+    ),
     "Qwen/Qwen3.5-9B": (
         "qwen3_5", "Qwen3_5ForConditionalGeneration",
         {

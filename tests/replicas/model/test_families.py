@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from support import oracle, vision
@@ -62,6 +63,20 @@ def test_every_form_on_every_site_equals_peft_in_cuda_graphs(model, tmp_path, na
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     options = {"device": "cuda", "max_num_batched_tokens": 448, "max_num_seqs": 4}
     assert_serves_every_form(model(name), tmp_path, 1, 230, **options)
+
+
+def test_an_image_becomes_the_tokens_that_pixtrals_own_processor_gives_it(model):
+    pytest.importorskip("torchvision", reason="Pixtral's processor needs torchvision")
+    base, pictures = model("mistral3"), [vision.picture(1, 50, 21), vision.picture(2, 70, 130)]
+    processor = transformers.PixtralProcessor(
+        transformers.PixtralImageProcessorPil.from_pretrained(base),
+        transformers.AutoTokenizer.from_pretrained(base),
+        patch_size=4,
+        spatial_merge_size=2,
+        image_token="<image>",
+    )
+    expected = processor(text="<image>" * 2, images=pictures)["input_ids"][0].tolist()
+    assert vision.place(deploy(base), [IMAGE] * 2, pictures).tokens == expected
 
 
 def test_experts_are_read_the_same_whichever_way_round_they_were_saved(tmp_path):
