@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lorafleet.kernels import tuning
 from lorafleet.kernels.columns import COLUMNS, GAIN, RANK, SHIFT, B, present
-from lorafleet.kernels.layout import Pool, Rows, cdiv
+from lorafleet.kernels.fused import activate
+from lorafleet.kernels.layout import Activation, Pool, Rows, cdiv
 
 _RANKS = tl.constexpr(tuning.RANKS)
 _SILU_WIDE = 64
@@ -78,13 +79,21 @@ def _expand(
     tl.store(delta + place, total, (m < count) & (n < width))
 
 
-def expand_silu(partials: Tensor, gate_up: Tensor, rows: Rows, pool: Pool, site: int) -> Tensor:
+def expand_silu(
+    partials: Tensor,
+    gate_up: Tensor,
+    rows: Rows,
+    pool: Pool,
+    site: int,
+    activation: Activation = "silu",
+) -> Tensor:
     _, _, splits, ranks = partials.shape
     inner = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), inner))
     _expand_silu[(cdiv(inner, _SILU_WIDE), len(rows.lora_work))](
         partials, gate_up, out, pool.values, pool.table[:, site], pool.table.stride(0),
-        rows.lora_work, splits, ranks, inner, _SILU_WIDE, rows.lora_height, num_stages=1,
+        rows.lora_work, splits, ranks, inner, _SILU_WIDE, rows.lora_height, activation == "gelu",
+        num_stages=1,
     )  # fmt: skip
     return out
 
@@ -93,7 +102,7 @@ def expand_silu(partials: Tensor, gate_up: Tensor, rows: Rows, pool: Pool, site:
 def _expand_silu(
     partials: tl.tensor, gate_up: tl.tensor, out: tl.tensor, values: tl.tensor, table: tl.tensor,
     stride: tl.tensor, work: tl.tensor, SPLITS: tl.constexpr, RANKS: tl.constexpr,
-    N: tl.constexpr, WIDE: tl.constexpr, HEIGHT: tl.constexpr,
+    N: tl.constexpr, WIDE: tl.constexpr, HEIGHT: tl.constexpr, GELU: tl.constexpr,
 ) -> None:  # fmt: skip
     item = work + 3 * tl.program_id(1)
     first, count, slot = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -106,7 +115,7 @@ def _expand_silu(
     own = partials + row * 2 * SPLITS * RANKS
     gate += _delta(own, live, values, entry, N, n, SPLITS, RANKS)
     up += _delta(own + SPLITS * RANKS, live, values, entry + COLUMNS, N, n, SPLITS, RANKS)
-    tl.store(out + row * N + n, gate * tl.sigmoid(gate) * up, live & (n < N))
+    tl.store(out + row * N + n, activate(gate, GELU) * up, live & (n < N))
 
 
 def rescale(

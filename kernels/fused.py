@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE, WEIGHT, present
-from lorafleet.kernels.layout import Norm, Pool, Rows, cdiv, next_power_of_2
+from lorafleet.kernels.layout import Activation, Norm, Pool, Rows, cdiv, next_power_of_2
 
 _HEADS_AT_ONCE = 8
 
@@ -177,18 +177,25 @@ def _gate_heads(
     tl.store(out + row * N + n, tl.load(x + row * N + n, n < N) * tl.sigmoid(gate), n < N)
 
 
-def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
+@triton.jit
+def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """Returns silu or gelu, whose (1 + tanh(y)) / 2 is sigmoid(2y)."""
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x)
+
+
+def silu_mul(gate_up: Tensor, delta: Tensor | None, activation: Activation = "silu") -> Tensor:
     inner = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), inner))
-    _silu_mul[(len(out), cdiv(inner, 1024))](out, gate_up, delta, inner, 1024)
+    _silu_mul[(len(out), cdiv(inner, 1024))](out, gate_up, delta, inner, 1024, activation == "gelu")
     return out
 
 
 @triton.jit
 def _silu_mul(
-    out: tl.tensor, gate_up: tl.tensor, delta: tl.tensor, N: tl.constexpr, WIDE: tl.constexpr
-) -> None:
+    out: tl.tensor, gate_up: tl.tensor, delta: tl.tensor, N: tl.constexpr, WIDE: tl.constexpr,
+    GELU: tl.constexpr,
+) -> None:  # fmt: skip
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
     gate = load_sum(gate_up, delta, row * 2 * N + n, n < N)
     up = load_sum(gate_up, delta, row * 2 * N + N + n, n < N)
-    tl.store(out + row * N + n, gate * tl.sigmoid(gate) * up, n < N)
+    tl.store(out + row * N + n, activate(gate, GELU) * up, n < N)

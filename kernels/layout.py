@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:  # the scheduler reads the constants, and does without torch
     from torch import Tensor
@@ -18,6 +18,8 @@ BASE_SLOT = 0  # always empty: rows of the base model, and padding, point here
 RANK, SPLIT, A, B, GAIN, SHIFT, WEIGHT, ROWS, INDEX = range(9)
 COLUMNS = 10  # even, so that every entry starts on 16 bytes
 ABSENT = -1
+
+Activation = Literal["silu", "gelu"]  # gelu by its tanh approximation
 
 
 # Triton has these two as well, but a call to its versions takes a fifth as long as a launch.

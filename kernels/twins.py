@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorafleet.kernels import layout
-from lorafleet.kernels.layout import ABSENT, PAGE, Norm, Pool, Rows, Tiles
+from lorafleet.kernels.layout import ABSENT, PAGE, Activation, Norm, Pool, Rows, Tiles
 
 
 def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
@@ -48,11 +48,18 @@ def expand(
             out[span] = low[span, :rank] @ b.float()
 
 
-def expand_silu(partials: Tensor, gate_up: Tensor, rows: Rows, pool: Pool, site: int) -> Tensor:
+def expand_silu(
+    partials: Tensor,
+    gate_up: Tensor,
+    rows: Rows,
+    pool: Pool,
+    site: int,
+    activation: Activation = "silu",
+) -> Tensor:
     """silu_mul of gate_up and of the delta that expand would write"""
     delta = torch.zeros_like(gate_up)
     expand(partials, delta, rows, pool, site, [gate_up.shape[1] // 2] * 2)
-    return silu_mul(gate_up, delta)
+    return silu_mul(gate_up, delta, activation)
 
 
 def rescale(
@@ -199,10 +206,13 @@ def _alike(rows: Rows, window: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         yield single, rows.positions[single, None] - age * visible, visible
 
 
-def silu_mul(gate_up: Tensor, delta: Tensor | None) -> Tensor:
-    """silu(gate) · up, of gate_up + delta"""
+def silu_mul(gate_up: Tensor, delta: Tensor | None, activation: Activation = "silu") -> Tensor:
+    """activation(gate) · up, of gate_up + delta"""
     gate, up = plus(gate_up, delta).chunk(2, 1)
-    return (functional.silu(gate) * up).to(gate_up.dtype)
+    gate = (
+        functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+    )
+    return (gate * up).to(gate_up.dtype)
 
 
 def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

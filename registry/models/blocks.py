@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lorafleet.kernels.layout import latent_group
+from lorafleet.kernels.layout import Activation, latent_group
 from lorafleet.registry.models.rope import Rope
 from lorafleet.registry.models.sites import NormStyle, Site, SiteList
 from lorafleet.registry.models.traits import Experts, Latent
@@ -167,12 +167,13 @@ class DeltaNet(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class GatedMlp(Block):
-    """The feed-forward block down(silu(gate(x)) · up(x))."""
+    """The feed-forward block down(activation(gate(x)) · up(x))."""
 
     name: str = "mlp"
     inner: int
     bias: bool = False
     fused: bool = False  # the model has one module for gate and up
+    activation: Activation = "silu"
 
     def declare(self, sites: SiteList, hidden: int) -> None:
         widths = {"gate_proj": self.inner, "up_proj": self.inner}

@@ -13,6 +13,8 @@ from lorafleet.registry.models.rope import Rope, read_rope
 from lorafleet.registry.models.sites import NormStyle
 from lorafleet.registry.models.traits import Experts, Latent, Scales, Traits
 
+_NORMS_AFTER = ("post_attention_layernorm", "post_feedforward_layernorm")
+
 
 @dataclass(frozen=True)
 class Family:
@@ -152,12 +154,31 @@ def _smollm3_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
 
 
 def _olmo2_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
-    after = ("post_attention_layernorm", "post_feedforward_layernorm")
-    return replace(layer, before=(None, None), after=after).with_mixer(norm_all_heads=True)
+    return replace(layer, before=(None, None), after=_NORMS_AFTER).with_mixer(norm_all_heads=True)
 
 
 def _olmo3_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
     return _olmo2_layer(c, i, layer).with_mixer(rope=read_rope(c, c.layer_types[i]))
+
+
+def _gemma3(c: Any) -> Traits:
+    if c.attn_logit_softcapping or c.use_bidirectional_attention:
+        raise SetupError(
+            "lorafleet computes neither attn_logit_softcapping nor use_bidirectional_attention."
+        )
+    return replace(
+        _qwen3(c),
+        scales=Scales(embedding=c.hidden_size**0.5, attention=c.query_pre_attn_scalar**-0.5),
+        norm_offset=1.0,
+        activation="gelu",
+        soft_cap=c.final_logit_softcapping or 0.0,
+    )
+
+
+def _gemma3_layer(c: Any, i: int, layer: LayerSpec) -> LayerSpec:
+    before = ("input_layernorm", "pre_feedforward_layernorm")
+    rope = read_rope(c, c.layer_types[i])
+    return replace(layer, before=before, after=_NORMS_AFTER).with_mixer(rope=rope)
 
 
 def _mistral(c: Any) -> Traits:
@@ -249,6 +270,7 @@ FAMILIES = {
     "smollm3": Family(("SmolLM3ForCausalLM",), _smollm3, layer=_smollm3_layer),
     "olmo2": Family(("Olmo2ForCausalLM",), lambda c: _full(c, qk_norm=True), layer=_olmo2_layer),
     "olmo3": Family(("Olmo3ForCausalLM",), _qwen3, layer=_olmo3_layer),
+    "gemma3_text": Family(("Gemma3ForCausalLM",), _gemma3, layer=_gemma3_layer),
     "qwen3_moe": Family(("Qwen3MoeForCausalLM",), _qwen3_moe),
     "mixtral": Family(
         ("MixtralForCausalLM",), lambda c: Traits(_same_window(c), experts=_in_every_layer(c))

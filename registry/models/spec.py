@@ -28,6 +28,11 @@ from lorafleet.registry.models.traits import Traits
 from lorafleet.registry.models.vision import Vision, read_vision, skeleton
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# The key under which the families with each activation name it, and its names.
+_ACTIVATIONS = {
+    "silu": ("hidden_act", ("silu", "swish")),
+    "gelu": ("hidden_activation", ("gelu_pytorch_tanh", "gelu_new")),
+}
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,10 @@ class ModelSpec:
             )
         if traits.experts and index in traits.experts.layers:
             return LayerSpec(mixer, Mixture.of(traits.experts, traits.mlp_bias))
-        return LayerSpec(mixer, GatedMlp(inner=self.intermediate, bias=traits.mlp_bias))
+        return LayerSpec(
+            mixer,
+            GatedMlp(inner=self.intermediate, bias=traits.mlp_bias, activation=traits.activation),
+        )
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -144,12 +152,13 @@ def read_spec(folder: Path) -> ModelSpec:
 
 def _read_model(whole: Any) -> ModelSpec:
     config, family = whole.get_text_config(), FAMILIES[whole.model_type]
-    if config.hidden_act not in ("silu", "swish"):
-        raise SetupError(f"hidden_act is {config.hidden_act!r}; lorafleet computes only silu.")
     head_dim = head_size(config)
     if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise SetupError("The head size must be even, and the heads a multiple of the KV heads.")
     traits, rope = family.traits(config), read_rope(config)
+    key, names = _ACTIVATIONS[traits.activation]
+    if (found := getattr(config, key)) not in names:
+        raise SetupError(f"{key} is {found!r}; in this family lorafleet computes only {names[0]}.")
     if 2 * len(rope.frequencies) != head_dim and not traits.partial_rope:
         raise SetupError("partial_rotary_factor is set, but this family rotates whole heads.")
     tied, vision = bool(getattr(config, "tie_word_embeddings", False)), None

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from lorafleet.kernels.layout import Activation
+
 
 @dataclass(frozen=True)
 class Experts:
@@ -57,3 +59,5 @@ class Traits:
     scales: Scales = Scales()
     partial_rope: bool = False  # whether the family obeys partial_rotary_factor
     norm_offset: float = 0.0  # 1 where a norm multiplies by 1 + its weight
+    activation: Activation = "silu"  # of the dense feed-forward blocks
+    soft_cap: float = 0.0  # with it, logits become soft_cap · tanh(logits / soft_cap)

@@ -63,9 +63,13 @@ class Stage:
         if (head := self.decoder.weights.head) is not None:
             vocab = deployment.spec.vocab + deployment.extra_vocab
             sampler = Sampler(options.max_num_seqs, vocab, device)
-            scale, latest = deployment.spec.traits.scales.logits, self.runner.latest
+            traits, latest, masks = (
+                deployment.spec.traits,
+                self.runner.latest,
+                GrammarMasks(deployment),
+            )
             self._outputs = StepOutputs(
-                head, scale, self.pool, sampler, latest, GrammarMasks(deployment)
+                head, traits.scales.logits, self.pool, sampler, latest, masks, traits.soft_cap
             )
 
     def prepare(self, pages: int) -> None:

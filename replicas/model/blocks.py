@@ -116,7 +116,7 @@ def _delta_net(block: DeltaNet, run: ForwardPass, at: str, x: Tensor) -> Sum:
 
 @compute.register
 def _gated_mlp(block: GatedMlp, run: ForwardPass, at: str, x: Tensor) -> Sum:
-    return run.project(f"{at}.down_proj", run.gate(f"{at}.gate_up_proj", x))
+    return run.project(f"{at}.down_proj", run.gate(f"{at}.gate_up_proj", x, block.activation))
 
 
 @compute.register

@@ -13,7 +13,12 @@ from lorafleet.replicas.lora.slot_pool import SlotPool
 
 
 def head_logits(
-    x: Tensor, slots: Sequence[int], weight: Tensor, scale: float, pool: SlotPool
+    x: Tensor,
+    slots: Sequence[int],
+    weight: Tensor,
+    scale: float,
+    pool: SlotPool,
+    soft_cap: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns float32 logits, and whether each row is finite.
 
@@ -30,6 +35,8 @@ def head_logits(
             if vocab > logits.shape[1]:
                 logits = functional.pad(logits, (0, vocab - logits.shape[1]), value=-torch.inf)
             logits[rows, :vocab], logits[rows, vocab:] = own, -torch.inf
+    if soft_cap:
+        logits = torch.where(logits.isinf(), logits, soft_cap * (logits / soft_cap).tanh())
     return (logits if scale == 1 else logits * scale), finite
 
 

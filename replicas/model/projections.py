@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from lorafleet.kernels.layout import FEW_TOKENS, Norm, Pool, Routes, Rows
+from lorafleet.kernels.layout import FEW_TOKENS, Activation, Norm, Pool, Routes, Rows
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import Site
@@ -145,8 +145,8 @@ class ForwardPass:
             return y, None
         return y, delta
 
-    def gate(self, path: str, x: Tensor) -> Tensor:
-        """Returns silu(gate) · up.
+    def gate(self, path: str, x: Tensor, activation: Activation = "silu") -> Tensor:
+        """Returns activation(gate) · up.
 
         This delta is the widest of all, so for many tokens one kernel computes and adds it without
         writing it to memory.
@@ -154,13 +154,13 @@ class ForwardPass:
         ops, rows, pool = self.ops, self.rows, self.pool
         site, fused = self.site(path), len(self.weights.projections[path].widths) == 1
         if site is None or fused or self.mode == Mode.EXTENDED or len(x) <= FEW_TOKENS:
-            return ops.silu_mul(*self.project(path, x))
+            return ops.silu_mul(*self.project(path, x), activation)
         partials = ops.lora_partials(x, rows, pool, 2)
         y = self._beside(
             lambda: ops.shrink(x, partials, rows, pool, site),
             lambda: self.weights.projections[path].product(x),
         )
-        return ops.expand_silu(partials, y, rows, pool, site)
+        return ops.expand_silu(partials, y, rows, pool, site, activation)
 
     def project_experts(self, path: str, x: Tensor, routes: Routes) -> Sum:
         """Like `project`, with a row for each pair of a token and one of its experts."""

@@ -30,7 +30,9 @@ class StepOutputs:
         sampler: Sampler,
         latest: Tensor,
         guides: GrammarMasks,
+        soft_cap: float = 0.0,
     ) -> None:
+        self._soft_cap = soft_cap
         self._head, self._pool, self._sampler, self._latest = head, pool, sampler, latest
         self._device, self._scale, self._masks = head.device, scale, guides
 
@@ -100,7 +102,7 @@ class StepOutputs:
 
     def _score(self, index: int, chunk: Chunk, hidden: Tensor, targets: list[int]) -> _Fill:
         logits, finite = head_logits(
-            hidden, [chunk.slot] * len(hidden), self._head, self._scale, self._pool
+            hidden, [chunk.slot] * len(hidden), self._head, self._scale, self._pool, self._soft_cap
         )
         tokens = upload(targets, torch.long, self._device)
         scores, all_finite = (
@@ -121,7 +123,7 @@ class StepOutputs:
         samples = [chunk.sample for chunk in chunks if chunk.sample]
         lanes = [chunk.lane for chunk in chunks]
         logits, finite = head_logits(
-            hidden, [c.slot for c in chunks], self._head, self._scale, self._pool
+            hidden, [c.slot for c in chunks], self._head, self._scale, self._pool, self._soft_cap
         )
         wanted = [s.sampling.logprobs for s in samples if s.sampling.logprobs is not None]
         raw = logits.log_softmax(1) if wanted else None

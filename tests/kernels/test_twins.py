@@ -399,3 +399,16 @@ def test_draw_lands_on_the_same_kept_token(width):
     found, expected = both(lambda ops, rows: ops.draw(weights, bar, uniform))
     assert found.tolist() == expected.tolist()
     assert (weights.gather(1, found[:, None]) >= bar.clamp(min=0.1))[:7].all()
+
+
+def test_gelu_with_a_delta_given_or_expanded(dtype):
+    factors = {layout.A: random(4, 16, dtype=dtype) / 4, layout.B: random(4, 40, dtype=dtype) / 2}
+    pool, x = make_pool({(1, 1): factors}, dtype), random(PADDED, 16, dtype=dtype)
+    gate_up, delta = random(2, PADDED, 80, dtype=dtype)
+
+    def compute(ops, rows):
+        ops.shrink(x, partials := ops.lora_partials(x, rows, pool, 2), rows, pool, 1)
+        expanded = ops.expand_silu(partials, gate_up, rows, pool, 1, "gelu")
+        return torch.cat([expanded, ops.silu_mul(gate_up, delta, "gelu")], 1)
+
+    assert_same(*both(compute))

@@ -106,6 +106,13 @@ MINISTRAL3 = {
     "rope_parameters": _YARN
     | {"factor": 32.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3},
 }
+GEMMA3 = {
+    "head_dim": 24,
+    "query_pre_attn_scalar": 40,
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
 QWEN3_5 = {
     "head_dim": 32,
     "layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"],
@@ -142,6 +149,10 @@ MORE_MODELS = {
     "olmo3": ("olmo3", {"sliding_window": 12, "rope_scaling": _YARN}),
     "glm4-moe-lite": ("glm4_moe_lite", _LATENT | {"n_group": 1, "topk_group": 1}),
     "ministral3": ("ministral3", MINISTRAL3),
+    "gemma3-text": (
+        "gemma3_text",
+        GEMMA3 | {"final_logit_softcapping": 4.0, "tie_word_embeddings": True},
+    ),
     "qwen3_5-text": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
     "qwen3_5-moe-text": ("qwen3_5_moe_text", QWEN3_5_EXPERTS),
 }

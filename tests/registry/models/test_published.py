@@ -76,6 +76,12 @@ PUBLISHED = {
                             "attention_factor": 1.2079441541679836,
                             "original_max_position_embeddings": 8192}),
     ),
+    "google/gemma-3-270m": (
+        "gemma3_text", "Gemma3ForCausalLM",
+        sizes(18, 640, 2048, 4, 1, 262144, 32768, head_dim=256, query_pre_attn_scalar=256,
+              hidden_activation="gelu_pytorch_tanh", rope_local_base_freq=10000.0, rope_theta=1e6,
+              sliding_window=512, attn_logit_softcapping=None, final_logit_softcapping=None),
+    ),
     "zai-org/GLM-4.7-Flash": (
         "glm4_moe_lite", "Glm4MoeLiteForCausalLM",
         sizes(47, 2048, 10240, 20, 20, 154880, 202752, n_routed_experts=64, n_shared_experts=1,
