@@ -67,6 +67,7 @@ class Rows:
     pages: Tensor  # [lanes, pages of the longest sequence]
     # As prefill_work, but with each sequence's rows in one item, for kernels that walk them.
     chunk_work: Tensor | None = None
+    window_pages: Tensor | None = None  # in place of `pages` for sliding layers
 
 
 @dataclass(frozen=True)

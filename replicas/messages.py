@@ -52,7 +52,9 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-Coordinates = tuple[int, int, int, int]  # time, height, width, and whether it stands for an image
+# Time, height, width, and a fourth that is 0 for text. For a token that stands for an image it is
+# 1, plus the number of that image's later tokens which it may see.
+Coordinates = tuple[int, int, int, int]
 
 
 def text_coordinates(start: int, count: int) -> list[Coordinates]:

@@ -47,6 +47,7 @@ class PagedAttention(Block):
     name: str = "self_attn"
     heads: int
     rope: Rope
+    window: int = 0  # 0 sees all earlier tokens
 
     @abstractmethod
     def cache_shape(self, tokens: int) -> Shape: ...
@@ -63,7 +64,6 @@ class Attention(PagedAttention):
 
     kv_heads: int
     head_dim: int
-    window: int = 0  # 0 sees all earlier tokens
     scale: float | None = None  # by default 1 / sqrt(head_dim)
     qkv_bias: bool = False
     o_bias: bool = False

@@ -80,6 +80,20 @@ class ModelSpec:
         return next(s.mixer for s in self.stack if isinstance(s.mixer, PagedAttention))
 
     @property
+    def stream(self) -> int:
+        """How many numbers a stage passes to the next for each token."""
+        return self.hidden
+
+    @property
+    def window(self) -> int:
+        """The most tokens that a sliding layer sees, or 0 if the model has no such layer."""
+        return max(block.window for block in self.paged().values())
+
+    def paged(self, layers: Container[int] | None = None) -> dict[str, PagedAttention]:
+        """Returns the blocks of these layers, or of all, that have a KV cache of their own."""
+        return {at: b for at, b in self.blocks(layers).items() if isinstance(b, PagedAttention)}
+
+    @property
     def recurrent(self) -> bool:
         """Whether some layer carries a state from token to token, which cannot be turned back."""
         return any(layer.mixer.state_shapes() for layer in self.stack)

@@ -52,7 +52,8 @@ class Runner:
         self.latest = torch.zeros(lanes + 1, dtype=torch.int32, device=device)
         self._pages = self.latest.new_zeros((lanes + 1, math.ceil(positions / PAGE)))
         self._buffer = self.latest.new_zeros(BatchShape(*[tokens] * 5).borders()[-1])
-        self._hidden = torch.zeros((tokens, spec.hidden), dtype=decoder.dtype, device=device)
+        self._hidden = torch.zeros((tokens, spec.stream), dtype=decoder.dtype, device=device)
+        self._width = spec.stream if decoder.weights.head is None else spec.hidden  # of the output
         self._images = None
         if spec.vision:
             features = self._hidden.new_zeros((tokens, 1 + spec.vision.deep_layers, spec.hidden))
@@ -115,7 +116,7 @@ class Runner:
             self._forward(shape, mode, functools.reduce(operator.or_, touched))
         if self._recurrence:
             self._recurrence.after(step, self._hidden)
-        return self._hidden[:count]
+        return self._hidden[:count, : self._width]
 
     def _variants(self) -> list[tuple[BatchShape, Mode]]:
         """Lists every batch shape with every mode. Large ones lead, and the rest reuse memory."""
@@ -136,7 +137,8 @@ class Runner:
         images = self._images and ImageFeatures(
             self._images.coordinates[: shape.tokens], self._images.features[: shape.tokens]
         )
-        hidden.copy_(self._decoder.forward(rows, mode, touched, self.latest, hidden, images))
+        output = self._decoder.forward(rows, mode, touched, self.latest, hidden, images)
+        hidden[:, : self._width].copy_(output)
 
     def _send_images(self, images: ImageFeatures, step: Step, features: Tensor | None) -> None:
         """Copies a step's coordinates and image embeddings into the decoder's buffers."""

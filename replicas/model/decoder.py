@@ -53,9 +53,11 @@ class Decoder:
         vision = self.spec.vision
         self._axes = torch.tensor(vision.rope_axes if vision else [0], device=self.device)
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, pages: int, window_pages: int | None = None) -> None:
+        """Gives each layer of attention its cache. Sliding layers may have a size of their own."""
         for i, block in self._attention.items():
-            shape, path = block.cache_shape(pages * PAGE), self.spec.layer_path(i)
+            own = window_pages if block.window and window_pages else pages
+            shape, path = block.cache_shape(own * PAGE), self.spec.layer_path(i)
             self.caches[i] = torch.empty(shape, dtype=self.dtype, device=self.device)
             self._cache_at[f"{path}.{block.name}"] = self.caches[i]
 
@@ -94,10 +96,11 @@ class Decoder:
         residual = received if self.weights.embedding is None else self._embed(rows, latest, sight)
         added: Sum | None = None
         for i in self.layers:
-            layer, own = (
-                spec.layer_path(i),
-                turned[self._table_of[i]] if i in self._table_of else run,
-            )
+            layer, own = spec.layer_path(i), run
+            if attention := self._attention.get(i):
+                own = turned[self._table_of[i]]
+                if attention.window and rows.window_pages is not None:
+                    own = replace(own, rows=replace(rows, pages=rows.window_pages))
             for before, block, after in spec.stack[i]:
                 if before:
                     x = run.add_norm(f"{layer}.{before}", residual, added, gain)

@@ -22,7 +22,7 @@ class Follower(Worker):
             match message := delivery.message:
                 case Step():
                     hidden = ring.hidden_of(
-                        delivery, stage.deployment.spec.hidden, stage.deployment.dtype
+                        delivery, stage.deployment.spec.stream, stage.deployment.dtype
                     )
                     result = stage.run(message, hidden)
                     if isinstance(result, Tensor):
