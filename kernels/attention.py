@@ -5,6 +5,7 @@ a prompt or for a single token; single tokens also split their keys among severa
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,24 +16,49 @@ from lorafleet.kernels.columns import PAGE
 from lorafleet.kernels.layout import Rows, cdiv, latent_group, next_power_of_2
 
 _PROGRAMS = 256  # about two for each multiprocessor
-_MOST_SPLITS = {True: 32, False: 16}  # by whether a head is light
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class _Launch(NamedTuple):
+    """The settings for heads of one size, chosen so that the tiles fit in shared memory."""
+
+    height: int  # queries in a prompt's tile
+    step: int  # keys at a time
+    warps: int  # for the largest tiles
+    stages: int
+    most_splits: int
+
+
+# By the most bytes that a head has.
+_LAUNCHES = {
+    256: _Launch(128, 64, 8, 3, 32),
+    512: _Launch(64, 32, 4, 2, 16),
+    1024: _Launch(32, 32, 8, 2, 16),
+    math.inf: _Launch(32, 16, 8, 2, 16),
+}
+
+
+def _launch_for(head_dim: int, dtype: torch.dtype) -> _Launch:
+    size = next_power_of_2(head_dim) * dtype.itemsize
+    return next(launch for most, launch in _LAUNCHES.items() if size <= most)
 
 
 def prefill_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:
     """Returns the most prompt tokens that one program takes, each with `group` query heads."""
-    return max(1, (128 if _is_light(head_dim, dtype) else 32) // group)
+    return max(1, _launch_for(head_dim, dtype).height // group)
 
 
-def _is_light(head_dim: int, dtype: torch.dtype) -> bool:
-    """Whether a head is small enough for large tiles to fit in shared memory."""
-    return head_dim * dtype.itemsize <= 256
-
-
-def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | None = None) -> Tensor:
-    scale = scale or q.shape[2] ** -0.5
-    return _run(
-        q, None, cache[0], cache[1], rows, q.shape[1] // cache.shape[2], window, scale
-    ).flatten(1)
+def attend(
+    q: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    window: int,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
+) -> Tensor:
+    group, scale = q.shape[1] // cache.shape[2], scale or q.shape[2] ** -0.5
+    return _run(q, None, cache[0], cache[1], rows, group, window, scale, sinks, ahead).flatten(1)
 
 
 def attend_latent(q: Tensor, q_rotated: Tensor, cache: Tensor, rows: Rows, scale: float) -> Tensor:
@@ -48,30 +74,32 @@ def _run(
     group: int,
     window: int,
     scale: float,
+    sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     """Launches the kernel once for the prompts' tiles, and once for the single tokens."""
     out, (_, heads, head_dim) = torch.empty_like(q), q.shape
     kv_heads, padded = heads // group, max(16, next_power_of_2(head_dim))
     rotated = 0 if q_rotated is None else q_rotated.shape[2]
-    light = _is_light(head_dim, q.dtype)
-    step = 64 if light else 32 if padded * q.itemsize <= 1024 else 16
+    tuned = _launch_for(head_dim, q.dtype)
 
     def launch(work: Tensor, tokens: int, splits: int, partials: Tensor | None) -> None:
-        height = max(16, next_power_of_2(tokens * group))
-        _attend[(len(work), kv_heads, splits)](
-            out, partials, q, q_rotated, keys, values, work,
+        height, prompts = max(16, next_power_of_2(tokens * group)), work is rows.prefill_work
+        tiles = max(1, cdiv(rows.prefill_height, tokens)) if prompts else 1
+        _attend[(len(work) * tiles, kv_heads, splits)](
+            out, partials, q, q_rotated, keys, values, sinks, ahead if prompts else None, work,
             rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
-            math.log2(math.e) * scale, window,
-            kv_heads, group, head_dim, padded, height, step, splits,
+            _LOG2_E.value * scale, window, tiles, tokens,
+            kv_heads, group, head_dim, padded, height, tuned.step, splits,
             rotated, max(16, next_power_of_2(rotated)),
-            num_warps=8 if height * padded >= 16384 else 4, num_stages=3 if light else 2,
+            num_warps=tuned.warps if height * padded >= 16384 else 4, num_stages=tuned.stages,
         )  # fmt: skip
 
     if len(rows.prefill_work):
         launch(rows.prefill_work, prefill_tile(group, head_dim, q.dtype), 1, None)
     if items := len(rows.decode_work):
         wanted = next_power_of_2(cdiv(_PROGRAMS, items * kv_heads))
-        splits = min(_MOST_SPLITS[light], wanted)
+        splits = min(tuned.most_splits, wanted)
         if splits == 1:
             launch(rows.decode_work, 1, 1, None)
         else:
@@ -87,18 +115,23 @@ def _run(
 @triton.jit
 def _attend(
     out: tl.tensor, partials: tl.tensor, q: tl.tensor, q_rotated: tl.tensor, keys: tl.tensor,
-    values: tl.tensor, work: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
-    pages_stride: tl.tensor, scale: tl.tensor, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr,
+    values: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, work: tl.tensor, positions: tl.tensor,
+    lanes: tl.tensor, pages: tl.tensor, pages_stride: tl.tensor, scale: tl.tensor,
+    WINDOW: tl.constexpr, TILES: tl.constexpr, TOKENS: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr,
     STEP: tl.constexpr, SPLITS: tl.constexpr, R: tl.constexpr, R_PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes flash attention for one work item, one KV head and one split of the keys.
 
     With R, attention is latent: all heads read one cache row, which ends in R rotated numbers.
+    A work item that was cut for smaller heads is taken as several TILES of TOKENS each.
     """
-    item, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    item, kv_head, split = tl.program_id(0) // TILES, tl.program_id(1), tl.program_id(2)
     first, count = tl.load(work + 2 * item), tl.load(work + 2 * item + 1)
-    if count == 0:
+    if TILES > 1:
+        skipped = tl.program_id(0) % TILES * TOKENS
+        first, count = first + skipped, tl.minimum(count - skipped, TOKENS)
+    if count <= 0:
         return
     start = tl.load(positions + first)
     own_pages = pages + tl.load(lanes + first) * pages_stride
@@ -115,11 +148,18 @@ def _attend(
     queries = tl.load(q + place, live[:, None] & (d < D), 0.0)
 
     oldest = tl.maximum(start - WINDOW + 1, 0) if WINDOW > 0 else 0
-    span = tl.cdiv(start + count - oldest, SPLITS * STEP) * STEP
+    last, beyond = start + token, start + count  # the last place that each token sees, and all do
+    if ahead is not None:
+        last += tl.load(ahead + first + token, live, 0)
+        beyond = tl.max(tl.where(live, last, 0), 0) + 1
+    span = tl.cdiv(beyond - oldest, SPLITS * STEP) * STEP
     begin = oldest + split * span
-    end = tl.minimum(begin + span, start + count)
+    end = tl.minimum(begin + span, beyond)
     highest = tl.full((HEIGHT,), -1e30, tl.float32)
     weight_sum = tl.zeros((HEIGHT,), tl.float32)
+    if sinks is not None:  # the splits share it evenly
+        highest = tl.load(sinks + head) * _LOG2_E
+        weight_sum += 1 / SPLITS
     total = tl.zeros((HEIGHT, PADDED), tl.float32)
     for at in range(begin, end, STEP):
         n = at + tl.arange(0, STEP)
@@ -135,10 +175,9 @@ def _attend(
             scores = tl.dot(rotated, tl.trans(tail), scores, input_precision="ieee")
         else:
             v = tl.load(values + cached + d, written, 0.0)
-        age = (start + token)[:, None] - n[None, :]
-        visible = (age >= 0) & (n < end)[None, :]
+        visible = (n[None, :] <= last[:, None]) & (n < end)[None, :]
         if WINDOW > 0:
-            visible &= age < WINDOW
+            visible &= (start + token)[:, None] - n[None, :] < WINDOW
         scores = tl.where(visible, scores * scale, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         fade, weights = tl.exp2(highest - higher), tl.exp2(scores - higher[:, None])

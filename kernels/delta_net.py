@@ -1,7 +1,7 @@
-"""The gated delta-net in Triton. delta_twins.py states each kernel's equation.
+"""The gated delta-net in Triton. recurrent_twins.py states each kernel's equation.
 
-A sequence's tokens depend on each other, so one program walks a whole chunk, for some channels or
-for part of one head. A single token has a kernel that only reads and writes its state.
+One program walks a whole chunk, for part of one head. A single token has a kernel that only reads
+and writes its state.
 """
 
 import torch
@@ -9,70 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorafleet.kernels import recurrent
 from lorafleet.kernels.fused import load_sum, load_weight, norm_entries
 from lorafleet.kernels.layout import Gates, Norm, Pool, Rows, cdiv, next_power_of_2
+from lorafleet.kernels.recurrent import decays, load_state, softplus
 
-# A graph has room for hundreds of chunks and seldom gets more than a few. So only this many have
-# programs of their own, which then take the further ones in turn.
-_CHUNKS_AT_ONCE = 8
 _HEADS_AT_ONCE = 8
 _TOKEN_WIDE, _TOKEN_WARPS = 64, 4  # the columns of a state that one program takes, and its warps
 _CHUNK_WIDE, _CHUNK_WARPS, _CHUNK_HEIGHT = 32, 4, 32
-
-
-def convolve(x: Tensor, delta: Tensor | None, weight: Tensor, tails: Tensor, rows: Rows) -> Tensor:
-    assert rows.chunk_work is not None
-    out, (channels, width) = torch.empty_like(x), weight.shape
-    for work, programs, height, wide in (
-        (rows.decode_work, len(rows.decode_work), 1, 512),
-        (rows.chunk_work, min(len(rows.chunk_work), _CHUNKS_AT_ONCE), 32, 64),
-    ):
-        if programs:
-            _convolve[(cdiv(channels, wide), programs)](
-                out, x, delta, weight, tails, tails.stride(0), work, len(work), rows.positions,
-                rows.lanes, channels, width, next_power_of_2(width - 1), height, wide,
-            )  # fmt: skip
-    return out
-
-
-@triton.jit
-def _input(
-    x: tl.tensor, delta: tl.tensor, tail: tl.tensor, first: tl.tensor, t: tl.tensor, c: tl.tensor,
-    live: tl.tensor, position: tl.tensor, C: tl.constexpr, WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Loads a chunk's input t. Earlier ones are in the tail, or are zero before position 0."""
-    own = load_sum(x, delta, (first + t).to(tl.int64) * C + c, live & (t >= 0))
-    earlier = live & (t < 0) & (position + t >= 0)
-    return own + tl.load(tail + (t + WIDTH - 1) * C + c, earlier, 0.0)
-
-
-@triton.jit(do_not_specialize=["items"])
-def _convolve(
-    out: tl.tensor, x: tl.tensor, delta: tl.tensor, weight: tl.tensor, tails: tl.tensor,
-    stride: tl.tensor, work: tl.tensor, items: tl.tensor, positions: tl.tensor, lanes: tl.tensor,
-    C: tl.constexpr, WIDTH: tl.constexpr, KEPT: tl.constexpr, HEIGHT: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    c, item = tl.program_id(0) * WIDE + tl.arange(0, WIDE)[None, :], tl.program_id(1)
-    count = tl.load(work + 2 * item + 1)
-    while count > 0:
-        first = tl.load(work + 2 * item)
-        position = tl.load(positions + first)
-        tail = tails + tl.load(lanes + first).to(tl.int64) * stride
-        for start in range(0, count, HEIGHT):
-            t = start + tl.arange(0, HEIGHT)[:, None]
-            live, total = (t < count) & (c < C), tl.zeros((HEIGHT, WIDE), tl.float32)
-            for j in tl.static_range(WIDTH):
-                seen = _input(x, delta, tail, first, t - WIDTH + 1 + j, c, live, position, C, WIDTH)
-                total += seen * tl.load(weight + c * WIDTH + j, c < C, 0.0)
-            tl.store(out + (first + t).to(tl.int64) * C + c, total * tl.sigmoid(total), live)
-        n = tl.arange(0, KEPT)[:, None]
-        kept = (n < WIDTH - 1) & (c < C)
-        last = _input(x, delta, tail, first, count - WIDTH + 1 + n, c, kept, position, C, WIDTH)
-        tl.debug_barrier()  # every thread has read the old tail
-        tl.store(tail + n * C + c, last, kept)
-        item += tl.num_programs(1)
-        count = tl.load(work + 2 * item + 1, item < items, 0)
 
 
 def delta_rule(qkv: Tensor, gates: Gates, states: Tensor, rows: Rows) -> Tensor:
@@ -92,7 +36,7 @@ def delta_rule(qkv: Tensor, gates: Gates, states: Tensor, rows: Rows) -> Tensor:
     if items := len(rows.chunk_work):
         # The inverse is computed in tf32, which is as exact as 16-bit inputs are.
         height, precision = (16, "ieee") if qkv.dtype == torch.float32 else (_CHUNK_HEIGHT, "tf32")
-        _chunk[(cdiv(value_dim, _CHUNK_WIDE), heads, min(items, _CHUNKS_AT_ONCE))](
+        _chunk[(cdiv(value_dim, _CHUNK_WIDE), heads, min(items, recurrent.CHUNKS_AT_ONCE))](
             rows.chunk_work, items, *shared, _CHUNK_WIDE, height, precision,
             num_warps=_CHUNK_WARPS, num_stages=1,
         )  # fmt: skip
@@ -114,11 +58,7 @@ def _load_token(
     v = tl.load(token + 2 * KEY_HEADS * K + head * V + n, live & (n < V), 0.0).to(tl.float32)
     place = row * HEADS * (V + 2) + HEADS * V + head
     beta = tl.sigmoid(load_sum(zba, delta, place, live))
-    a = load_sum(zba, delta, place + HEADS, live) + tl.load(dt_bias + head)
-    # softplus. For small values 1 + x would round x away, so the series takes over.
-    small = tl.exp(-tl.abs(a))
-    rate = tl.where(a < 0, 0.0, a)
-    rate += tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    rate = softplus(load_sum(zba, delta, place + HEADS, live) + tl.load(dt_bias + head))
     return (
         q,
         k,
@@ -135,20 +75,6 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _state(
-    states: tl.tensor, stride: tl.tensor, positions: tl.tensor, lanes: tl.tensor, first: tl.tensor,
-    n: tl.tensor, K: tl.constexpr, PADDED: tl.constexpr, V: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Returns the columns n of a head's state, where they lie, and which of them exist."""
-    d = tl.arange(0, PADDED)[:, None]
-    place = (
-        states + tl.load(lanes + first).to(tl.int64) * stride + (tl.program_id(1) * K + d) * V + n
-    )
-    begun = tl.load(positions + first) + 0 * d > 0
-    return tl.load(place, (d < K) & (n < V) & begun, 0.0), place, (d < K) & (n < V)
-
-
-@triton.jit
 def _one_token(
     work: tl.tensor, out: tl.tensor, qkv: tl.tensor, zba: tl.tensor, delta: tl.tensor,
     a_log: tl.tensor, dt_bias: tl.tensor, states: tl.tensor, stride: tl.tensor,
@@ -159,7 +85,7 @@ def _one_token(
     if tl.load(item + 1) == 0:
         return
     first, n = tl.load(item), tl.program_id(0) * WIDE + tl.arange(0, WIDE)[None, :]
-    state, place, inside = _state(states, stride, positions, lanes, first, n, K, PADDED, V)
+    state, place, inside = load_state(states, stride, positions, lanes, first, n, K, PADDED, V)
     row = first + tl.zeros((1, 1), tl.int64)
     q, k, v, beta, fade = _load_token(
         qkv, zba, delta, a_log, dt_bias, row, row >= 0, n, HEADS, KEY_HEADS, K, PADDED, V
@@ -204,20 +130,18 @@ def _chunk(
     q and k enter the products as they were stored, and their lengths are divided out afterwards.
     """
     item, n = tl.program_id(2), tl.program_id(0) * WIDE + tl.arange(0, WIDE)[None, :]
-    i, j = tl.arange(0, HEIGHT)[:, None], tl.arange(0, HEIGHT)[None, :]
+    i = tl.arange(0, HEIGHT)[:, None]
     count = tl.load(work + 2 * item + 1)
     while count > 0:
         first = tl.load(work + 2 * item)
-        state, place, inside = _state(states, stride, positions, lanes, first, n, K, PADDED, V)
+        state, place, inside = load_state(states, stride, positions, lanes, first, n, K, PADDED, V)
         for start in range(0, count, HEIGHT):
             row, live = (first + start + i).to(tl.int64), start + i < count
             q, k, v, beta, fade = _load_token(
                 qkv, zba, delta, a_log, dt_bias, row, live, n, HEADS, KEY_HEADS, K, PADDED, V
             )
-            # Triton 3.6 miscompiles tl.cumsum of a single column.
-            since = tl.sum(tl.where(i >= j, tl.trans(fade), 0.0), 1)[:, None]
+            since, between = decays(fade, HEIGHT)
             whole, k_unit, held = tl.sum(fade), _unit(k), state.to(k.dtype)
-            between = tl.exp(tl.where(i >= j, since - tl.trans(since), float("-inf")))
             between *= tl.trans(k_unit)
             overlap = tl.dot(k, tl.trans(k), input_precision="ieee")
             inverse = _invert(beta * k_unit * between * overlap, HEIGHT, PRECISION)

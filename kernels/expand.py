@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lorafleet.kernels import tuning
 from lorafleet.kernels.columns import COLUMNS, GAIN, RANK, SHIFT, B, present
-from lorafleet.kernels.fused import activate
+from lorafleet.kernels.fused import activated
 from lorafleet.kernels.layout import Activation, Pool, Rows, cdiv
 
 _RANKS = tl.constexpr(tuning.RANKS)
@@ -92,7 +92,7 @@ def expand_silu(
     out = gate_up.new_empty((len(gate_up), inner))
     _expand_silu[(cdiv(inner, _SILU_WIDE), len(rows.lora_work))](
         partials, gate_up, out, pool.values, pool.table[:, site], pool.table.stride(0),
-        rows.lora_work, splits, ranks, inner, _SILU_WIDE, rows.lora_height, activation == "gelu",
+        rows.lora_work, splits, ranks, inner, _SILU_WIDE, rows.lora_height, activation,
         num_stages=1,
     )  # fmt: skip
     return out
@@ -102,7 +102,7 @@ def expand_silu(
 def _expand_silu(
     partials: tl.tensor, gate_up: tl.tensor, out: tl.tensor, values: tl.tensor, table: tl.tensor,
     stride: tl.tensor, work: tl.tensor, SPLITS: tl.constexpr, RANKS: tl.constexpr,
-    N: tl.constexpr, WIDE: tl.constexpr, HEIGHT: tl.constexpr, GELU: tl.constexpr,
+    N: tl.constexpr, WIDE: tl.constexpr, HEIGHT: tl.constexpr, KIND: tl.constexpr,
 ) -> None:  # fmt: skip
     item = work + 3 * tl.program_id(1)
     first, count, slot = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -115,7 +115,7 @@ def _expand_silu(
     own = partials + row * 2 * SPLITS * RANKS
     gate += _delta(own, live, values, entry, N, n, SPLITS, RANKS)
     up += _delta(own + SPLITS * RANKS, live, values, entry + COLUMNS, N, n, SPLITS, RANKS)
-    tl.store(out + row * N + n, activate(gate, GELU) * up, live & (n < N))
+    tl.store(out + row * N + n, activated(gate, KIND) * up, live & (n < N))
 
 
 def rescale(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lorafleet.kernels import layout
 from lorafleet.kernels.layout import Pool, Routes, Routing, Rows
@@ -26,6 +27,8 @@ def route(logits: Tensor, delta: Tensor | None, routing: Routing, rows: Rows) ->
     weights = scores.gather(1, experts)
     if routing.normalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if routing.gains is not None:
+        weights = weights * routing.gains[experts]
     experts[rows.lanes == len(rows.pages) - 1] = count  # padding goes to no expert
     order, counts = (
         experts.flatten().argsort(stable=True),
@@ -34,11 +37,12 @@ def route(logits: Tensor, delta: Tensor | None, routing: Routing, rows: Rows) ->
     return Routes(experts.int(), weights * routing.scale, order.int(), counts[:count].int())
 
 
-def expert_matmul(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
-    """out[p] = x[p] · weight[expert(p)]ᵀ, where x has a row for each token or for each pair"""
+def expert_matmul(x: Tensor, weight: Tensor, routes: Routes, bias: Tensor | None = None) -> Tensor:
+    """out[p] = x[p] · weightᵀ + bias, of p's expert. x has a row for each token, or each pair."""
     out = x.new_empty((len(routes.order), weight.shape[1]))
     for expert, pairs in _by_expert(routes):
-        out[pairs] = x[pairs // (len(out) // len(x))] @ weight[expert].T
+        own = None if bias is None else bias[expert]
+        out[pairs] = functional.linear(x[pairs // (len(out) // len(x))], weight[expert], own)
     return out
 
 

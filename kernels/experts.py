@@ -19,9 +19,10 @@ def route(logits: Tensor, delta: Tensor | None, routing: Routing, rows: Rows) ->
     experts = rows.lanes.new_empty((tokens, chosen))
     weights = logits.new_empty((tokens, chosen), dtype=torch.float32)
     _route[(tokens,)](
-        experts, weights, logits, delta, routing.bias, rows.lanes, len(rows.pages) - 1,
-        routing.scale, count, next_power_of_2(count), chosen, next_power_of_2(chosen),
-        routing.groups, routing.groups_chosen, routing.normalise, num_warps=1,
+        experts, weights, logits, delta, routing.bias, routing.gains, rows.lanes,
+        len(rows.pages) - 1, routing.scale, count, next_power_of_2(count), chosen,
+        next_power_of_2(chosen), routing.groups, routing.groups_chosen, routing.normalise,
+        num_warps=1,
     )  # fmt: skip
     order, counts = experts.new_empty(tokens * chosen), experts.new_empty(count)
     _sort[(count,)](order, counts, experts, len(order), 256 if len(order) <= 256 else 1024)
@@ -31,7 +32,7 @@ def route(logits: Tensor, delta: Tensor | None, routing: Routing, rows: Rows) ->
 @triton.jit
 def _route(
     experts: tl.tensor, weights: tl.tensor, logits: tl.tensor, delta: tl.tensor, bias: tl.tensor,
-    lanes: tl.tensor, spare_lane: tl.tensor, scale: tl.tensor, E: tl.constexpr,
+    gains: tl.tensor, lanes: tl.tensor, spare_lane: tl.tensor, scale: tl.tensor, E: tl.constexpr,
     E_PADDED: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr, GROUPS: tl.constexpr,
     GROUPS_CHOSEN: tl.constexpr, NORMALISE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -68,6 +69,8 @@ def _route(
         merit = tl.where(e == top, float("-inf"), merit)
     if NORMALISE:
         shares /= tl.sum(shares, 0) + 1e-20
+    if gains is not None:
+        shares *= tl.load(gains + ids)
     padding = tl.load(lanes + row + 0 * k) == spare_lane  # it goes to no expert, and costs nothing
     tl.store(experts + row * K + k, tl.where(padding, E, ids), k < K)
     tl.store(weights + row * K + k, shares * scale, k < K)
@@ -114,13 +117,13 @@ def _tile(
     return expert, tl.load(order + tl.sum(tl.where(earlier, count, 0), 0) + within, live, 0), live
 
 
-def expert_matmul(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
+def expert_matmul(x: Tensor, weight: Tensor, routes: Routes, bias: Tensor | None = None) -> Tensor:
     (count, outputs, inputs), pairs = weight.shape, len(routes.order)
     out = x.new_empty((pairs, outputs))
     # With few pairs for each expert, the time goes into reading the weights.
     height, wide, step = (16, 64, 128) if pairs <= 16 * count else (64, 128, 64)
     _matmul[(cdiv(outputs, wide), _most_tiles(routes, height))](
-        out, x, weight, routes.order, routes.counts, pairs // len(x),
+        out, x, weight, bias, routes.order, routes.counts, pairs // len(x),
         count, next_power_of_2(count), outputs, inputs, height, wide, step * 2 // x.itemsize,
         num_stages=4,
     )  # fmt: skip
@@ -129,9 +132,9 @@ def expert_matmul(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
 
 @triton.jit
 def _matmul(
-    out: tl.tensor, x: tl.tensor, weight: tl.tensor, order: tl.tensor, counts: tl.tensor,
-    FAN: tl.constexpr, E: tl.constexpr, E_PADDED: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDE: tl.constexpr, STEP: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, order: tl.tensor,
+    counts: tl.tensor, FAN: tl.constexpr, E: tl.constexpr, E_PADDED: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, HEIGHT: tl.constexpr, WIDE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, pair, live = _tile(tl.program_id(1), order, counts, E, E_PADDED, HEIGHT)
     if expert >= E:
@@ -145,6 +148,8 @@ def _matmul(
         inputs = tl.load(xs + k, live[:, None] & (k < K), 0.0)
         weights = tl.load(ws + k, (n < N)[:, None] & (k < K), 0.0)
         total = tl.dot(inputs, tl.trans(weights), total, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + expert * N + n, n < N, 0.0)[None, :]
     tl.store(
         out + pair.to(tl.int64)[:, None] * N + n[None, :], total, live[:, None] & (n < N)[None, :]
     )

@@ -3,12 +3,23 @@
 twins.py states each one's equation.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE, WEIGHT, present
-from lorafleet.kernels.layout import Activation, Norm, Pool, Rows, cdiv, next_power_of_2
+from lorafleet.kernels.layout import (
+    PLAIN_QKV,
+    Activation,
+    Clamp,
+    Norm,
+    Pool,
+    Qkv,
+    Rows,
+    cdiv,
+    next_power_of_2,
+)
 
 _HEADS_AT_ONCE = 8
 
@@ -45,36 +56,61 @@ def add_norm(
     residual: Tensor,
     x: Tensor | None,
     delta: Tensor | None,
-    norm: Norm,
+    norm: Norm | None,
     rows: Rows,
     pool: Pool,
     gain: float = 1.0,
+    first: Norm | None = None,
+    scalar: Tensor | None = None,
 ) -> Tensor:
-    out, hidden = residual.new_empty(residual.shape), residual.shape[1]
-    padded = next_power_of_2(hidden)
-    _add_norm[(len(out),)](
-        out, residual, x, delta, norm.weight, norm.eps, float(gain),
-        pool.values, norm_entries(norm, pool), pool.table.stride(0), rows.slots, hidden, padded,
-        norm.offset, num_warps=8 if padded >= 2048 else 4,
+    out = residual.new_empty(residual.shape) if norm else residual
+    width = len(norm.weight) if norm else residual.shape[1]
+    padded, pieces = next_power_of_2(width), residual.shape[1] // width
+    _add_norm[(len(out) * pieces,)](
+        out, residual, x, delta, scalar, float(gain), pool.values, pool.table.stride(0), rows.slots,
+        *_norm_arguments(first, pool), *_norm_arguments(norm, pool), norm.gain if norm else 1.0,
+        width, padded, pieces, num_warps=8 if padded >= 2048 else 4,
     )  # fmt: skip
     return out
 
 
+def _norm_arguments(
+    norm: Norm | None, pool: Pool
+) -> tuple[Tensor | None, Tensor | None, float, float]:
+    if norm is None:
+        return None, None, 0.0, 0.0
+    return norm.weight, norm_entries(norm, pool), norm.eps, norm.offset
+
+
 @triton.jit
 def _add_norm(
-    out: tl.tensor, residual: tl.tensor, x: tl.tensor, delta: tl.tensor, weight: tl.tensor,
-    eps: tl.tensor, gain: tl.tensor, values: tl.tensor, table: tl.tensor, stride: tl.tensor,
-    slots: tl.tensor, H: tl.constexpr, PADDED: tl.constexpr, OFFSET: tl.constexpr,
+    out: tl.tensor, residual: tl.tensor, x: tl.tensor, delta: tl.tensor, scalar: tl.tensor,
+    gain: tl.tensor, values: tl.tensor, stride: tl.tensor, slots: tl.tensor,
+    first_weight: tl.tensor, first_table: tl.tensor, first_eps: tl.tensor,
+    FIRST_OFFSET: tl.constexpr, weight: tl.tensor, table: tl.tensor, eps: tl.tensor,
+    OFFSET: tl.constexpr, GAIN: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr,
+    PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, n = tl.program_id(0), tl.arange(0, PADDED)
-    place = row.to(tl.int64) * H + n
-    scale = load_weight(weight, values, table, tl.load(slots + row) * stride, n, n < H, OFFSET)
+    piece, n = tl.program_id(0), tl.arange(0, PADDED)
+    place, entry = piece.to(tl.int64) * H + n, tl.load(slots + piece // PIECES) * stride
+    if weight is not None:
+        scale = load_weight(weight, values, table, entry, n, n < H, OFFSET)
     stream = tl.load(residual + place, n < H, 0.0)
     if x is not None:
-        stream = (stream.to(tl.float32) + gain * load_sum(x, delta, place, n < H)).to(stream.dtype)
+        added = load_sum(x, delta, place, n < H)
+        if first_weight is not None:
+            own = load_weight(first_weight, values, first_table, entry, n, n < H, FIRST_OFFSET)
+            added *= tl.rsqrt(tl.sum(added * added) / H + first_eps) * own
+        total = stream.to(tl.float32) + gain * added
+        if scalar is not None:
+            total *= tl.load(scalar)
+        stream = total.to(stream.dtype)
         tl.store(residual + place, stream, n < H)
-    wide = stream.to(tl.float32)
-    tl.store(out + place, wide * tl.rsqrt(tl.sum(wide * wide) / H + eps) * scale, n < H)
+    if weight is not None:
+        wide = stream.to(tl.float32)
+        tl.store(
+            out + place, wide * (tl.rsqrt(tl.sum(wide * wide) / H + eps) * GAIN) * scale, n < H
+        )
 
 
 def rope_store(
@@ -85,10 +121,11 @@ def rope_store(
     cache: Tensor,
     rows: Rows,
     pool: Pool,
-    gated: bool = False,
+    form: Qkv = PLAIN_QKV,
 ) -> Tensor:
     kv_heads, head_dim = cache.shape[2:]
-    heads = (qkv.shape[1] // head_dim - 2 * kv_heads) // (1 + gated)
+    heads = (qkv.shape[1] // head_dim - (form.parts - 1) * kv_heads) // (1 + form.gated)
+    kv_heads *= form.parts > 1  # that are stored
     q = qkv.new_empty((len(qkv), heads, head_dim))
     (q_norm, k_norm), turned = norms or (None, None), rotations.shape[2]
     _rope_store[(len(q), cdiv(heads + 2 * kv_heads, _HEADS_AT_ONCE))](
@@ -97,7 +134,8 @@ def rope_store(
         pool.values, norm_entries(q_norm, pool), norm_entries(k_norm, pool),
         pool.table.stride(0), rows.slots, rows.positions, rows.lanes, rows.pages,
         rows.pages.stride(0), heads, kv_heads, head_dim // 2, next_power_of_2(head_dim // 2),
-        _HEADS_AT_ONCE, turned, q_norm.offset if q_norm else 0.0, gated,
+        _HEADS_AT_ONCE, turned, q_norm.offset if q_norm else 0.0, form.gated, form.parts,
+        form.normed_values,
     )  # fmt: skip
     return q
 
@@ -110,7 +148,7 @@ def _rope_store(
     slots: tl.tensor, positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor,
     pages_stride: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     PADDED: tl.constexpr, AT_ONCE: tl.constexpr, TURNED: tl.constexpr, OFFSET: tl.constexpr,
-    GATED: tl.constexpr,
+    GATED: tl.constexpr, PARTS: tl.constexpr, NORMED_VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes a head as pairs of numbers, `near` and `far`. RoPE turns the first TURNED pairs."""
     row = tl.program_id(0).to(tl.int64)
@@ -121,7 +159,8 @@ def _rope_store(
     near, far = n, n + HALF
     if TURNED < HALF:
         near, far = tl.where(n < TURNED, n, n + TURNED), tl.where(n < TURNED, n + TURNED, far)
-    place = (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
+    source = tl.where(is_v, head - KV_HEADS, head) if PARTS == 2 else head
+    place = (row * (HEADS + (PARTS - 1) * KV_HEADS) + source) * 2 * HALF
     if GATED:  # past the gates of all earlier rows and heads
         place += (row * HEADS + tl.minimum(head, HEADS)) * 2 * HALF
     low, high = (
@@ -132,12 +171,14 @@ def _rope_store(
     position = tl.load(positions + row)
     page = tl.load(pages + tl.load(lanes + row) * pages_stride + position // PAGE).to(tl.int64)
     cached = ((page * PAGE + position % PAGE) * KV_HEADS + head - HEADS) * 2 * HALF
-    tl.store(vals + cached - KV_HEADS * 2 * HALF + near, low, inside & is_v)
-    tl.store(vals + cached - KV_HEADS * 2 * HALF + far, high, inside & is_v)
+    if q_weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+    value = vals + cached - KV_HEADS * 2 * HALF
+    tl.store(value + near, low * scale if NORMED_VALUES else low, inside & is_v)
+    tl.store(value + far, high * scale if NORMED_VALUES else high, inside & is_v)
 
     if q_weight is not None:
         entry = tl.load(slots + row) * stride
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
         low *= scale * tl.where(
             is_q,
             load_weight(q_weight, values, q_table, entry, near, n < HALF, OFFSET),
@@ -178,24 +219,62 @@ def _gate_heads(
 
 
 @triton.jit
-def activate(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """Returns silu or gelu, whose (1 + tanh(y)) / 2 is sigmoid(2y)."""
-    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x)
+def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Returns an Activation of x. For gelu, (1 + tanh(y)) / 2 is sigmoid(2y)."""
+    if KIND == "relu2":
+        return tl.where(x < 0, 0.0, x * x)
+    else:
+        z = 1.5957691216057308 * (x + 0.044715 * x * x * x) if KIND == "gelu" else x
+        return x * tl.sigmoid(z)
 
 
-def silu_mul(gate_up: Tensor, delta: Tensor | None, activation: Activation = "silu") -> Tensor:
+def silu_mul(
+    gate_up: Tensor, delta: Tensor | None, activation: Activation | Clamp = "silu"
+) -> Tensor:
     inner = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), inner))
-    _silu_mul[(len(out), cdiv(inner, 1024))](out, gate_up, delta, inner, 1024, activation == "gelu")
+    if isinstance(activation, Clamp):
+        kind, alpha, limit = "clamp", activation.alpha, activation.limit
+    else:
+        kind, alpha, limit = activation, 0.0, 0.0
+    _silu_mul[(len(out), cdiv(inner, 1024))](out, gate_up, delta, inner, 1024, kind, alpha, limit)
     return out
 
 
 @triton.jit
 def _silu_mul(
     out: tl.tensor, gate_up: tl.tensor, delta: tl.tensor, N: tl.constexpr, WIDE: tl.constexpr,
-    GELU: tl.constexpr,
+    KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
     gate = load_sum(gate_up, delta, row * 2 * N + n, n < N)
     up = load_sum(gate_up, delta, row * 2 * N + N + n, n < N)
-    tl.store(out + row * N + n, activate(gate, GELU) * up, n < N)
+    if KIND == "clamp":  # by comparing, since minimum and maximum would hide a NaN
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        product = (up + 1) * gate * tl.sigmoid(ALPHA * gate)
+    else:
+        product = activated(gate, KIND) * up
+    tl.store(out + row * N + n, product, n < N)
+
+
+def activate(
+    x: Tensor, delta: Tensor | None, activation: Activation, times: Tensor | None = None
+) -> Tensor:
+    out, stride = torch.empty_like(x), 0 if times is None else times.stride(0)
+    _activate[(len(x), cdiv(x.shape[1], 1024))](
+        out, x, delta, times, stride, x.shape[1], 1024, activation
+    )
+    return out
+
+
+@triton.jit
+def _activate(
+    out: tl.tensor, x: tl.tensor, delta: tl.tensor, times: tl.tensor, STRIDE: tl.constexpr,
+    N: tl.constexpr, WIDE: tl.constexpr, KIND: tl.constexpr,
+) -> None:  # fmt: skip
+    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
+    own = activated(load_sum(x, delta, row * N + n, n < N), KIND)
+    if times is not None:
+        own *= tl.load(times + row * STRIDE + n, n < N, 0.0)
+    tl.store(out + row * N + n, own, n < N)

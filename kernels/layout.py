@@ -19,7 +19,7 @@ RANK, SPLIT, A, B, GAIN, SHIFT, WEIGHT, ROWS, INDEX = range(9)
 COLUMNS = 10  # even, so that every entry starts on 16 bytes
 ABSENT = -1
 
-Activation = Literal["silu", "gelu"]  # gelu by its tanh approximation
+Activation = Literal["silu", "gelu", "relu2"]  # gelu by its tanh approximation; ReLU squared
 
 
 # Triton has these two as well, but a call to its versions takes a fifth as long as a launch.
@@ -68,6 +68,7 @@ class Rows:
     # As prefill_work, but with each sequence's rows in one item, for kernels that walk them.
     chunk_work: Tensor | None = None
     window_pages: Tensor | None = None  # in place of `pages` for sliding layers
+    prefill_height: int = 0  # the highest count in prefill_work, if it suits other heads' tiles
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,30 @@ class Norm:
     eps: float
     site: int | None = None
     offset: float = 0.0  # added to whichever weight it uses
+    gain: float = 1.0  # multiplies the result; only `add_norm` reads it
+
+
+@dataclass(frozen=True)
+class Qkv:
+    """What the product of an attention block's first projection holds, head by head."""
+
+    parts: int = 3  # q, k and v; with 2, k serves as v too; with 1, there is only q
+    gated: bool = False  # each head of q is followed by its gate
+    normed_values: bool = False  # v passes an RMS norm that has no weight
+
+
+PLAIN_QKV = Qkv()
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's gating: (up + 1) · gate · sigmoid(alpha · gate).
+
+    Before that, both are cut off above `limit`, and up also below -`limit`.
+    """
+
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -99,6 +124,17 @@ class Gates:
 
 
 @dataclass(frozen=True)
+class Scan:
+    """What steers the heads of a Mamba-2 block."""
+
+    dt: Tensor  # [T, heads], perhaps some columns of a wider product
+    delta: Tensor | None  # the adapters', to be added to it, and laid out as it is
+    a_log: Tensor  # [heads], float32, as are the others
+    dt_bias: Tensor
+    skip: Tensor  # D, the share of a head's input that goes straight to its output
+
+
+@dataclass(frozen=True)
 class Routing:
     """How a router turns its logits into a choice of experts and their weights."""
 
@@ -109,6 +145,7 @@ class Routing:
     groups_chosen: int
     # With it scores are sigmoids, it is added for choosing, and a group counts by its best two.
     bias: Tensor | None
+    gains: Tensor | None = None  # [experts]: multiplies the weight of each chosen expert
 
 
 @dataclass(frozen=True)

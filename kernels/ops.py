@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from lorafleet.kernels import delta_twins, expert_twins, latent_twins, twins
+from lorafleet.kernels import expert_twins, latent_twins, recurrent_twins, twins
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -33,6 +33,7 @@ class Ops:
         self.attend = pick(twins.attend)
         self.gate_heads = pick(twins.gate_heads)
         self.silu_mul = pick(twins.silu_mul)
+        self.activate = pick(twins.activate)
         self.cutoff = pick(twins.cutoff)
         self.draw = pick(twins.draw)
         self.route = pick(expert_twins.route)
@@ -42,9 +43,11 @@ class Ops:
         self.latent_store = pick(latent_twins.latent_store)
         self.absorbed_lora = pick(latent_twins.absorbed_lora)
         self.attend_latent = pick(latent_twins.attend_latent)
-        self.convolve = pick(delta_twins.convolve)
-        self.delta_rule = pick(delta_twins.delta_rule)
-        self.gated_norm = pick(delta_twins.gated_norm)
+        self.convolve = pick(recurrent_twins.convolve)
+        self.delta_rule = pick(recurrent_twins.delta_rule)
+        self.gated_norm = pick(recurrent_twins.gated_norm)
+        self.selective_scan = pick(recurrent_twins.selective_scan)
+        self.gate_then_norm = pick(recurrent_twins.gate_then_norm)
 
 
 def ops_for(device: torch.device) -> Ops:

@@ -3,22 +3,24 @@
 import torch
 
 from lorafleet.kernels.attention import attend, attend_latent, prefill_tile
-from lorafleet.kernels.delta_net import convolve, delta_rule, gated_norm
+from lorafleet.kernels.delta_net import delta_rule, gated_norm
 from lorafleet.kernels.embedding import embed
 from lorafleet.kernels.expand import expand, expand_silu, rescale
 from lorafleet.kernels.experts import combine, expert_lora, expert_matmul, route
-from lorafleet.kernels.fused import add_norm, gate_heads, rope_store, silu_mul
+from lorafleet.kernels.fused import activate, add_norm, gate_heads, rope_store, silu_mul
 from lorafleet.kernels.latent import absorbed_lora, latent_store
 from lorafleet.kernels.layout import Tiles
+from lorafleet.kernels.mamba import gate_then_norm, selective_scan
+from lorafleet.kernels.recurrent import convolve
 from lorafleet.kernels.sampling import cutoff, draw
 from lorafleet.kernels.shrink import lora_partials, shrink
 from lorafleet.kernels.tuning import lora_tile
 
 __all__ = [
-    "absorbed_lora", "add_norm", "attend", "attend_latent", "combine", "convolve", "cutoff",
-    "delta_rule", "draw", "embed", "expand", "expand_silu", "expert_lora", "expert_matmul",
-    "gate_heads", "gated_norm", "latent_store", "lora_partials", "rescale", "rope_store", "route",
-    "shrink", "silu_mul", "tiles",
+    "absorbed_lora", "activate", "add_norm", "attend", "attend_latent", "combine", "convolve",
+    "cutoff", "delta_rule", "draw", "embed", "expand", "expand_silu", "expert_lora",
+    "expert_matmul", "gate_heads", "gate_then_norm", "gated_norm", "latent_store", "lora_partials",
+    "rescale", "rope_store", "route", "selective_scan", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
 
 

@@ -12,7 +12,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorafleet.kernels import layout
-from lorafleet.kernels.layout import ABSENT, PAGE, Activation, Norm, Pool, Rows, Tiles
+from lorafleet.kernels.layout import (
+    ABSENT,
+    PAGE,
+    PLAIN_QKV,
+    Activation,
+    Clamp,
+    Norm,
+    Pool,
+    Qkv,
+    Rows,
+    Tiles,
+)
 
 
 def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
@@ -105,15 +116,29 @@ def add_norm(
     residual: Tensor,
     x: Tensor | None,
     delta: Tensor | None,
-    norm: Norm,
+    norm: Norm | None,
     rows: Rows,
     pool: Pool,
     gain: float = 1.0,
+    first: Norm | None = None,
+    scalar: Tensor | None = None,
 ) -> Tensor:
-    """residual += gain · (x + delta); returns rms_norm(residual) · weight"""
+    """residual = scalar · (residual + gain · first(x + delta)); returns norm(residual)
+
+    Each of scalar, first and norm may be absent. A row that is wider than the weight of `norm` is
+    normalised piece by piece.
+    """
     if x is not None:
-        residual.copy_(residual + gain * plus(x, delta))
-    return rms_norm(residual.float()[:, None], norm, rows, pool)[:, 0].to(residual.dtype)
+        added = plus(x, delta)
+        if first:
+            added = rms_norm(added[:, None], first, rows, pool)[:, 0]
+        total = residual + gain * added
+        residual.copy_(total if scalar is None else total * scalar)
+    if norm is None:
+        return residual
+    pieces = residual.float().unflatten(1, (-1, len(norm.weight)))
+    normed = rms_norm(pieces, norm, rows, pool).flatten(1)
+    return (normed if norm.gain == 1 else normed * norm.gain).to(residual.dtype)
 
 
 def rope_store(
@@ -124,17 +149,18 @@ def rope_store(
     cache: Tensor,
     rows: Rows,
     pool: Pool,
-    gated: bool = False,
+    form: Qkv = PLAIN_QKV,
 ) -> Tensor:
     """Returns rope(norm(q)), and writes rope(norm(k)) and v to each token's place in the cache.
 
     rotations is [tokens, 2 (cos, sin), F] and turns the first 2F numbers of each head.
-    cache is [2, places, kv_heads, head_dim]. If `gated`, each head of q is followed by its gate.
+    cache is [2, places, kv_heads, head_dim].
     """
     kv_heads, head_dim = cache.shape[2:]
     heads = plus(qkv, delta).view(len(qkv), -1, head_dim)
-    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    q = q[:, ::2] if gated else q
+    queries = heads.shape[1] - (form.parts - 1) * kv_heads
+    q = heads[:, : queries : 1 + form.gated]
+    k, v = heads[:, queries : queries + kv_heads], heads[:, -kv_heads:]
     if norms:
         q, k = rms_norm(q, norms[0], rows, pool), rms_norm(k, norms[1], rows, pool)
     cos, sin = rotations[:, :, None].unbind(1)
@@ -143,43 +169,65 @@ def rope_store(
         low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
 
-    own = places(rows.pages, rows.lanes, rows.positions)
-    cache[0, own], cache[1, own] = rotate(k), v.to(qkv.dtype)
+    if form.parts > 1:
+        if norms and form.normed_values:
+            v = functional.rms_norm(v, (head_dim,), eps=norms[1].eps)
+        own = places(rows.pages, rows.lanes, rows.positions)
+        cache[0, own], cache[1, own] = rotate(k), v.to(qkv.dtype)
     return rotate(q)
 
 
-def attend(q: Tensor, cache: Tensor, rows: Rows, window: int, scale: float | None = None) -> Tensor:
-    """out[t] = softmax(q[t] · Kᵀ · scale) · V, over the last `window` (0: all) places up to t's"""
-    out = torch.empty_like(q)
+def attend(
+    q: Tensor,
+    cache: Tensor,
+    rows: Rows,
+    window: int,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
+) -> Tensor:
+    """out[t] = softmax(q[t] · Kᵀ · scale) · V, over the last `window` (0: all) places up to t's
+
+    A head's sink is one more score, whose value is zero. Token t also sees the `ahead[t]` places
+    after its own, which must be in its chunk.
+    """
+    out, kv_heads = torch.empty_like(q), cache.shape[2]
     for single, seen, visible in _alike(rows, window):
         own = places(rows.pages, rows.lanes[single, None], seen).flatten()
         keys, values = (
             half.index_select(0, own).float().unflatten(0, seen.shape).transpose(1, 2)
             for half in cache
         )
-        queries = q[single].float().unflatten(1, (cache.shape[2], -1))  # a group as a sequence
-        mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, visible[:, None, None], scale=scale
-        )
+        queries = q[single].float().unflatten(1, (kv_heads, -1))  # a group as a sequence
+        by_group = None if sinks is None else sinks.view(kv_heads, -1, 1)
+        mixed = _mix(queries, keys, values, visible[:, None, None], scale, by_group)
         out[single] = mixed.flatten(1, 2).to(q.dtype)
     for first, count in rows.prefill_work.tolist():
         if not count:
             continue
         start, span = int(rows.positions[first]), slice(first, first + count)
-        seen = torch.arange(
-            max(0, start - window + 1) if window else 0, start + count, device=q.device
-        )
+        own = rows.positions[span, None]
+        last = own if ahead is None else own + ahead[span, None]
+        oldest = max(0, start - window + 1) if window else 0
+        seen = torch.arange(oldest, int(last.max()) + 1, device=q.device)
         keys, values = cache[:, places(rows.pages, rows.lanes[first], seen)].float().transpose(1, 2)
-        age = rows.positions[span, None] - seen
-        out[span] = functional.scaled_dot_product_attention(
-            q[None, span].float().transpose(1, 2),
-            keys[None],
-            values[None],
-            (age >= 0) & (age < window) if window else age >= 0,
-            scale=scale,
-            enable_gqa=True,
-        )[0].transpose(0, 1)
+        visible = (seen <= last) & (own - seen < window) if window else seen <= last
+        queries = q[None, span].float().transpose(1, 2)
+        by_head = None if sinks is None else sinks[:, None, None]
+        mixed = _mix(queries, keys[None], values[None], visible, scale, by_head)
+        out[span] = mixed[0].transpose(0, 1)
     return out.flatten(1)
+
+
+def _mix(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Torch's attention. A sink becomes a last key of zeros, with its score in the mask."""
+    if sinks is not None:
+        k, v = functional.pad(k, (0, 0, 0, 1)), functional.pad(v, (0, 0, 0, 1))
+        mask = torch.where(visible, 0.0, -torch.inf).expand(*q.shape[:3], -1)
+        visible = torch.cat([mask, sinks.expand(*q.shape[:3], 1)], 3)
+    return functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
 
 
 def gate_heads(x: Tensor, qkv: Tensor, delta: Tensor | None, head_dim: int) -> Tensor:
@@ -206,13 +254,29 @@ def _alike(rows: Rows, window: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         yield single, rows.positions[single, None] - age * visible, visible
 
 
-def silu_mul(gate_up: Tensor, delta: Tensor | None, activation: Activation = "silu") -> Tensor:
+def silu_mul(
+    gate_up: Tensor, delta: Tensor | None, activation: Activation | Clamp = "silu"
+) -> Tensor:
     """activation(gate) · up, of gate_up + delta"""
     gate, up = plus(gate_up, delta).chunk(2, 1)
-    gate = (
-        functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-    )
-    return (gate * up).to(gate_up.dtype)
+    if isinstance(activation, Clamp):
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return torch.mul(up + 1, gate * (activation.alpha * gate).sigmoid()).to(gate_up.dtype)
+    return (_activated(gate, activation) * up).to(gate_up.dtype)
+
+
+def activate(
+    x: Tensor, delta: Tensor | None, activation: Activation, times: Tensor | None = None
+) -> Tensor:
+    """activation(x + delta) · times, which may be absent, or some columns of a wider tensor"""
+    out = _activated(plus(x, delta), activation)
+    return (out if times is None else out * times).to(x.dtype)
+
+
+def _activated(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "relu2":
+        return x.relu().square()
+    return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
 
 
 def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
@@ -240,17 +304,19 @@ def plus(x: Tensor, delta: Tensor | None) -> Tensor:
 
 
 def rms_norm(x: Tensor, norm: Norm, rows: Rows, pool: Pool) -> Tensor:
-    weight = norm.weight.expand(len(x), -1)
+    scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+    return x * scale * norm_weights(norm, rows, pool)[:, None]
+
+
+def norm_weights(norm: Norm, rows: Rows, pool: Pool) -> Tensor:
+    """Returns what a norm multiplies by in float32: one row for all tokens, or one for each."""
+    weight = norm.weight[None]
     if norm.site is not None:
-        weight = weight.clone()
+        weight = weight.repeat(len(rows.slots), 1)
         for span, (entry,) in runs(rows, pool, norm.site, 1):
             if entry[layout.WEIGHT] != ABSENT:
-                weight[span] = part(pool.values, entry[layout.WEIGHT], 1, x.shape[-1])
-    return (
-        x
-        * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
-        * (weight[:, None].float() + norm.offset)
-    )
+                weight[span] = part(pool.values, entry[layout.WEIGHT], 1, weight.shape[1])
+    return weight.float() + norm.offset
 
 
 def runs(rows: Rows, pool: Pool, site: int, sites: int) -> Iterator[tuple[slice, list[list[int]]]]:

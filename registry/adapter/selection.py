@@ -86,7 +86,7 @@ class Selection:
         """
         indices = self.config.trainable_token_indices
         if isinstance(indices, list):
-            indices = {_ENDS[0]: indices}
+            indices = {self._spec.traits.embedding: indices}
         own = next((ids for key, ids in indices.items() if name.endswith(key)), [])
         if site.kind == "head" and self._spec.tied and not own:
             return next(

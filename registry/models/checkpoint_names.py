@@ -4,11 +4,11 @@ import re
 
 from lorafleet.registry.models.spec import ModelSpec
 
-Piece = tuple[int, int]  # an expert, and which half of gate_up_proj (0 for down_proj)
+Piece = tuple[int, int]  # an expert, and which half of gate_up_proj (0 for any other)
 
 _LANGUAGE = re.compile(
-    r"(language_model\.model|model\.language_model|model\.text_model|model)"
-    r"(?=\.(layers|embed_tokens|norm)(\.|$))"
+    r"(language_model\.model|model\.language_model|model\.text_model|model|backbone)"
+    r"(?=\.(layers|embed_tokens(_per_layer)?|embeddings|norm(_f)?|per_layer_\w+)(\.|$))"
 )
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]{1,6})\.(gate_proj|up_proj|down_proj|w1|w2|w3)")
 _PARAMETERS = {
@@ -43,12 +43,12 @@ def todays_path(name: str, spec: ModelSpec) -> str:
     return name
 
 
-def split_expert(path: str) -> tuple[str, Piece | None]:
+def split_expert(path: str, gated: bool = True) -> tuple[str, Piece | None]:
     """Maps one expert's projection to the fused parameter of all experts, and its place there.
 
     Any other path is returned as it is, with None.
     """
     if found := _ONE_EXPERT.fullmatch(path):
-        parameter, half = _PARAMETERS[found[3]]
+        parameter, half = _PARAMETERS[found[3]] if gated else (found[3], 0)
         return f"{found[1]}.{parameter}", (int(found[2]), half)
     return path, None

@@ -49,10 +49,11 @@ class Deployment:
                 f"--pipeline-parallel-size {self.stages} is more than the model's "
                 f"{self.spec.layers} layers."
             )
-        if (vision := self.spec.vision) and vision.deep_layers > self.stage_layers[0].stop:
+        if bound := _uncuttable(self.spec, self.stages):
+            sizes = [n for n in range(1, self.spec.layers + 1) if not _uncuttable(self.spec, n)]
             raise SetupError(
-                f"Images are fed into the first {vision.deep_layers} layers, which must all be in "
-                "stage 0. Lower --pipeline-parallel-size."
+                f"{bound} --pipeline-parallel-size {self.stages} would cut between them. It can "
+                f"be {', '.join(map(str, sizes))}."
             )
         _ = self.served  # an entry that matches nothing stops the start here
 
@@ -103,3 +104,15 @@ class Deployment:
             if (path := self.tokenizer_folder / name).is_file():
                 digest.update(path.read_bytes())
         return digest.hexdigest()[:24]
+
+
+def _uncuttable(spec: ModelSpec, stages: int) -> str | None:
+    """Says which layers must stay in one stage, if so many stages would part them."""
+    cuts = [layers.stop for layers in stage_layers(spec.layers, stages)[:-1]]
+    if spec.vision and any(cut < spec.vision.deep_layers for cut in cuts):
+        deep = spec.vision.deep_layers
+        return f"Images are fed into the first {deep} layers, which must all be in stage 0."
+    if any(source < cut <= i for i, source in spec.borrowers.items() for cut in cuts):
+        first, last = min(spec.borrowers.values()), max(spec.borrowers)
+        return f"Layers {first} to {last} share keys and values, so they must be in one stage."
+    return None

@@ -21,20 +21,31 @@ class Rope:
     max_positions: int
 
 
+def no_rope(config: Any) -> Rope:
+    return Rope((), 1.0, config.max_position_embeddings)
+
+
 def head_size(config: Any) -> int:
     return int(
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
 
 
-def read_rope(config: Any, layer_type: str = "full_attention") -> Rope:
-    """Reads the model's one table, or that of `layer_type` if the config has one for each."""
+def layer_config(config: Any, layer: int) -> Any:
+    """Returns the config as one layer sees it. In Gemma 4 the heads differ from layer to layer."""
+    return config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
+
+
+def read_rope(config: Any, layer: int = 0) -> Rope:
+    """Reads the model's one table, or a layer's if the config has one for each kind of layer."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    by_type = {"layer_type": layer_type} if layer_type in config.rope_parameters else {}
-    options = config.rope_parameters[layer_type] if by_type else config.rope_parameters
+    config, options, by_type = layer_config(config, layer), config.rope_parameters, {}
+    if "full_attention" in options or "sliding_attention" in options:
+        by_type["layer_type"] = config.layer_types[layer]
+        options = options[by_type["layer_type"]]
     kind = options.get("rope_type")
-    if kind not in ("default", "linear", "dynamic", "llama3", "yarn", "longrope"):
+    if kind not in ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"):
         raise SetupError(f"lorafleet does not compute RoPE of type {kind!r}.")
     turned = int(head_size(config) * options.get("partial_rotary_factor", 1.0))
     if kind == "default":

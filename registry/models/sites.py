@@ -9,13 +9,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from lorafleet.registry.models.traits import Experts
 from lorafleet.registry.models.vision import TowerModule
 
 if TYPE_CHECKING:  # a spec's blocks declare their sites with this module
     from lorafleet.registry.models.spec import ModelSpec
 
 HEAD = "lm_head"
-_TOWERS = {"visual", "vision_model", "connector", "vision_tower", "multi_modal_projector"}
+# The modules that make each layer's own embedding of a token, within the language model.
+PER_LAYER_TABLE = "embed_tokens_per_layer"
+PER_LAYER_PROJECTION = "per_layer_model_projection"
+PER_LAYER_NORM = "per_layer_projection_norm"
+_TOWERS = {
+    "visual", "vision_model", "connector", "vision_tower", "multi_modal_projector", "embed_vision",
+}  # fmt: skip
+_AMBIGUOUS = ("attn.norm", "mixer.norm", "router.proj")
 
 Kind = Literal["linear", "experts", "embedding", "head", "norm"]
 
@@ -50,6 +58,7 @@ class Site:
     halves: int = 1  # 2 where each expert's gate and up lie side by side in the weight
     style: NormStyle | None = None  # of a norm that the decoder computes
     sliced: bool = False  # in the model it is some rows of one module, whose path is `group`
+    interleaved: bool = False  # as `Experts` says
 
     @property
     def name(self) -> str:
@@ -58,11 +67,15 @@ class Site:
     @property
     def is_end(self) -> bool:
         """Whether this is the embedding or the head, which a tied base stores as one weight."""
-        return self.kind in ("embedding", "head")
+        return self.kind in ("embedding", "head") and self.name != PER_LAYER_TABLE
 
     @property
     def weight_name(self) -> str:
         return self.path if self.experts else f"{self.path}.weight"
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.path}_bias" if self.experts else f"{self.path}.bias"
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -77,7 +90,13 @@ class Site:
     def of_one_expert(self, path: str) -> "Site":
         """Returns the site that one expert's projection would be, as older files store it."""
         return replace(
-            self, path=path, kind="linear", outputs=self.outputs // self.halves, experts=0, halves=1
+            self,
+            path=path,
+            kind="linear",
+            outputs=self.outputs // self.halves,
+            experts=0,
+            halves=1,
+            bias=False,
         )
 
 
@@ -90,9 +109,9 @@ class SiteList:
     in_attention: bool = False
     all: list[Site] = field(default_factory=list)
 
-    def inside(self, name: str, in_attention: bool = False) -> "SiteList":
+    def inside(self, name: str) -> "SiteList":
         """Returns a view for a submodule, which adds to the same list."""
-        return replace(self, path=f"{self.path}.{name}", in_attention=in_attention)
+        return replace(self, path=f"{self.path}.{name}")
 
     def linear(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
         self.group(name, inputs, {name: outputs}, bias)
@@ -120,9 +139,20 @@ class SiteList:
     def norm(self, name: str, width: int, style: NormStyle) -> None:
         self._add(name, "norm", width, width, name, style=style)
 
-    def experts(self, name: str, count: int, inputs: int, outputs: int, halves: int = 1) -> None:
-        path = f"experts.{name}"
-        self._add(path, "experts", inputs, outputs, "experts", experts=count, halves=halves)
+    def embedding(self, name: str, vocab: int, width: int) -> None:
+        self._add(name, "embedding", vocab, width, name)
+
+    def experts(self, experts: Experts, width: int) -> None:
+        """Adds the two parameters of experts whose inputs and outputs are `width` wide."""
+        halves = 1 + experts.gated
+        for name, inputs, outputs, own in (
+            (experts.first, width, halves * experts.inner, halves),
+            ("down_proj", experts.inner, width, 1),
+        ):
+            self._add(
+                f"experts.{name}", "experts", inputs, outputs, "experts", bias=experts.bias,
+                experts=experts.count, halves=own, interleaved=experts.interleaved,
+            )  # fmt: skip
 
     def _add(
         self, name: str, kind: Kind, inputs: int, outputs: int, group: str, **more: Any
@@ -134,11 +164,19 @@ class SiteList:
 
 def list_sites(spec: "ModelSpec") -> list[Site]:
     """Returns every site of the model, in the order in which the decoder computes them."""
-    sites = [Site(spec.embedding, "embedding", -1, spec.vocab, spec.hidden, spec.embedding)]
-    sites += map(_in_tower, spec.vision.modules if spec.vision else ())
+    inputs = SiteList(spec.prefix, -1)
+    inputs.embedding(spec.traits.embedding, spec.vocab, spec.hidden)
+    if width := spec.traits.per_layer_width:
+        inputs.embedding(PER_LAYER_TABLE, spec.vocab, spec.layers * width)
+        inputs.linear(PER_LAYER_PROJECTION, spec.hidden, spec.layers * width)
+        # The model first divides this norm's input by √hidden, which only changes its epsilon.
+        inputs.norm(PER_LAYER_NORM, width, NormStyle(spec.norm_eps * spec.hidden))
+    sites = [*inputs.all, *map(_in_tower, spec.vision.modules if spec.vision else ())]
     for i, layer in enumerate(spec.stack):
         sites += layer.sites(spec.layer_path(i), i, spec.hidden, spec.norm)
-    SiteList(spec.prefix, spec.layers, all=sites).norm("norm", spec.hidden, spec.norm)
+    SiteList(spec.prefix, spec.layers, all=sites).norm(
+        spec.traits.final_norm, spec.hidden, spec.norm
+    )
     return [*sites, Site(HEAD, "head", spec.layers, spec.hidden, spec.vocab, HEAD)]
 
 
@@ -171,9 +209,9 @@ def label(path: str) -> str:
     """Returns a short name that tells a module from the others of its layer."""
     parts = path.split(".")
     if _TOWERS & set(parts):
-        return f"vision {parts[-2 if parts[-1].isdigit() else -1]}"
+        return f"vision {parts[-2 if parts[-1].isdigit() or parts[-1] == 'linear' else -1]}"
     ambiguous = path.rpartition(".")[0].endswith(("experts", "expert"))
-    return ".".join(parts[-2:]) if ambiguous or path.endswith("attn.norm") else parts[-1]
+    return ".".join(parts[-2:]) if ambiguous or path.endswith(_AMBIGUOUS) else parts[-1]
 
 
 def stage_layers(layers: int, stages: int) -> list[range]:

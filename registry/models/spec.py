@@ -1,11 +1,12 @@
 """Reads a base model's config.json into a `ModelSpec`, through the table of families."""
 
+import itertools
 import json
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -22,16 +23,19 @@ from lorafleet.registry.models.blocks import (
 )
 from lorafleet.registry.models.families import FAMILIES
 from lorafleet.registry.models.refusal import check_family, describe
-from lorafleet.registry.models.rope import Rope, head_size, read_rope
+from lorafleet.registry.models.rope import Rope, head_size, layer_config, no_rope, read_rope
 from lorafleet.registry.models.sites import NormStyle
 from lorafleet.registry.models.traits import Traits
 from lorafleet.registry.models.vision import Vision, read_vision, skeleton
+
+Idle = Literal["audio_tower", "shared_kv"]
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # The key under which the families with each activation name it, and its names.
 _ACTIVATIONS = {
     "silu": ("hidden_act", ("silu", "swish")),
     "gelu": ("hidden_activation", ("gelu_pytorch_tanh", "gelu_new")),
+    "relu2": ("mlp_hidden_act", ("relu2",)),
 }
 
 
@@ -60,11 +64,13 @@ class ModelSpec:
     vision: Vision | None = None
     unused: tuple[str, ...] = ()  # how the names start of stored tensors that are not read
     own_layers: tuple[LayerSpec, ...] = ()  # of a family that departs from the standard layer
+    audio: tuple[str, ...] = ()  # the modules that hear, which are neither read nor run
+    stand_ins: tuple[tuple[int, int], ...] = ()  # tokens, each with the one that it is embedded as
 
     @property
     def embedding(self) -> str:
         """The path of the token embedding."""
-        return f"{self.prefix}.embed_tokens"
+        return f"{self.prefix}.{self.traits.embedding}"
 
     @property
     def norm(self) -> NormStyle:
@@ -76,13 +82,13 @@ class ModelSpec:
 
     @property
     def attention(self) -> PagedAttention:
-        """The first block of attention. All of a model's have its heads and its cache."""
+        """The first block of attention, for whose heads a step's work items are cut."""
         return next(s.mixer for s in self.stack if isinstance(s.mixer, PagedAttention))
 
     @property
     def stream(self) -> int:
         """How many numbers a stage passes to the next for each token."""
-        return self.hidden
+        return self.hidden + self.layers * self.traits.per_layer_width
 
     @property
     def window(self) -> int:
@@ -91,7 +97,39 @@ class ModelSpec:
 
     def paged(self, layers: Container[int] | None = None) -> dict[str, PagedAttention]:
         """Returns the blocks of these layers, or of all, that have a KV cache of their own."""
-        return {at: b for at, b in self.blocks(layers).items() if isinstance(b, PagedAttention)}
+        return {
+            at: block
+            for at, block in self.blocks(layers).items()
+            if isinstance(block, PagedAttention) and block.kv_from is None
+        }
+
+    @cached_property
+    def borrowers(self) -> dict[int, int]:
+        """The layers that read another's KV cache, each with that other layer."""
+        return {
+            i: layer.mixer.kv_from
+            for i, layer in enumerate(self.stack)
+            if isinstance(layer.mixer, PagedAttention) and layer.mixer.kv_from is not None
+        }
+
+    @cached_property
+    def idle(self) -> dict[str, Idle]:
+        """The modules that files may hold though they play no part here, each with the reason."""
+        unshared = (
+            f"{self.layer_path(i)}.{self.stack[i].mixer.name}.{name}"
+            for i in self.borrowers
+            for name in ("k_proj", "v_proj", "k_norm")
+        )
+        return {**dict.fromkeys(self.audio, "audio_tower"), **dict.fromkeys(unshared, "shared_kv")}
+
+    def why_idle(self, path: str) -> Idle | None:
+        """Returns the reason if `path` is, or lies in, one of the idle modules."""
+        holders = itertools.accumulate(path.split(".", 8), "{}.{}".format)
+        return next(filter(None, map(self.idle.get, holders)), None)
+
+    @property
+    def gated_experts(self) -> bool:
+        return self.traits.experts is None or self.traits.experts.gated
 
     @property
     def recurrent(self) -> bool:
@@ -107,15 +145,16 @@ class ModelSpec:
             f"{self.layer_path(i)}.{block.name}": block
             for i, layer in enumerate(self.stack)
             if layers is None or i in layers
-            for block in (layer.mixer, layer.feed_forward)
+            for _, block, _ in layer.sublayers
         }
 
     def constants(self, layers: Container[int] | None = None) -> dict[str, Shape]:
         """Returns the tensors of these layers, or of all, that belong to no site."""
         return {
-            f"{path}.{name}": shape
-            for path, block in self.blocks(layers).items()
-            for name, shape in block.constants().items()
+            name: shape
+            for i, layer in enumerate(self.stack)
+            if layers is None or i in layers
+            for name, shape in layer.constants(self.layer_path(i)).items()
         }
 
     def standard_layer(self, index: int) -> LayerSpec:
@@ -143,8 +182,8 @@ class ModelSpec:
                 bias=traits.qkv_bias,
             )
         if traits.experts and index in traits.experts.layers:
-            return LayerSpec(mixer, Mixture.of(traits.experts, traits.mlp_bias))
-        return LayerSpec(
+            return LayerSpec.of(mixer, Mixture.of(traits.experts, traits.mlp_bias))
+        return LayerSpec.of(
             mixer,
             GatedMlp(inner=self.intermediate, bias=traits.mlp_bias, activation=traits.activation),
         )
@@ -166,17 +205,19 @@ def read_spec(folder: Path) -> ModelSpec:
 
 def _read_model(whole: Any) -> ModelSpec:
     config, family = whole.get_text_config(), FAMILIES[whole.model_type]
-    head_dim = head_size(config)
-    if head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
+    standard = layer_config(config, 0)
+    head_dim, kv_heads = head_size(standard), standard.num_key_value_heads
+    if head_dim % 2 or config.num_attention_heads % kv_heads:
         raise SetupError("The head size must be even, and the heads a multiple of the KV heads.")
-    traits, rope = family.traits(config), read_rope(config)
+    traits = family.traits(config)
+    rope = read_rope(config) if traits.rope else no_rope(config)
     key, names = _ACTIVATIONS[traits.activation]
     if (found := getattr(config, key)) not in names:
         raise SetupError(f"{key} is {found!r}; in this family lorafleet computes only {names[0]}.")
-    if 2 * len(rope.frequencies) != head_dim and not traits.partial_rope:
+    if traits.rope and not traits.partial_rope and 2 * len(rope.frequencies) != head_dim:
         raise SetupError("partial_rotary_factor is set, but this family rotates whole heads.")
     tied, vision = bool(getattr(config, "tie_word_embeddings", False)), None
-    if family.towers:
+    if family.towers and whole.vision_config:
         model = skeleton(whole)  # the outer and the inner config may disagree about tying
         tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
         vision = read_vision(model, family.towers, len(rope.frequencies))
@@ -186,10 +227,10 @@ def _read_model(whole: Any) -> ModelSpec:
         hidden=config.hidden_size,
         intermediate=getattr(config, "intermediate_size", 0),
         heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
         vocab=config.vocab_size,
-        norm_eps=config.rms_norm_eps,
+        norm_eps=getattr(config, family.eps_key),
         tied=tied,
         dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
         traits=traits,
@@ -197,10 +238,12 @@ def _read_model(whole: Any) -> ModelSpec:
         prefix=family.prefix,
         vision=vision,
         unused=tuple(start.format(layers=config.num_hidden_layers) for start in family.unused),
+        audio=family.audio,
+        stand_ins=tuple((getattr(whole, key), config.pad_token_id) for key in family.placeholders),
     )
     if family.layer is None:
         return spec
-    own = tuple(family.layer(config, i, standard) for i, standard in enumerate(spec.stack))
+    own = tuple(family.layer(config, i, layer) for i, layer in enumerate(spec.stack))
     return replace(spec, own_layers=own)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorafleet.kernels.layout import Activation
+from lorafleet.kernels.layout import Activation, Clamp
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,16 @@ class Experts:
     groups_chosen: int = 1
     # Scores are sigmoids, a stored bias steers the choice, and a group counts by its best two.
     sigmoid: bool = False
+    activation: Activation | Clamp = "silu"
+    gated: bool = True  # or else an expert has only up and down
+    bias: bool = False  # on the router and on each expert's projections
+    # The files and PEFT hold [experts, inputs, outputs], with gate and up in alternate columns.
+    interleaved: bool = False
+
+    @property
+    def first(self) -> str:
+        """The name of the parameter that an expert applies first."""
+        return "gate_up_proj" if self.gated else "up_proj"
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,11 @@ class Traits:
     experts: Experts | None = None
     latent: Latent | None = None
     scales: Scales = Scales()
+    rope: bool = True
     partial_rope: bool = False  # whether the family obeys partial_rotary_factor
     norm_offset: float = 0.0  # 1 where a norm multiplies by 1 + its weight
     activation: Activation = "silu"  # of the dense feed-forward blocks
     soft_cap: float = 0.0  # with it, logits become soft_cap · tanh(logits / soft_cap)
+    embedding: str = "embed_tokens"
+    final_norm: str = "norm"
+    per_layer_width: int = 0  # of the further embedding that each layer is given

@@ -115,7 +115,9 @@ class BaseWeights:
         for site in list_sites(spec):
             self.shapes[site.weight_name] = site.weight_shape
             if site.bias:
-                self.shapes[f"{site.path}.bias"] = (site.outputs,)
+                self.shapes[site.bias_name] = (
+                    site.weight_shape[:-1] if site.experts else (site.outputs,)
+                )
         self.shapes.update(spec.vision.shapes if spec.vision else ())
         self.shapes.update(spec.constants())
         if spec.tied:
@@ -184,17 +186,21 @@ class BaseWeights:
         return stored
 
     def _orient_experts(self, stored: dict[str, dict[Piece | None, "_Stored"]]) -> None:
-        """Qwen3-VL's files hold [experts, inputs, outputs]. As in transformers, shapes tell."""
-        for site in list_sites(self.spec) if self.spec.family == "qwen3_vl_moe" else ():
+        """Has weights of [experts, inputs, outputs] read as [experts, outputs, inputs].
+
+        gpt-oss's files always hold them so. For Qwen3-VL's the shapes tell, as in transformers.
+        """
+        for site in list_sites(self.spec):
             whole = stored.get(site.weight_name, {}).get(None) if site.experts else None
-            if whole and site.weight_shape != whole.shape == (
-                site.experts,
-                site.inputs,
-                site.outputs,
-            ):
-                stored[site.weight_name][None] = replace(
-                    whole, shape=site.weight_shape, transposed=True
-                )
+            if whole is None or len(whole.shape) != 3:
+                continue
+            turned = (whole.shape[0], whole.shape[2], whole.shape[1])
+            by_shape = self.spec.family == "qwen3_vl_moe" and whole.shape != site.weight_shape
+            if site.interleaved or by_shape:
+                stored[site.weight_name][None] = replace(whole, shape=turned, transposed=True)
+            for name in (site.weight_name, site.bias_name) if site.interleaved else ():
+                if own := stored.get(name, {}).get(None):
+                    stored[name][None] = replace(own, halves=site.halves)
 
     def _slice(self, stored: dict[str, dict[Piece | None, "_Stored"]]) -> None:
         """Replaces the weight of a module that holds several sites by each site's rows of it."""
@@ -210,9 +216,11 @@ class BaseWeights:
     def _locate(self, key: str) -> tuple[str, Piece | None] | None:
         """Returns a checkpoint tensor's name and expert piece, or None if it is not used."""
         module, _, leaf = key.rpartition(".")
-        path, piece = split_expert(todays_path(module, self.spec))
+        path, piece = split_expert(todays_path(module, self.spec), self.spec.gated_experts)
         if key.endswith("rotary_emb.inv_freq") or key.startswith(self.spec.unused):
             return None  # frequencies follow from the config
+        if self.spec.why_idle(path):
+            return None
         return path if leaf == "weight" and path in self.shapes else f"{path}.{leaf}", piece
 
 
@@ -223,12 +231,19 @@ class _Stored:
     shape: tuple[int, ...]
     transposed: bool = False
     rows: slice | None = None
+    halves: int = 1  # 2 if the outputs are gate and up by turns
 
     def read(self) -> torch.Tensor:
         with safe_open(self.shard, "pt", backend="pread") as file:
             tensor: torch.Tensor = file.get_tensor(self.key)
         tensor = tensor[self.rows] if self.rows else tensor
-        return tensor.mT.contiguous() if self.transposed else tensor
+        tensor = tensor.mT if self.transposed else tensor
+        return (side_by_side(tensor, 1) if self.halves == 2 else tensor).contiguous()
+
+
+def side_by_side(outputs: torch.Tensor, axis: int) -> torch.Tensor:
+    """Reorders an axis that has gate and up by turns, so that all of gate comes first."""
+    return outputs.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
 
 
 def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:

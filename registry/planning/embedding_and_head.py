@@ -10,7 +10,7 @@ from lorafleet.registry import limits
 from lorafleet.registry.adapter.selection import Selection
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import HEAD
+from lorafleet.registry.models.sites import HEAD, PER_LAYER_TABLE
 from lorafleet.registry.planning.placement import Placed, Stored
 
 _BLOCK = 1 << 22  # elements compared at once
@@ -50,6 +50,9 @@ def resolve_ends(
         _follow_tokens(embedding, head, selection)
     if vocab != deployment.spec.vocab:
         _check_resized(ends, deployment, vocab)
+    if table := modules.get(f"{deployment.spec.prefix}.{PER_LAYER_TABLE}"):
+        _check_per_layer_table(table, deployment)
+        ends.append(table)
     for end in ends:
         if end.tensors.keys() >= {"tokens", "magnitude"}:
             raise Refusal(
@@ -91,6 +94,18 @@ def _resolve_copies(ends: list[Placed], deployment: Deployment) -> None:
     for end in ends:
         if end.site.path in changed:
             end.tensors.setdefault("weight", changed[end.site.path])
+
+
+def _check_per_layer_table(table: Placed, deployment: Deployment) -> None:
+    """Drops an unchanged copy of Gemma 4's second table, and refuses what no slot has room for."""
+    copy, name = table.tensors.pop("copy", None), table.site.weight_name
+    changed = copy and not same_but_for_a_cast(copy.read(), deployment.base.read(name))
+    if changed or len(table.token_ids) > limits.TOKEN_ROWS:
+        raise Refusal(
+            "unsupported",
+            f"The adapter replaces more than {limits.TOKEN_ROWS} rows of {PER_LAYER_TABLE}, for "
+            "which no slot has room. Train a LoRA on that module, or fewer of its tokens.",
+        )
 
 
 def _mirror_lora(embedding: Placed, head: Placed, selection: Selection) -> None:

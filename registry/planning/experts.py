@@ -12,6 +12,7 @@ import torch
 
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.weights import side_by_side
 from lorafleet.registry.planning.placement import Placed, Stored
 
 _LAST_TRANSPOSED = (0, 19, 0)
@@ -20,6 +21,8 @@ _LAST_TRANSPOSED = (0, 19, 0)
 def orient_fused(module: Placed, rank: int, peft_version: str) -> None:
     """Turns round the factors of early PEFT, which took a fused parameter's inputs for outputs."""
     site, a, b = module.site, module.tensors["a"], module.tensors["b"]
+    if site.interleaved:  # its parameter has the inputs first, so every release took it rightly
+        return
     transposed = (a.shape, b.shape) == (
         (site.experts * rank, site.outputs),
         (site.inputs, site.experts * rank),
@@ -73,6 +76,8 @@ def stack(module: Placed) -> tuple[torch.Tensor, torch.Tensor]:
     if not module.pieces:
         a, b = (module.tensors[role].read().float() for role in ("a", "b"))
         b = b.reshape(site.outputs, rank, site.experts).permute(2, 1, 0)
+        if site.interleaved and site.halves == 2:
+            b = side_by_side(b, 2)
         return a.reshape(site.experts, rank, site.inputs), b * module.scale
     a = torch.zeros(site.experts, site.halves, rank, site.inputs)
     b = torch.zeros(site.experts, rank, site.halves, site.outputs // site.halves)

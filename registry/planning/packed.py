@@ -13,6 +13,7 @@ import msgspec
 import torch
 import xxhash
 
+from lorafleet.registry import limits
 from lorafleet.registry.models.sites import Site
 
 MANIFEST = "manifest.json"
@@ -81,13 +82,11 @@ def part_shapes(
     outputs = vocab if site.kind == "head" else site.outputs
     shapes: dict[Part, tuple[int, ...]] = {"b": (rank, outputs), "gain": (outputs,)}
     if site.kind == "embedding":
-        whole = (vocab, outputs)
-        return shapes | {
-            "a": (vocab, rank),
-            "weight": whole,
-            "rows": (rows, outputs),
-            "index": (vocab,),
-        }
+        if site.is_end:
+            shapes["weight"] = (vocab, outputs)
+        else:  # the table of per-layer inputs is never resized, and too large to replace
+            vocab, rows = site.inputs, min(rows, limits.TOKEN_ROWS)
+        return shapes | {"a": (vocab, rank), "rows": (rows, outputs), "index": (vocab,)}
     shapes |= {"a": (rank, site.inputs), "shift": (outputs,)}
     if site.kind == "head":
         shapes |= {"weight": (vocab, site.inputs), "rows": (rows, site.inputs), "index": (rows,)}

@@ -13,6 +13,7 @@ from lorafleet.registry.errors import Code, Refusal, brief, foremost
 from lorafleet.registry.models.checkpoint_names import Piece, split_expert
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import Site, whole_module
+from lorafleet.registry.models.spec import Idle
 from lorafleet.registry.planning.misplaced import explain
 
 _FACTORS: dict[Role, Role] = {"embedding_a": "a", "embedding_b": "b"}
@@ -64,6 +65,7 @@ class Placement:
         self.modules: dict[str, Placed] = {}
         self.renamed: dict[str, str] = {}
         self.training_only: list[str] = []
+        self.idle: dict[str, Idle] = {}  # by path, the modules that can change no answer here
         self._tensors, self._selection, self._deployment = tensors, selection, deployment
 
         keys = {name: parse_key(name, deployment.spec) for name in tensors.shapes}
@@ -86,6 +88,9 @@ class Placement:
             raise refuse(
                 "unsupported", "is a classifier's head. Train as CAUSAL_LM, to generate the label."
             )
+        if key and (reason := self._deployment.spec.why_idle(key.path)):
+            self.idle[key.path] = reason
+            return
         key = key and self._name_fused(key)
         site, within = self._site_of(key.path) if key else (None, None)
         if key is None or site is None:
@@ -118,17 +123,17 @@ class Placement:
         """
         inner = key.path.endswith(".experts.base_layer")
         path, saved_as = (name.removesuffix(".base_layer") for name in (key.path, key.saved_as))
-        if not path.endswith(".experts"):
+        if not (experts := self._deployment.spec.traits.experts) or not path.endswith(".experts"):
             return key
         down = self._selection.adapts_parameter(f"{saved_as}.down_proj")
-        name = "down_proj" if down and not inner else "gate_up_proj"
+        name = "down_proj" if down and not inner else experts.first
         return replace(key, path=f"{path}.{name}", saved_as=f"{saved_as}.{name}")
 
     def _site_of(self, path: str) -> tuple[Site | None, tuple[str, Piece] | None]:
         """Returns the site at a path and, for a single expert, its parameter and place there."""
         if slices := self._deployment.sliced.get(path):
             return whole_module(slices), None
-        parameter, piece = split_expert(path)
+        parameter, piece = split_expert(path, self._deployment.spec.gated_experts)
         site = self._deployment.sites.get(parameter)
         if site is None or piece is None:
             return site, None
@@ -138,15 +143,16 @@ class Placement:
         """Returns the tensor's role at this site, or refuses it if PEFT would not load it."""
         selection, config, role = self._selection, self._selection.config, key.role
         if role in ("weight", "bias") and selection.saves(key.saved_as, site):
-            if site.kind in ("linear", "experts"):
+            if site.kind != "norm" and not site.is_end:
+                whole = "table of per-layer inputs" if site.kind == "embedding" else "projection"
                 raise refuse(
                     "unsupported",
-                    "replaces a whole projection. modules_to_save may hold the head, the "
+                    f"replaces a whole {whole}. modules_to_save may hold the head, the "
                     "embedding and norms; train a LoRA on this module.",
                 )
             if role == "weight" or site.bias:
                 return role
-        if role in ("weight", "copy") and site.is_end:
+        if role in ("weight", "copy") and site.kind in ("embedding", "head"):
             return "copy"
         if role == "weight" and site.kind == "linear" and not self._has_lora:
             raise refuse(
@@ -170,7 +176,7 @@ class Placement:
             "embedding_a": site.kind == "embedding",
             "embedding_b": site.kind == "embedding",
             "bias": site.bias,
-            "tokens": site.is_end,
+            "tokens": site.kind in ("embedding", "head"),
         }.get(role, True)
         if not fits:
             cause = f"is not a tensor that PEFT gives a module of this kind ({site.kind})."

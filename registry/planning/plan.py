@@ -71,6 +71,7 @@ class Plan(msgspec.Struct):
     wide: bool = False  # needs one of --saved-module-slots
     refused: Refused | None = None
     why_no_effect: str = ""
+    idle: dict[str, str] = {}  # by path, modules that can change no answer here, with the reason
 
     @property
     def applied(self) -> list[Module]:

@@ -5,7 +5,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,11 @@ from lorafleet.registry.planning.shapes import check_ranks, check_shapes
 from lorafleet.registry.planning.slices import divide_modules
 
 Sink = Callable[[Site, dict[packed.Part, torch.Tensor]], None]
+
+_WHY_IDLE = {
+    "audio_tower": "are on the audio tower, and lorafleet takes no audio",
+    "shared_kv": "are never computed, since their layers read an earlier layer's keys and values",
+}
 
 
 def make_plan(
@@ -103,7 +108,7 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
     if refusals:
         raise foremost(refusals)
 
-    modules, plan.renamed = placement.modules, placement.renamed
+    modules, plan.renamed, plan.idle = placement.modules, placement.renamed, {**placement.idle}
     plan.vocab = check_shapes(modules, selection, deployment)
     gather_pieces(modules, deployment)
     divide_modules(modules, deployment)
@@ -171,6 +176,8 @@ def _refuse_if_nowhere(plan: Plan, deployment: Deployment) -> None:
     applied = plan.applied
     if applied and (any(module.effect for module in applied) or not plan.has_effect):
         return
+    if plan.idle and not plan.modules:
+        raise Refusal("applies_nowhere", f"The adapter would apply nowhere. {_idle(plan.idle)}")
     if not plan.modules:
         raise Refusal(
             "applies_nowhere",
@@ -195,6 +202,9 @@ def _warnings(
     if missing:
         message = f"The config names {kinds(missing)}, for which the file has no tensors."
         warnings.append(Notice("missing_tensors", f"{message} They act as in the base model."))
+    if placement.idle:
+        message = f"{_idle(placement.idle)} Answers to text and images are as trained."
+        warnings.append(Notice("modules_not_used", message))
     if placement.training_only:
         message = f"{len(placement.training_only)} tensors serve only training, and are not used."
         warnings.append(Notice("training_tensors", message))
@@ -206,6 +216,15 @@ def _warnings(
         )
         warnings.append(Notice("base_model_name", message))
     return warnings
+
+
+def _idle(reasons: Mapping[str, str]) -> str:
+    """Returns a sentence for each reason for which some of an adapter's modules are not used."""
+    return " ".join(
+        f"{len(paths)} of its modules {why}: {kinds(paths)}."
+        for reason, why in _WHY_IDLE.items()
+        if (paths := [path for path in reasons if reasons[path] == reason])
+    )
 
 
 def _last_part(name: str) -> str:

@@ -75,6 +75,7 @@ class _Reducer:
 
     def _replace_rows(self) -> None:
         """Keeps trained token rows with an index of them, or writes them into a saved weight."""
+        site = self.module.site
         parts, ids = self.reduced.parts, torch.tensor(self.module.token_ids)
         rows = self._keep("rows", "tokens", self.module.tensors["tokens"].read())
         if not self.reduced.effect:
@@ -82,10 +83,12 @@ class _Reducer:
             self.reduced.effect = not same_but_for_a_cast(stored, self._base("weight")[ids])
         if "weight" in parts:
             parts["weight"] = parts["weight"].index_copy(0, ids, parts.pop("rows"))
-        elif self.module.site.kind == "head":
+        elif site.kind == "head":
             parts["index"] = ids.int()
         else:  # the embedding looks a token's row up
-            parts["index"] = torch.full((self.vocab,), -1, dtype=torch.int32)
+            parts["index"] = torch.full(
+                (self.vocab if site.is_end else site.inputs,), -1, dtype=torch.int32
+            )
             parts["index"][ids] = torch.arange(len(rows), dtype=torch.int32)
 
     def _add_lora(self) -> None:

@@ -34,7 +34,8 @@ def report(
             {"module": module.path, "reason": "not_in_target_modules"}
             for module in plan.modules
             if not module.applied
-        ],
+        ]
+        + [{"module": path, "reason": reason} for path, reason in plan.idle.items()],
         "renamed": [{"from": old, "to": new} for old, new in plan.renamed.items()],
         "warnings": warnings,
         "rank": max((module.rank for module in plan.modules), default=0),

@@ -27,7 +27,13 @@ def check_shapes(modules: dict[str, Placed], selection: Selection, deployment: D
     ]
     vocab = next((rows for rows in whole if rows != base), base)
     refusals = [r for module in modules.values() for r in _misfits(module, selection, vocab, base)]
-    if vocab > base + deployment.extra_vocab:
+    if vocab > base and deployment.spec.traits.per_layer_width:
+        message = (
+            f"The adapter's vocabulary has {vocab} tokens and the base's {base}, whose per-layer "
+            "embeddings have no rows for more. Train some of its unused tokens instead."
+        )
+        refusals.insert(0, Refusal("shape_mismatch", message))
+    elif vocab > base + deployment.extra_vocab:
         message = (
             f"The adapter's vocabulary has {vocab} tokens and the base's {base}. At most "
             f"{deployment.extra_vocab} may be added (--lora-extra-vocab-size)."
@@ -51,7 +57,7 @@ def check_ranks(modules: dict[str, Placed], deployment: Deployment) -> None:
 def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Iterator[Refusal]:
     """Yields a refusal for each tensor or token id of one module that does not fit."""
     site = module.site
-    inputs = vocab if site.kind == "embedding" else site.inputs
+    inputs = vocab if site.kind == "embedding" and site.is_end else site.inputs
     outputs = vocab if site.kind == "head" else site.outputs
     hidden = outputs if site.kind == "embedding" else inputs
     rank = selection.rank(module.saved_as) if "a" in module.tensors else 0

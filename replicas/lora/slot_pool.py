@@ -41,7 +41,7 @@ class Mode(enum.IntEnum):
 def _needs(site: Site, part: Part) -> Mode:
     """Returns the lowest mode whose kernels apply this tensor of a site."""
     # The embedding's kernel reads every part in any mode, and the others run outside the graphs.
-    if site.is_end or site.tower:
+    if site.kind in ("embedding", "head") or site.tower:
         return Mode.BASE
     if part not in ("a", "b"):
         return Mode.EXTENDED

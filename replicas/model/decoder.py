@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lorafleet.kernels.layout import PAGE, Rows
+from lorafleet.kernels.layout import PAGE, Norm, Rows
 from lorafleet.kernels.ops import Ops
-from lorafleet.registry.models.blocks import PagedAttention
+from lorafleet.registry.models.blocks import Attention, PagedAttention
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.rope import Rope
+from lorafleet.registry.models.sites import PER_LAYER_NORM, PER_LAYER_PROJECTION, PER_LAYER_TABLE
 from lorafleet.registry.models.spec import ModelSpec
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.model import blocks
-from lorafleet.replicas.model.projections import ForwardPass, Sum, Weights
+from lorafleet.replicas.model.projections import ForwardPass, Weights, total
 from lorafleet.replicas.model.states import States
 
 
@@ -21,8 +22,33 @@ from lorafleet.replicas.model.states import States
 class ImageFeatures:
     """A step's image embeddings, and the coordinates by which RoPE turns each token."""
 
-    coordinates: Tensor  # [tokens, 4]: time, height, width, and whether it stands for an image
-    features: Tensor  # [tokens, 1 + deep layers, hidden]; read only where it does
+    coordinates: Tensor  # [tokens, 4], as messages.Coordinates
+    features: Tensor  # [tokens, 1 + deep layers, hidden]; read only for an image's tokens
+
+
+@dataclass
+class _Stream:
+    """The residual stream, with what the last block left to be done to it.
+
+    That is put off, so that the kernel of the next norm does it all in one pass.
+    """
+
+    run: ForwardPass
+    residual: Tensor
+    gain: float
+    added: tuple[Tensor | None, Tensor | None] = (None, None)  # the block's output
+    after: Norm | None = None  # on that output
+    scalar: Tensor | None = None  # multiplies the sum
+
+    def read(self, norm: str | None = None) -> Tensor:
+        """Returns the stream, through the norm at this path if there is one."""
+        run, own = self.run, self.run.norm(norm) if norm else None
+        if own is None and self.added[0] is None:
+            return self.residual
+        pending = self.gain, self.after, self.scalar
+        x = run.ops.add_norm(self.residual, *self.added, own, run.rows, run.pool, *pending)
+        self.added, self.after, self.scalar = (None, None), None, None
+        return x
 
 
 def cache_shape(spec: ModelSpec, pages: int) -> tuple[int, ...]:
@@ -51,15 +77,29 @@ class Decoder:
         self._tables = [_rope_table(rope, positions).to(self.device) for rope in ropes]
         self._table_of = {i: ropes.index(block.rope) for i, block in self._attention.items()}
         vision = self.spec.vision
-        self._axes = torch.tensor(vision.rope_axes if vision else [0], device=self.device)
+        axes = vision.rope_axes if vision and vision.merge else None
+        self._axes = None if axes is None else torch.tensor(axes, device=self.device)
+        self._per_layer_site = pool.index.get(f"{self.spec.prefix}.{PER_LAYER_TABLE}", 0)
+        self._prefill_height = ops.tiles(*self.spec.attention.geometry, self.dtype).prefill
+        self._sees_ahead = any(isinstance(m, Attention) and m.whole_images for m in mixers.values())
+        self._stand_ins = None
+        if self.spec.stand_ins:
+            known = torch.arange(self.spec.vocab + deployment.extra_vocab, dtype=torch.int32)
+            for token, stand_in in self.spec.stand_ins:
+                known[known == token] = stand_in
+            self._stand_ins = known.to(self.device)
 
     def allocate_cache(self, pages: int, window_pages: int | None = None) -> None:
         """Gives each layer of attention its cache. Sliding layers may have a size of their own."""
+        self.caches.clear()
+        self._cache_at.clear()
         for i, block in self._attention.items():
-            own = window_pages if block.window and window_pages else pages
-            shape, path = block.cache_shape(own * PAGE), self.spec.layer_path(i)
-            self.caches[i] = torch.empty(shape, dtype=self.dtype, device=self.device)
-            self._cache_at[f"{path}.{block.name}"] = self.caches[i]
+            if block.kv_from is None:
+                own = window_pages if block.window and window_pages else pages
+                shape = block.cache_shape(own * PAGE)
+                self.caches[i] = torch.empty(shape, dtype=self.dtype, device=self.device)
+            source = self.spec.borrowers.get(i, i)
+            self._cache_at[block.path(self.spec.layer_path(i))] = self.caches[source]
 
     def allocate_states(self, lanes: int, snapshots: int) -> None:
         self.states = States(self.spec.blocks(self.layers), lanes, snapshots, self.device)
@@ -73,13 +113,12 @@ class Decoder:
         received: Tensor,
         sight: ImageFeatures | None,
     ) -> Tensor:
-        """Returns [tokens, hidden]: the next stage's input, or after the last layer the head's.
+        """Returns a row for each token: the next stage's input, or at the end the head's.
 
         `touched` has a bit for each site on which the step's adapters may act. `latest` has each
         lane's last sampled token, and `received` is the previous stage's output.
         """
-        spec, gain = self.spec, self.spec.traits.scales.residual
-        unturned = received.new_empty((len(received), 2, 0))
+        spec, rows = self.spec, replace(rows, prefill_height=self._prefill_height)
         run = ForwardPass(
             self.weights,
             self.ops,
@@ -87,55 +126,66 @@ class Decoder:
             rows,
             mode,
             touched,
-            unturned,
+            received.new_empty((len(received), 2, 0)),
             self._side,
             self._cache_at,
             self.states.of_block,
         )
+        if sight and self._sees_ahead:
+            run = replace(run, ahead=(sight.coordinates[:, 3] - 1).clamp(min=0))
+        if self.weights.embedding is None:
+            residual, per_layer = (
+                received[:, : spec.hidden].contiguous(),
+                received[:, spec.hidden :],
+            )
+        else:
+            residual, per_layer = self._embed(run, latest, sight)
+        run = replace(run, per_layer=per_layer)
         turned = [replace(run, rotations=self._rotate(t, rows, sight)) for t in self._tables]
-        residual = received if self.weights.embedding is None else self._embed(rows, latest, sight)
-        added: Sum | None = None
+        stream = _Stream(run, residual, spec.traits.scales.residual)
         for i in self.layers:
-            layer, own = spec.layer_path(i), run
+            path, layer, own = spec.layer_path(i), spec.stack[i], run
             if attention := self._attention.get(i):
                 own = turned[self._table_of[i]]
                 if attention.window and rows.window_pages is not None:
                     own = replace(own, rows=replace(rows, pages=rows.window_pages))
-            for before, block, after in spec.stack[i]:
-                if before:
-                    x = run.add_norm(f"{layer}.{before}", residual, added, gain)
-                else:
-                    x = residual = self._add(residual, added)
-                added = blocks.compute(block, own, f"{layer}.{block.name}", x)
-                if after:
-                    y, delta = added
-                    pending = None if delta is None else (delta, None)
-                    added = run.add_norm(f"{layer}.{after}", y, pending), None
+            for before, block, after in layer.sublayers:
+                x = stream.read(before and f"{path}.{before}")
+                stream.added = blocks.compute(block, own, block.path(path), x)
+                stream.after = run.norm(f"{path}.{after}") if after else None
+            if layer.scalar:
+                stream.scalar = self.weights.constants[f"{path}.{layer.scalar}"]
             if sight and i + 1 < sight.features.shape[1]:
                 residual += torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, i + 1], 0)
 
         if self.weights.head is not None:
-            return run.add_norm(f"{spec.prefix}.norm", residual, added, gain)
-        return self._add(residual, added)
+            return stream.read(f"{spec.prefix}.{spec.traits.final_norm}")
+        return torch.cat([stream.read(), per_layer], 1) if per_layer.numel() else stream.read()
 
-    def _add(self, residual: Tensor, added: Sum | None) -> Tensor:
-        """Returns the stream with a block's output added, where no norm follows to do that."""
-        if added is None:
-            return residual
-        (y, delta), gain = added, self.spec.traits.scales.residual
-        last = y.float() if delta is None else y.float() + delta
-        return (residual + gain * last).to(self.dtype)
-
-    def _embed(self, rows: Rows, latest: Tensor, sight: ImageFeatures | None) -> Tensor:
+    def _embed(
+        self, run: ForwardPass, latest: Tensor, sight: ImageFeatures | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the first layer's input, and each layer's own embeddings, which may be none."""
         assert self.weights.embedding is not None
+        spec, rows = self.spec, run.rows
+        if self._stand_ins is not None:
+            tokens = torch.where(rows.tokens < 0, latest[rows.lanes], rows.tokens)
+            rows = replace(rows, tokens=self._stand_ins[tokens])
         x = self.ops.embed(self.weights.embedding, latest, rows, self._pool, 0)
-        if (scale := self.spec.traits.scales.embedding) != 1:
+        if (scale := spec.traits.scales.embedding) != 1:
             x *= scale
-        return torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, 0], x) if sight else x
+        if sight:
+            x = torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, 0], x)
+        if (table := self.weights.per_layer_table) is None:
+            return x, x[:, :0]
+        looked_up = self.ops.embed(table, latest, rows, self._pool, self._per_layer_site)
+        projected = total(run.project(f"{spec.prefix}.{PER_LAYER_PROJECTION}", x))
+        normed = run.add_norm(f"{spec.prefix}.{PER_LAYER_NORM}", projected)
+        return x, normed.add_(looked_up, alpha=spec.traits.per_layer_width**0.5).mul_(0.5**0.5)
 
     def _rotate(self, table: Tensor, rows: Rows, sight: ImageFeatures | None) -> Tensor:
         """Returns each token's cosines and sines. With images, a frequency follows its own axis."""
-        if sight is None:
+        if sight is None or self._axes is None:
             return table.index_select(0, rows.positions)
         by_frequency = sight.coordinates.index_select(1, self._axes).long()
         return table.gather(0, by_frequency[:, None].expand(-1, 2, -1))

@@ -22,8 +22,10 @@ class Weight(ABC):
         """Returns x · weightᵀ + bias. With `exact` it is not rounded to the serving dtype."""
 
     @abstractmethod
-    def apply_routed(self, x: Tensor, routes: Routes, ops: Ops) -> Tensor:
-        """Returns x · weightᵀ for each pair of a token and one of its experts."""
+    def apply_routed(
+        self, x: Tensor, routes: Routes, ops: Ops, bias: Tensor | None = None
+    ) -> Tensor:
+        """Returns x · weightᵀ + bias for each pair of a token and one of its experts."""
 
     @abstractmethod
     def dequantize(self) -> Tensor:
@@ -49,8 +51,10 @@ class DenseWeight(Weight):
             product = x.float() @ self.values.float().T
         return product if bias is None else product + bias
 
-    def apply_routed(self, x: Tensor, routes: Routes, ops: Ops) -> Tensor:
-        return ops.expert_matmul(x, self.values, routes)
+    def apply_routed(
+        self, x: Tensor, routes: Routes, ops: Ops, bias: Tensor | None = None
+    ) -> Tensor:
+        return ops.expert_matmul(x, self.values, routes, bias)
 
     def dequantize(self) -> Tensor:
         return self.values

@@ -10,11 +10,16 @@ from torch import Tensor
 from lorafleet.kernels.layout import FEW_TOKENS, Activation, Norm, Pool, Routes, Rows
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.sites import PER_LAYER_TABLE, Site
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.model.formats import DenseWeight, Weight
 
 Sum = tuple[Tensor, Tensor | None]  # the base's product, and a delta that the next kernel adds
+
+
+def total(terms: Sum) -> Tensor:
+    """Adds up a product and its delta, where no kernel follows that would."""
+    return terms[0] if terms[1] is None else terms[0] + terms[1]
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Weights:
     def __init__(self, deployment: Deployment, pool: SlotPool) -> None:
         spec, base, device = deployment.spec, deployment.base, pool.view.table.device
         self.embedding: Tensor | None = None
+        self.per_layer_table: Tensor | None = None
         self.head: Tensor | None = None
         self.projections: dict[str, Projection] = {}
         self.norms: dict[str, tuple[Norm, Norm]] = {}  # without and with saved weights
@@ -63,7 +69,9 @@ class Weights:
                 pool.index[first.path] if served else None,
                 [s.weight_name for s in sites],
             )
-            if first.kind == "embedding":
+            if first.name == PER_LAYER_TABLE:
+                self.per_layer_table = read(names)
+            elif first.kind == "embedding":
                 self.embedding = read(names)
             elif first.kind == "head":
                 shared: Tensor | None = self.embedding if spec.tied else None
@@ -73,16 +81,15 @@ class Weights:
                 norm = Norm(read(names), first.style.eps, offset=first.style.offset)
                 self.norms[group] = norm, replace(norm, site=place)
             else:
-                bias = read([f"{site.path}.bias" for site in sites]) if first.bias else None
+                bias = read([site.bias_name for site in sites]) if first.bias else None
                 widths = tuple(site.outputs for site in sites)
                 self.projections[group] = Projection(DenseWeight(read(names)), bias, widths, place)
 
     @property
     def nbytes(self) -> int:
         """The memory that the matrices take. A tied head counts once."""
-        ends = {
-            end.data_ptr(): end.nbytes for end in (self.embedding, self.head) if end is not None
-        }
+        tables = (self.embedding, self.per_layer_table, self.head)
+        ends = {table.data_ptr(): table.nbytes for table in tables if table is not None}
         return sum(ends.values()) + sum(p.weight.nbytes for p in self.projections.values())
 
 
@@ -100,6 +107,8 @@ class ForwardPass:
     side: torch.cuda.Stream | None
     caches: Mapping[str, Tensor] = field(default_factory=dict)  # by the path of their block
     states: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # likewise
+    per_layer: Tensor | None = None  # [tokens, layers * width]: each layer's own embeddings
+    ahead: Tensor | None = None  # [tokens]: how many later tokens of its image each may see
     _gains: dict[tuple[float, int], Tensor] = field(default_factory=dict)
 
     def query_gains(self, beta: float, length: int) -> Tensor:
@@ -113,7 +122,11 @@ class ForwardPass:
         return self.weights.norms[path][self.mode == Mode.EXTENDED]
 
     def add_norm(
-        self, path: str, residual: Tensor, added: Sum | None = None, gain: float = 1.0
+        self,
+        path: str,
+        residual: Tensor,
+        added: tuple[Tensor | None, Tensor | None] | None = None,
+        gain: float = 1.0,
     ) -> Tensor:
         """Adds a block's output to `residual` in place, and returns the normalised sum."""
         x, delta = added or (None, None)
@@ -166,11 +179,11 @@ class ForwardPass:
         """Like `project`, with a row for each pair of a token and one of its experts."""
         projection, ops = self.weights.projections[path], self.ops
         if (site := self.site(path)) is None:
-            return projection.weight.apply_routed(x, routes, ops), None
+            return projection.weight.apply_routed(x, routes, ops, projection.bias), None
         delta = x.new_empty((len(routes.order), projection.widths[0]))
         return self._beside(
             lambda: ops.expert_lora(x, delta, routes, self.rows, self.pool, site),
-            lambda: projection.weight.apply_routed(x, routes, ops),
+            lambda: projection.weight.apply_routed(x, routes, ops, projection.bias),
         ), delta
 
     def _beside(self, lora: Callable[[], None], product: Callable[[], Tensor]) -> Tensor:

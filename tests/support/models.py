@@ -123,6 +123,47 @@ QWEN3_5 = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]},
 }
 QWEN3_5_EXPERTS = QWEN3_5 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40}
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": True,
+}
+# As the E2B. Two stages cut before layer 4, and layers 6 and 7 read the caches of 4 and 5.
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 8,
+    "layer_types": ["sliding_attention", "full_attention"] * 4,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCAB,
+}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = GEMMA4_LARGE | {
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+NEMOTRON_H = {
+    "hybrid_override_pattern": "M*M-",
+    "head_dim": 24,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 20,
+    "n_groups": 2,
+    "chunk_size": 16,
+}
+NEMOTRON_H_EXPERTS = NEMOTRON_H | {
+    "hybrid_override_pattern": "ME*E",
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 24,
+    "moe_shared_expert_intermediate_size": 40,
+    "routed_scaling_factor": 2.5,
+}
 # Families whose slower tests are left to the long tests.
 MORE_MODELS = {
     "phi3": (
@@ -155,6 +196,25 @@ MORE_MODELS = {
     ),
     "qwen3_5-text": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
     "qwen3_5-moe-text": ("qwen3_5_moe_text", QWEN3_5_EXPERTS),
+    "gemma4-text": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4-moe-text": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4-unified-text": ("gemma4_unified_text", GEMMA4_LARGE | {"attention_bias": True}),
+    # Its down_proj is square, as in the real model, and its limit is low enough to be reached.
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            "intermediate_size": 64,
+            "head_dim": 24,
+            "sliding_window": 12,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.0,
+            "rope_parameters": _YARN | {"truncate": False},
+        },
+    ),
+    "nemotron-h": ("nemotron_h", NEMOTRON_H | {"use_bias": True, "mlp_bias": True}),
+    "nemotron-h-moe": ("nemotron_h", NEMOTRON_H_EXPERTS | {"use_conv_bias": False}),
+    "nemotron-h-latent": ("nemotron_h", NEMOTRON_H_EXPERTS | {"moe_latent_size": 32}),
 }
 MODELS |= EXPERT_MODELS | MORE_MODELS
 
@@ -199,10 +259,14 @@ def randomise(model):
         values = torch.randn_like(weight) * spread + is_plain_norm
         if key.endswith("A_log"):  # so that some heads forget at once, and some hardly at all
             values = torch.linspace(-5, 1, len(weight))
+        if key.endswith(("scale", "sinks", ".D")):
+            values = 1 + 3 * values
         weight.data.copy_(values.bfloat16())  # so that every serving dtype has the same base
     for key, bias in model.named_buffers():
         if key.endswith("e_score_correction_bias"):
             bias.normal_(0, 0.1)
+        if key.endswith("layer_scalar"):
+            bias.copy_(torch.empty(1).uniform_(0.6, 0.9).bfloat16())
     return model
 
 

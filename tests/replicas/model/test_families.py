@@ -20,7 +20,7 @@ def forms_on_every_site(deployment):
     parameters = [s for s in sites if s.experts or s.name in ("gate", "router")]
     modules = [s.path for s in sites if s.kind == "linear" and s not in parameters]
     norms = [s.path for s in sites if s.kind == "norm"]
-    ends = [s.path for s in sites if s.is_end]
+    ends = [s.path for s in sites if s.kind in ("embedding", "head")]
     return [
         {
             "target_modules": modules + ends,

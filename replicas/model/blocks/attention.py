@@ -1,29 +1,13 @@
-"""Computes each kind of block that registry/models/blocks.py declares."""
-
-from functools import singledispatch
+"""Computes the blocks of attention."""
 
 import torch
 from torch import Tensor
 
 from lorafleet.kernels import layout
-from lorafleet.kernels.layout import Gates, Routing
-from lorafleet.registry.models.blocks import (
-    ROUTER_BIAS,
-    Attention,
-    Block,
-    DeltaNet,
-    GatedMlp,
-    LatentAttention,
-    Mixture,
-)
+from lorafleet.registry.models.blocks import Attention, LatentAttention
 from lorafleet.replicas.lora.slot_pool import Mode
-from lorafleet.replicas.model.projections import ForwardPass, Sum
-
-
-@singledispatch
-def compute(block: Block, run: ForwardPass, at: str, x: Tensor) -> Sum:
-    """Returns the output of the block whose path is `at`, by the function for its kind."""
-    raise NotImplementedError(f"Nothing computes a {type(block).__name__}.")
+from lorafleet.replicas.model.blocks.dispatch import compute
+from lorafleet.replicas.model.projections import ForwardPass, Sum, total
 
 
 @compute.register
@@ -32,19 +16,22 @@ def _attention(block: Attention, run: ForwardPass, at: str, x: Tensor) -> Sum:
     (qkv, delta), norms = run.project(f"{at}.qkv_proj", x), None
     if block.norm_all_heads:
         keys = block.kv_heads * block.head_dim
-        q, k, v = _total((qkv, delta)).tensor_split([-2 * keys, -keys], 1)
+        q, k, v = total((qkv, delta)).tensor_split([-2 * keys, -keys], 1)
         q, k = (
             run.add_norm(f"{at}.q_norm", q.contiguous()),
             run.add_norm(f"{at}.k_norm", k.contiguous()),
         )
         qkv, delta = torch.cat([q, k, v], 1), None
     elif block.qk_norm:
-        norms = run.norm(f"{at}.q_norm"), run.norm(f"{at}.k_norm")
-    q = ops.rope_store(qkv, delta, norms, run.rotations, cache, rows, run.pool, block.gated)
+        q_norm = run.norm(f"{at}.q_norm")
+        norms = q_norm, run.norm(f"{at}.k_norm") if block.kv_from is None else q_norm
+    q = ops.rope_store(qkv, delta, norms, run.rotations, cache, rows, run.pool, block.qkv)
     if block.sharpening:
         q *= run.query_gains(*block.sharpening)
-    mixed = ops.attend(q, cache, rows, block.window, block.scale)
-    if block.gated:
+    sinks = run.weights.constants[f"{at}.sinks"] if block.sinks else None
+    ahead = run.ahead if block.whole_images else None
+    mixed = ops.attend(q, cache, rows, block.window, block.scale, sinks, ahead)
+    if block.qkv.gated:
         mixed = ops.gate_heads(mixed, qkv, delta, block.head_dim)
     return run.project(f"{at}.o_proj", mixed)
 
@@ -58,11 +45,11 @@ def _latent_attention(block: LatentAttention, run: ForwardPass, at: str, x: Tens
     """
     latent, ops, rows, cache = block.latent, run.ops, run.rows, run.caches[at]
     if latent.q_rank:
-        q = run.add_norm(f"{at}.q_a_layernorm", _total(run.project(f"{at}.q_a_proj", x)))
-        q = _total(run.project(f"{at}.q_b_proj", q))
+        q = run.add_norm(f"{at}.q_a_layernorm", total(run.project(f"{at}.q_a_proj", x)))
+        q = total(run.project(f"{at}.q_b_proj", q))
     else:
-        q = _total(run.project(f"{at}.q_proj", x))
-    q, kv = q.unflatten(1, (block.heads, -1)), _total(run.project(f"{at}.kv_a_proj_with_mqa", x))
+        q = total(run.project(f"{at}.q_proj", x))
+    q, kv = q.unflatten(1, (block.heads, -1)), total(run.project(f"{at}.kv_a_proj_with_mqa", x))
     compressed = run.add_norm(f"{at}.kv_a_layernorm", kv[:, : latent.kv_rank].contiguous())
     q_rotated = ops.latent_store(q, kv, compressed, run.rotations, cache, rows, latent.interleaved)
 
@@ -101,44 +88,3 @@ def _latent_attention(block: LatentAttention, run: ForwardPass, at: str, x: Tens
     if extended:
         out = (out * gain[..., plain:] + of_rows(layout.SHIFT, 0.0)[..., plain:]).to(x.dtype)
     return run.project(f"{at}.o_proj", out.flatten(1))
-
-
-@compute.register
-def _delta_net(block: DeltaNet, run: ForwardPass, at: str, x: Tensor) -> Sum:
-    ops, rows, constants, (tails, states) = run.ops, run.rows, run.weights.constants, run.states[at]
-    taps, a_log, dt_bias = (constants[f"{at}.{name}"] for name in block.constants())
-    qkv = ops.convolve(*run.project(f"{at}.in_proj_qkv", x), taps.flatten(1), tails, rows)
-    gates = Gates(*run.project(f"{at}.in_proj_zba", x), a_log, dt_bias)
-    mixed = ops.delta_rule(qkv, gates, states, rows)
-    normed = ops.gated_norm(mixed, gates, run.norm(f"{at}.norm"), rows, run.pool)
-    return run.project(f"{at}.out_proj", normed)
-
-
-@compute.register
-def _gated_mlp(block: GatedMlp, run: ForwardPass, at: str, x: Tensor) -> Sum:
-    return run.project(f"{at}.down_proj", run.gate(f"{at}.gate_up_proj", x, block.activation))
-
-
-@compute.register
-def _mixture(block: Mixture, run: ForwardPass, at: str, x: Tensor) -> Sum:
-    """Routes each token to its experts and sums their outputs, with the shared experts'."""
-    experts, shared = block.experts, block.shared
-    router = f"{at}.{experts.router}"
-    routing = Routing(
-        experts.chosen,
-        experts.normalise,
-        experts.scale,
-        experts.groups,
-        experts.groups_chosen,
-        run.weights.constants[f"{router}.{ROUTER_BIAS}"] if experts.sigmoid else None,
-    )
-    routes = run.ops.route(*run.project(router, x, exact=True), routing, run.rows)
-    inner = run.ops.silu_mul(*run.project_experts(f"{at}.experts.gate_up_proj", x, routes))
-    y, delta = run.project_experts(f"{at}.experts.down_proj", inner, routes)
-    common = compute(shared, run, f"{at}.{shared.name}", x) if shared else (None, None)
-    gate = run.project(f"{at}.{block.shared_gate}", x) if block.shared_gate else (None, None)
-    return run.ops.combine(y, delta, routes, *common, *gate), None
-
-
-def _total(terms: Sum) -> Tensor:
-    return terms[0] if terms[1] is None else terms[0] + terms[1]
