@@ -149,6 +149,7 @@ class Runner:
         ]
         device = images.coordinates.device
         images.coordinates[: len(coordinates)] = upload(coordinates, torch.int32, device)
+        images.coordinates[len(coordinates) :] = 0  # padding must not keep an earlier step's reach
         if features is not None:
             shown = [row for row, point in enumerate(coordinates) if point[3]]
             images.features[upload(shown, torch.long, device)] = features

@@ -31,6 +31,7 @@ from lorafleet.replicas.scheduling.kv_cache import KvCache
 from lorafleet.replicas.scheduling.kv_pages import PagePool
 from lorafleet.replicas.scheduling.lifecycle import Lifecycle
 from lorafleet.replicas.scheduling.sequence import ENDING, RUNNING, Sequence
+from lorafleet.replicas.scheduling.shared_prompt import SharedPrompt
 from lorafleet.replicas.scheduling.slot_leases import SlotLeases
 from lorafleet.replicas.scheduling.slot_table import SlotTable
 from lorafleet.replicas.scheduling.state_cache import StateCache
@@ -123,10 +124,9 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         """Queues a request. It shares its prompt with a like one that came just before it."""
-        length = len(request.prompt) + request.sampling.max_tokens
-        if not request.prompt or length > self.limits.max_len:
-            message = f"A request needs 1 to {self.limits.max_len} tokens; this one has {length}."
-            failure = Failure("context_length_exceeded", message)
+        joins = self._new and self._new[-1].prompt.join(request)
+        prompt = self._new[-1].prompt if joins else SharedPrompt(request)
+        if failure := _refusal(request, prompt, self.limits):
             return self.outputs.append(Output(request.id, failure=failure))
         if not (self.running or self._queues.waiting):  # on an idle pipeline nobody owes anything
             self._accounts.clear()
@@ -135,7 +135,6 @@ class Scheduler:
         account.weight = request.weight
         if not account.queued:  # it has had all that it asked for, so it brings no credit
             account.served = max(account.served, self._queues.least_served(self._level))
-        prompt = self._new[-1].prompt if self._new and self._new[-1].prompt.join(request) else None
         sequence = Sequence(request, account, self._clock(), next(self._arrivals), prompt)
         self._new.append(sequence)
         resident = False
@@ -334,6 +333,23 @@ class Scheduler:
                 return work
         if not ready:
             return ready
-        running = len(self.running) - len(probes)
-        work, self._level = step_budget.divide(ready, running, self.limits, self._level)
+        running, step = len(self.running) - len(probes), self._counters.steps
+        work, self._level = step_budget.divide(ready, running, self.limits, self._level, step)
         return work
+
+
+def _refusal(request: Request, prompt: SharedPrompt, limits: Limits) -> Failure | None:
+    """Returns why a request could never be computed, if that is so."""
+    length = len(request.prompt) + request.sampling.max_tokens
+    if not request.prompt or length > limits.max_len:
+        message = f"A request needs 1 to {limits.max_len} tokens; this one has {length}."
+        return Failure("context_length_exceeded", message)
+    if prompt.uncut and prompt.uncut[-1][1] > len(request.prompt):
+        return Failure("image_failed", "The prompt ends inside an image.")
+    if (image := max((end - start for start, end in prompt.uncut), default=0)) > limits.max_tokens:
+        message = (
+            f"This model computes an image in one step. One here has {image} tokens, and the "
+            f"server's --max-num-batched-tokens is {limits.max_tokens}."
+        )
+        return Failure("context_length_exceeded", message)
+    return None

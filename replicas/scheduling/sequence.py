@@ -139,6 +139,14 @@ class Sequence:
         count, state = length - self.scheduled, self.cache.state
         return state.until_snapshot(count) if state else count
 
+    def fit(self, count: int) -> int:
+        """Shortens a count of tokens, perhaps to 0, so that its chunk cuts no image in two."""
+        return max(0, self.prompt.cuts_around(self.scheduled + count)[0] - self.scheduled)
+
+    def least(self) -> int:
+        """Returns the fewest tokens that its next chunk can have."""
+        return self.prompt.cuts_around(self.scheduled + 1)[1] - self.scheduled
+
     def reusable(self) -> int:
         """Returns how many leading tokens may come from the cache.
 

@@ -54,7 +54,7 @@ class StateCache(KvCache):
         last = 0 if sequence.alone else min(len(hashes) - 1, (len(sequence.tokens) - 1) // PAGE)
         for border in (last, self._cached(hashes, start, last)):
             new = border > start and border * PAGE not in leaves and not pool.has(hashes[border])
-            if new and pool.free:
+            if new and pool.free and sequence.prompt.cuts_around(border * PAGE)[1] == border * PAGE:
                 [leaves[border * PAGE]] = pool.take(1)
         hold.state = StateHold(hold.committed, resumed, dict(sorted(leaves.items())))
         return True

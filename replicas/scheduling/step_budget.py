@@ -9,20 +9,31 @@ from lorafleet.replicas.scheduling.sequence import Sequence
 
 Work = list[tuple[Sequence, int]]  # each with a count of tokens
 
+_IMAGE_TURN = 8  # one in so many steps begins with the oldest request that waits at an image
 
-def divide(ready: Work, running: int, limits: Limits, level: float) -> tuple[Work, float]:
+
+def divide(
+    ready: Work, running: int, limits: Limits, level: float, step: int = 0
+) -> tuple[Work, float]:
     """Returns the work of the next step, and the level at which tenants are now being served.
 
     Decoding goes before prompts, but leaves up to half the step to tenants who have had less.
     The level is the account of the first tenant left wanting. While none is, it rises from
     `level` to the highest account, so that tokens which nobody else wanted are no debt.
+
+    An image that may not be cut might never fit in what is left. It therefore has turns to go
+    first, and a tenant who has had less may take every other step in place of half of each.
     """
     budget, stages = limits.max_tokens, limits.stages
     prompts = [pair for pair in ready if pair[1] > 1]
     decoding = [pair for pair in ready if pair[1] == 1] if prompts else ready
     wanting: Work = []
+    image_turn = step % _IMAGE_TURN == 0
     if prompts:
         prompts.sort(key=_priority)
+        if image_turn and (images := [pair for pair in prompts if pair[0].least() > 1]):
+            oldest = min(images, key=lambda pair: pair[0].order)
+            prompts.sort(key=lambda pair: pair is not oldest)
     if stages > 1:  # leave work for the steps that keep the other stages busy
         decoding = _split(decoding, math.ceil((running - len(prompts)) / stages))[0]
         if sum(count for _, count in prompts) < stages * budget:
@@ -32,17 +43,23 @@ def divide(ready: Work, running: int, limits: Limits, level: float) -> tuple[Wor
         return decoding, max(level, highest)
 
     owed = sum(count for sequence, count in prompts if sequence.account.served < highest)
-    work, left_out = _split(decoding, budget - min(owed, budget // 2))
-    wanting += left_out[:1]
+    kept = min(owed, budget // 2)
+    if prompts and (image := prompts[0][0].least()) > 1:
+        owed_turn = step % 2 == 0 and prompts[0][0].account.served < highest
+        kept = max(kept, image) if image_turn or owed_turn else kept
+    work, left_out = _split(decoding, budget - kept)
     budget -= len(work)
     for sequence, wanted in prompts:
         highest = max(highest, sequence.account.served)
-        if count := min(wanted, budget):
+        if count := sequence.fit(min(wanted, budget)):
             work.append((sequence, count))
             budget -= count
         if count < wanted:
             wanting.append((sequence, wanted))
-            break
+            if not budget:
+                break
+    work += left_out[:budget]  # what an image was too large for
+    wanting += left_out[budget : budget + 1]
     return work, min(
         (sequence.account.served for sequence, _ in wanting), default=max(level, highest)
     )
@@ -60,7 +77,7 @@ def backlog(running: list[Sequence]) -> dict[TenantAccount, int]:
 def first_probe(probes: Work, limits: Limits) -> Work:
     """Returns a probe's step. Its chunks are always whole, so that two probes round alike."""
     sequence, count = min(probes, key=_priority)
-    return [(sequence, min(count, limits.max_tokens))]
+    return [(sequence, sequence.fit(min(count, limits.max_tokens)))]
 
 
 def _split(work: Work, count: int) -> tuple[Work, Work]:

@@ -13,6 +13,7 @@ from lorafleet.replicas.messages import (
     Sampling,
     StepResult,
     Task,
+    text_coordinates,
 )
 from lorafleet.replicas.options import Limits
 from lorafleet.replicas.scheduling.kv_pages import PagePool
@@ -46,8 +47,10 @@ class Rig:
         pinned=False,
         prompt=None,
         task=Task.GENERATE,
+        images=(),
         **sampling,
     ):
+        """`images` has the start and end of each run of tokens that see each other both ways."""
         self.count += 1
         adapter = key and AdapterRef(key, (1,), wide, pinned)
         sampling = Sampling(max_tokens=tokens, **sampling)
@@ -55,6 +58,9 @@ class Rig:
         request = Request(
             str(self.count), tenant, prompt, sampling, adapter, weight=weight, task=task
         )
+        request.coordinates = text_coordinates(0, len(prompt) if images else 0)
+        for start, end in images:
+            request.coordinates[start:end] = [(at, at, at, end - at) for at in range(start, end)]
         self.arrived[request.id], self.wanted[request.id] = self.now, tokens
         self.scheduler.submit(request)
         return request.id
@@ -64,8 +70,10 @@ class Rig:
         self.turns += 1
         scheduler = self.scheduler
         step = scheduler.schedule()
+        assert not step or sum(len(c.tokens) for c in step.chunks) <= scheduler.limits.max_tokens
         self._obey()
         for sequence, chunk in (pair for flight in scheduler.in_flight for pair in flight):
+            assert not chunk.coordinates or chunk.coordinates[-1][3] <= 1
             adapter = sequence.request.adapter
             assert self.contents.get(chunk.slot) == (adapter and adapter.key)
         if len(scheduler.in_flight) >= depth or (scheduler.in_flight and not step):

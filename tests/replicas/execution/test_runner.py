@@ -141,3 +141,13 @@ def test_without_graphs_a_narrow_adapter_launches_what_it_would_under_the_flag(m
         launches.append({name: len(own) for name, own in calls.items()})
     assert launches[0] == launches[1]
     assert launches[0]["shrink"] == launches[0]["attend"] > 0
+
+
+def test_padding_keeps_nothing_of_an_earlier_steps_image(model):
+    options = EngineOptions(64, 2, 16, 1, kv_cache_tokens=64)
+    stage = Stage(deploy(model("qwen3_5")), 0, options, None, torch.device("cpu"))
+    stage.prepare(stage.most_pages)
+    image = [(at, at, at, 9 - at) for at in range(9)]
+    stage.runner.run(Step([Chunk(0, 0, 0, [0] * 9, pages=[1], coordinates=image)]), None, None)
+    stage.runner.run(Step([Chunk(1, 0, 0, [0] * 2, pages=[2])]), None, None)
+    assert not stage.runner._images.coordinates[:, 3].any()

@@ -52,6 +52,8 @@ def play(seed):
             asked |= {"wide": name == "w", "pinned": name == "p"}
             asked |= {"prompt_logprobs": draw.choice([None, 0])}
             asked["task"] = draw.choice([Task.GENERATE] * 9 + [Task.PROBE])
+            if draw.random() < 0.3:
+                asked["images"] = [(at, at + 7) for at in range(3, len(prompt) - 6, 9)]
             for _ in range(draw.choice([1, 1, 4])):
                 sent = rig.submit(name and f"{tenant}/{name}", tokens=draw.randint(0, 30), **asked)
                 expected[sent] = failure
