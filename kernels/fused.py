@@ -108,9 +108,8 @@ def _add_norm(
         tl.store(residual + place, stream, n < H)
     if weight is not None:
         wide = stream.to(tl.float32)
-        tl.store(
-            out + place, wide * (tl.rsqrt(tl.sum(wide * wide) / H + eps) * GAIN) * scale, n < H
-        )
+        wide *= tl.rsqrt(tl.sum(wide * wide) / H + eps) * GAIN
+        tl.store(out + place, wide * scale, n < H)
 
 
 def rope_store(

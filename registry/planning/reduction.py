@@ -86,9 +86,8 @@ class _Reducer:
         elif site.kind == "head":
             parts["index"] = ids.int()
         else:  # the embedding looks a token's row up
-            parts["index"] = torch.full(
-                (self.vocab if site.is_end else site.inputs,), -1, dtype=torch.int32
-            )
+            vocab = self.vocab if site.is_end else site.inputs
+            parts["index"] = torch.full((vocab,), -1, dtype=torch.int32)
             parts["index"][ids] = torch.arange(len(rows), dtype=torch.int32)
 
     def _add_lora(self) -> None:

@@ -1,12 +1,13 @@
 """Each Triton kernel equals its twin: on a GPU, or without one in Triton's interpreter."""
 
+import dataclasses
 import itertools
 
 import pytest
 import torch
 
 from lorafleet.kernels import layout, triton_ops
-from lorafleet.kernels.layout import PAGE, Gates, Norm, Pool
+from lorafleet.kernels.layout import PAGE, Gates, Norm, Pool, Qkv
 from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.execution.batch import Batch, BatchShape
 from lorafleet.replicas.messages import LATEST, Chunk, Step
@@ -195,7 +196,9 @@ def test_gated_heads_that_are_turned_in_part_with_norms_around_one(dtype, heads,
 
     def compute(ops, rows):
         cache = torch.zeros(2, 71 * PAGE, 1, head_dim, dtype=dtype, device=DEVICE)
-        q = ops.rope_store(qkv, delta, norms, rotations, cache, rows, pool, True).flatten(1)
+        q = ops.rope_store(
+            qkv, delta, norms, rotations, cache, rows, pool, Qkv(gated=True)
+        ).flatten(1)
         return q, ops.gate_heads(q, qkv, delta, head_dim), cache[:, PAGE:]
 
     for found, expected in zip(*both(compute), strict=True):
@@ -215,7 +218,7 @@ def test_delta_net_reads_no_state_at_a_start_and_changes_no_other_lanes(
     dtype, key_heads, heads, key_dim, value_dim, width, alike, monkeypatch
 ):
     """Keys that are `alike`, with nothing forgotten, are the worst case for a chunk's inverse."""
-    monkeypatch.setattr("lorafleet.kernels.delta_net._CHUNKS_AT_ONCE", 2)
+    monkeypatch.setattr("lorafleet.kernels.recurrent.CHUNKS_AT_ONCE", 2)
     channels, lanes = 2 * key_heads * key_dim + heads * value_dim, len(CHUNKS) + 1
     (x, delta), taps = (
         random(2, PADDED, channels, dtype=dtype),
@@ -267,18 +270,45 @@ def test_delta_net_reads_no_state_at_a_start_and_changes_no_other_lanes(
 def test_attend_reads_nothing_of_a_page_that_was_not_written(
     dtype, heads, kv_heads, head_dim, window
 ):
-    q = random(PADDED, heads, head_dim, dtype=dtype)
+    q, cache = random(PADDED, heads, head_dim, dtype=dtype), written(kv_heads, head_dim, dtype)
+    assert_same(
+        *both(
+            lambda ops, rows: ops.attend(q, cache, rows, window), heads // kv_heads, head_dim, dtype
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"),
+    [
+        (8, 1, 16, 9),
+        pytest.param(64, 8, 64, 0, marks=pytest.mark.gpu),
+        pytest.param(16, 2, 512, 0, marks=pytest.mark.gpu),
+    ],
+)
+def test_attend_with_sinks_and_whole_images_on_items_cut_for_other_heads(
+    dtype, heads, kv_heads, head_dim, window
+):
+    q, cache = random(PADDED, heads, head_dim, dtype=dtype), written(kv_heads, head_dim, dtype)
+    sinks, ahead = 2 + random(heads, dtype=torch.float32), torch.zeros(PADDED, device=DEVICE).int()
+    ahead[7:37] = torch.arange(29, -1, -1)  # an image within the chunk of 37 tokens
+
+    def compute(ops, rows):
+        rows = dataclasses.replace(rows, prefill_height=ops.tiles(1, 16, dtype).prefill)
+        return ops.attend(q, cache, rows, window, None, sinks, ahead)
+
+    assert_same(*both(compute, 1, 16, dtype))
+
+
+def written(kv_heads, head_dim, dtype):
+    """A cache that holds the chunks and all before them, and NaN elsewhere."""
     cache = torch.full((2, 71 * PAGE, kv_heads, head_dim), torch.nan, dtype=dtype, device=DEVICE)
     pages = make_rows(layout.Tiles(lambda *load: 1, 1)).pages
     for lane, (_, start, count) in enumerate(CHUNKS):
         positions = torch.arange(start + count, device=DEVICE)
         places = pages[lane, positions // PAGE] * PAGE + positions % PAGE
         cache[:, places] = random(2, start + count, kv_heads, head_dim, dtype=dtype)
-    assert_same(
-        *both(
-            lambda ops, rows: ops.attend(q, cache, rows, window), heads // kv_heads, head_dim, dtype
-        )
-    )
+    return cache
 
 
 @pytest.mark.parametrize("adapted", [False, True])
@@ -299,7 +329,7 @@ def test_silu_mul(dtype, adapted):
 def test_route(dtype, count, chosen, groups, biased):
     logits, delta = random(PADDED, count, dtype=torch.float32), random(PADDED, count, dtype=dtype)
     bias = random(count, dtype=torch.float32) / 10 if biased else None
-    routing = layout.Routing(chosen, biased, 1.5, groups, min(groups, 2), bias)
+    routing = layout.Routing(chosen, biased, 1.5, groups, min(groups, 2), bias, bias)
     found, expected = both(lambda ops, rows: ops.route(logits, delta, routing, rows))
     assert torch.equal(found.experts, expected.experts)
     assert torch.equal(found.counts, expected.counts)
@@ -335,7 +365,7 @@ def test_experts_read_only_each_adapters_true_rank(dtype, count, inputs, outputs
 
     def compute(ops, rows):
         routes = ops.route(logits, None, routing, rows)
-        y = ops.expert_matmul(x, weight, routes)
+        y = ops.expert_matmul(x, weight, routes, shared[:count] if count % 2 else None)
         ops.expert_lora(x, delta := torch.full_like(y, torch.nan), routes, rows, pool, 1)
         gate = shared[:, :2].T.contiguous()[..., None] if count % 2 else ()
         return ops.combine(y, delta, routes, shared, None, *gate)
@@ -412,3 +442,88 @@ def test_gelu_with_a_delta_given_or_expanded(dtype):
         return torch.cat([expanded, ops.silu_mul(gate_up, delta, "gelu")], 1)
 
     assert_same(*both(compute))
+
+
+def test_clamped_gate_and_activations_without_an_up(dtype):
+    gate_up, delta, wider = random(3, PADDED, 80, dtype=dtype)
+    gate_up[0, 3], gate_up[1, 44] = torch.nan, torch.nan
+
+    def compute(ops, rows):
+        x = gate_up[:, :40].contiguous()
+        outputs = (
+            ops.silu_mul(gate_up, delta, layout.Clamp(1.7, 0.8)),
+            ops.activate(gate_up, delta, "relu2"),
+            ops.activate(x, None, "gelu", wider[:, 24:64]),
+        )
+        return torch.cat(outputs, 1).nan_to_num(99)
+
+    assert_same(*both(compute))
+
+
+def test_add_norm_of_a_normed_output_with_a_scalar_or_in_pieces_or_with_no_norm(dtype):
+    residual, x, delta = random(3, PADDED, 48, dtype=dtype)
+    saved = {(1, 1): random(48, dtype=dtype), (3, 2): random(12, dtype=dtype)}
+    pool = make_pool({at: {layout.WEIGHT: weight} for at, weight in saved.items()}, dtype)
+    whole = Norm(random(48, dtype=dtype), 1e-5, 1, 1.0)
+    piece, scalar = Norm(random(12, dtype=dtype), 1e-5, 2, gain=0.3), torch.tensor([0.7]).to(DEVICE)
+
+    def compute(ops, rows):
+        stream = residual.clone()
+        assert ops.add_norm(stream, x, delta, None, rows, pool, 0.5, whole, scalar) is stream
+        return torch.cat([stream, ops.add_norm(stream, None, None, piece, rows, pool)], 1)
+
+    assert_same(*both(compute))
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("head_dim", [24, pytest.param(512, marks=pytest.mark.gpu)])
+def test_rope_store_with_k_as_v_or_with_only_q(dtype, parts, head_dim):
+    qkv, delta = random(2, PADDED, (4 + 2 * (parts - 1)) * head_dim, dtype=dtype)
+    norms = tuple(Norm(random(head_dim, dtype=dtype), 1e-6) for _ in "qk")
+    rotations, pool = random(PADDED, 2, head_dim // 2, dtype=torch.float32), make_pool({}, dtype)
+
+    def compute(ops, rows):
+        cache = torch.zeros(2, 71 * PAGE, 2, head_dim, dtype=dtype, device=DEVICE)
+        form = Qkv(parts, normed_values=True)
+        q = ops.rope_store(qkv, delta, norms, rotations, cache, rows, pool, form)
+        assert cache.any() == (parts == 2)
+        return q, cache[:, PAGE:]
+
+    for found, expected in zip(*both(compute), strict=True):
+        assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("groups", "heads", "size", "head_dim"),
+    [(1, 2, 20, 12), pytest.param(8, 128, 128, 80, marks=pytest.mark.gpu)],
+)
+def test_mamba_reads_no_state_at_a_start_and_changes_no_other_lanes(
+    dtype, groups, heads, size, head_dim, monkeypatch
+):
+    monkeypatch.setattr("lorafleet.kernels.recurrent.CHUNKS_AT_ONCE", 2)
+    widths = [inner := heads * head_dim, channels := inner + 2 * groups * size, heads]
+    product, delta = random(2, PADDED, sum(widths), dtype=dtype)
+    z, xbc, dt = zip(product.split(widths, 1), delta.split(widths, 1), strict=True)
+    taps, bias = random(channels, 4, dtype=torch.float32) / 2, random(channels, dtype=torch.float32)
+    a_log, inputs = torch.linspace(-4, 2, heads).to(DEVICE), random(PADDED, channels, dtype=dtype)
+    inputs[:, inner:] /= size**0.5
+    scan = layout.Scan(*dt, a_log, *random(2, heads, dtype=torch.float32))
+    norm, mixed = Norm(random(inner, dtype=dtype), 1e-6, 2), random(PADDED, inner, dtype=dtype)
+    pool = make_pool({(1, 2): {layout.WEIGHT: random(inner, dtype=dtype)}}, dtype)
+    shapes = (3, channels), (heads, size, head_dim)
+    before = [random(len(CHUNKS) + 1, *shape, dtype=torch.float32) for shape in shapes]
+    for state in before:
+        state[[start == 0 for _, start, _ in CHUNKS] + [False]] = torch.nan
+
+    def compute(ops, rows):
+        tails, states = (state.clone() for state in before)
+        outputs = (
+            ops.convolve(*xbc, taps, tails, rows, bias),
+            ops.selective_scan(inputs, scan, states, rows),
+            ops.gate_then_norm(mixed, *z, norm, groups, rows, pool),
+        )
+        assert torch.equal(tails[-1], before[0][-1]) and torch.equal(states[-1], before[1][-1])
+        return *outputs, tails.to(dtype), states.to(dtype)
+
+    for found, expected in zip(*both(compute), strict=True):
+        assert_same(found, expected)
