@@ -24,17 +24,18 @@ from lorafleet.cluster.common.turns import (
     wait_in_thread,
 )
 from lorafleet.cluster.config.settings import Settings
-from lorafleet.registry.errors import SetupError, brief
+from lorafleet.cluster.text.image_processors import PROCESSORS, Processed
+from lorafleet.registry.errors import brief
 from lorafleet.registry.limits import MIB
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.tokenizer import base_tokenizer
 from lorafleet.replicas.messages import Coordinates, Image, text_coordinates
 
 IMAGE_BYTES = 10 * MIB
 _FETCH_SECONDS = 10
 _URL_CHARACTERS = 8192  # of one that is fetched
 _BASE64_BLOCK = 1 << 18
-_RAW = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # the stage does those
+# As in JPEG and GIF. Resizing takes memory by the length of a side, however thin the image is.
+_LONGEST_SIDE = 65_535
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
@@ -66,47 +67,22 @@ def _from_data_url(url: str) -> bytes:
     return b"".join([*blocks, base64.b64decode(rest, validate=True)])
 
 
-def _normalization(processor: Any) -> tuple[tuple[float, float], ...]:
-    """Returns each colour's gain and shift, which turn its bytes into the model's values."""
-    scale = processor.rescale_factor if processor.do_rescale else 1
-    mean, spread = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    pairs = zip(np.broadcast_to(mean, 3).tolist(), np.broadcast_to(spread, 3).tolist(), strict=True)
-    return tuple((scale / s, -m / s) for m, s in pairs)
-
-
 def _as_bytes(values: Any) -> bytes:
     """Returns a tensor of whole numbers below 256, with a byte for each."""
     return np.ascontiguousarray(values.numpy(), np.uint8).tobytes()
-
-
-def _row_ends(deployment: Deployment) -> list[int]:
-    """Returns Pixtral's tokens for the end of a row of an image, and for the end of the last."""
-    names, tokenizer = ("[IMG_BREAK]", "[IMG_END]"), base_tokenizer(deployment).tokenizer
-    found = [token for token in map(tokenizer.token_to_id, names) if token is not None]
-    if len(found) < len(names):
-        raise SetupError(f"The model's tokenizer must have {' and '.join(names)}, for images.")
-    return found
 
 
 class Images:
     """This class fetches, decodes and resizes images, with the base model's own image processor."""
 
     def __init__(self, deployment: Deployment, settings: Settings) -> None:
-        from transformers import AutoProcessor, PixtralImageProcessorPil, Qwen2VLImageProcessorPil
-
         assert deployment.spec.vision is not None
         self._vision, self._settings = deployment.spec.vision, settings
-        # Qwen's and Pixtral's whole processors also want torchvision.
-        kind = Qwen2VLImageProcessorPil if self._vision.merge else AutoProcessor
-        if self._vision.cell:
-            kind, self._row_ends = PixtralImageProcessorPil, _row_ends(deployment)
-        try:
-            self._processor: Any = kind.from_pretrained(deployment.tokenizer_folder)
-        except Exception as error:  # it raises many unrelated types
-            raise SetupError(f"Cannot load the model's image processor: {error}") from error
-        self._normalization = _normalization(
-            getattr(self._processor, "image_processor", self._processor)
-        )
+        self._processor = PROCESSORS[self._vision.kind](deployment)
+
+    def frame(self, text: str) -> str:
+        """Adds to a chat template's text what the model's processor writes around each image."""
+        return self._processor.frame(text)
 
     async def place(self, tokens: list[int], urls: list[str], max_len: int) -> Prompt:
         """Expands each image token into the run of tokens that stands for the next URL's image."""
@@ -171,15 +147,10 @@ class Images:
             if token != marker:
                 run, coordinates = [token], text_coordinates(start, 1)
             else:
-                run, image = self._process(next(remaining))
+                processed, image = self._process(next(remaining))
+                run, coordinates = processed.run, self._processor.coordinates(processed, start)
                 image.positions = [len(prompt.tokens) + i for i, t in enumerate(run) if t == marker]
                 prompt.images.append(image)
-                coordinates = [(start + i,) * 3 + (int(t == marker),) for i, t in enumerate(run)]
-                if merge := self._vision.merge:
-                    cells = (divmod(i, image.grid[1] // merge) for i in range(len(run)))
-                    coordinates = [
-                        (start, start + down, start + across, 1) for down, across in cells
-                    ]
             prompt.tokens += run
             prompt.coordinates += coordinates
             if len(prompt.tokens) > max_len:  # so that no further image is processed in vain
@@ -187,32 +158,24 @@ class Images:
                 raise ApiError(400, "context_length_exceeded", message, "messages")
         return prompt
 
-    def _process(self, data: bytes) -> tuple[list[int], Image]:
-        """Returns the tokens that stand for an image file, and its pixels."""
-        picture, digest = self._decode(data), hashlib.sha256(data).digest()
-        mask, grid = b"", []
+    def _process(self, data: bytes) -> tuple[Processed, Image]:
+        """Returns what the processor makes of an image file, and that as it is sent to a stage."""
+        picture = self._decode(data)
+        if max(picture.size) > _LONGEST_SIDE:
+            raise _bad(f"A side of an image may have at most {_LONGEST_SIDE} pixels.")
         try:
-            if merge := self._vision.merge:
-                out = self._processor(images=[picture], **_RAW)
-                pixels, (_, *grid) = out["pixel_values"], out["image_grid_thw"][0].tolist()
-                run = [self._vision.image_token] * (len(pixels) // merge**2)
-                sides = self._processor.patch_size**2
-                sent = pixels.reshape(len(pixels), len(self._normalization), -1, sides)[:, :, 0]
-            elif cell := self._vision.cell:
-                out = self._processor(images=[picture], patch_size=cell, **_RAW)
-                sent = pixels = out["pixel_values"]
-                (down, across), (row_end, end) = pixels.shape[2:], self._row_ends
-                run = [*[self._vision.image_token] * (across // cell), row_end] * (down // cell)
-                run[-1] = end
-            else:
-                text = self._processor.image_token
-                out = self._processor(text=text, images=[picture], add_special_tokens=False, **_RAW)
-                sent = pixels = out["pixel_values"][0]
-                run, mask = out["input_ids"][0].tolist(), _as_bytes(out["pixel_attention_mask"])
+            out = self._processor.process(picture)
         except ValueError as error:  # such as an extreme ratio of its sides
             raise _bad(f"The model cannot take this image: {error}") from error
-        shape = tuple(pixels.shape)
-        return run, Image(digest, [], _as_bytes(sent), shape, mask, (*grid,), self._normalization)
+        return out, Image(
+            hashlib.sha256(data).digest(),
+            [],
+            _as_bytes(out.pixels),
+            out.shape or tuple(out.pixels.shape),
+            b"" if out.mask is None else _as_bytes(out.mask),
+            out.grid,
+            self._processor.normalization,
+        )
 
     def _decode(self, data: bytes) -> pillow.Image:
         most = self._settings.max_image_pixels

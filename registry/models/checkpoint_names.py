@@ -33,8 +33,8 @@ def todays_path(name: str, spec: ModelSpec) -> str:
     """
     if name == "language_model.lm_head":
         return "lm_head"
-    if name.startswith(("visual.", "vision_tower.", "multi_modal_projector.")):
-        return f"model.{name}"
+    if spec.vision:
+        name = spec.vision.todays_path(name)
     if found := _LANGUAGE.match(name):
         name = spec.prefix + name[found.end() :]
     layer, older, rest = name.partition(".block_sparse_moe.")

@@ -8,6 +8,7 @@ import re
 from lorafleet.registry.adapter.tensor_keys import TensorKey
 from lorafleet.registry.models.checkpoint_names import todays_path
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.vision import INNER, Vision
 
 _OTHER_BASE = "Was it trained on another base?"
 # A pattern in the tensor key, and what it shows. The first that matches is the explanation.
@@ -46,8 +47,11 @@ def explain(name: str, key: TensorKey | None, deployment: Deployment) -> str:
         if re.search(sign, name):
             return cause
     module, _, leaf = name.removeprefix("base_model.model.").rpartition(".")
-    if f"{todays_path(module, deployment.spec)}.{leaf}" in deployment.spec.constants():
+    tensor, vision = f"{todays_path(module, deployment.spec)}.{leaf}", deployment.spec.vision
+    if tensor in deployment.spec.constants() or (vision and tensor in vision.tensors):
         return "is a tensor of the base that no adapter can change here. Train with it frozen."
+    if vision and key and (cause := _in_tower(key.path, vision)):
+        return cause
     sites, layers = deployment.sites, deployment.spec.layers
     example = next(s for s in sites.values() if s.kind == "linear" and not s.tower)
     usual = f"keys look like base_model.model.{example.path}.lora_A.weight"
@@ -58,7 +62,7 @@ def explain(name: str, key: TensorKey | None, deployment: Deployment) -> str:
             "lacks one `model.`, so it was trained on the base without its head, as for "
             "embeddings. Train it on the model for causal language modelling."
         )
-    if not deployment.spec.vision and re.search(r"vision|visual|projector", key.path):
+    if not vision and re.search(r"vision|visual|projector", key.path):
         return f"belongs to a vision tower, and this model reads only text. {_OTHER_BASE}"
     layer = re.match(rf"{re.escape(deployment.spec.prefix)}\.layers\.([0-9]+)\.", key.path)
     if layer and int(layer[1]) >= layers:
@@ -69,3 +73,19 @@ def explain(name: str, key: TensorKey | None, deployment: Deployment) -> str:
             "trainer fused them, export the adapter for the separate ones."
         )
     return f"names no module of this {layers}-layer model, whose {usual}. {_OTHER_BASE}"
+
+
+def _in_tower(path: str, vision: Vision) -> str | None:
+    """Explains a LoRA on a module that the image side has, but that is no site."""
+    if vision.is_clamped(path):
+        return (
+            "is on the wrapper that clamps a projection, so the trainer removed or changed that "
+            f"wrapper. Train on the module inside it, {path.rpartition('.')[2]}{INNER}, or leave "
+            "the vision tower out."
+        )
+    if any(name.rpartition(".")[0] == path for name in vision.tensors):
+        return (
+            "adapts a table or a bare parameter of the image side, where only projections and "
+            "convolutions can take a LoRA. Leave it out of the targets."
+        )
+    return None

@@ -14,8 +14,7 @@ from lorafleet.registry.models.vision import skeleton
 from lorafleet.registry.planning.packed import Part
 from lorafleet.replicas.lora.slot_pool import SlotPool
 from lorafleet.replicas.messages import Image
-
-_TILES_AT_ONCE = 4
+from lorafleet.replicas.model.image_encoders import ENCODERS, unpack
 
 
 class VisionTower:
@@ -30,14 +29,16 @@ class VisionTower:
         self._parts: dict[str, dict[Part, Tensor]] = {}  # of the slot whose image is being encoded
         config = AutoConfig.from_pretrained(deployment.files.folder())
         self._model = model = skeleton(config)
-        for path in self._vision.towers:  # built again, since their buffers need real values
+        for path in self._vision.towers:
             empty = model.get_submodule(path)
-            with self._device:
-                model.set_submodule(path, type(empty)(getattr(empty, "config", config)).eval())
+            if dict(empty.named_buffers()).keys() - empty.state_dict().keys():
+                with self._device:  # buffers that are not stored get their values this way
+                    model.set_submodule(path, type(empty)(empty.config))
         for name, _ in self._vision.shapes:
-            model.get_parameter(name).data = deployment.base.read(name, self._device).to(
-                self._dtype
-            )
+            stored = deployment.base.read(name, self._device).to(self._dtype)
+            path, _, leaf = name.rpartition(".")
+            model.get_submodule(path).load_state_dict({leaf: stored}, strict=False, assign=True)
+        model.eval()
         for site in deployment.served.values():
             if site.tower:
                 model.get_submodule(site.path).register_forward_hook(partial(self._adapt, site))
@@ -45,30 +46,8 @@ class VisionTower:
     def encode(self, image: Image, slot: int) -> Tensor:
         """Returns [the image's tokens, 1 + deep layers, hidden], under the adapter in `slot`."""
         self._parts = self._pool.contents[slot].eager
-        pixels = pixel_values(image, self._device).to(self._dtype)
-        inner = self._model.model
-        if self._vision.merge:
-            out = inner.visual(
-                pixels, grid_thw=torch.tensor([(1, *image.grid)], device=self._device)
-            )
-            return torch.stack([out.pooler_output, *getattr(out, "deepstack_features", ())], 1)
-        if self._vision.cell:
-            sizes = torch.tensor([pixels.shape[2:]])
-            return torch.cat(inner.get_image_features(pixels, sizes).pooler_output)[:, None]
-        size = inner.config.vision_config.patch_size
-        masks = (
-            _unpack(image.mask, torch.bool).view(len(pixels), *pixels.shape[2:]).to(self._device)
-        )
-        masks = masks.unfold(1, size, size).unfold(2, size, size).flatten(3).any(3)
-        features = [
-            inner.connector(
-                inner.vision_model(pixel_values=tiles, patch_attention_mask=mask).last_hidden_state
-            )
-            for tiles, mask in zip(
-                pixels.split(_TILES_AT_ONCE), masks.split(_TILES_AT_ONCE), strict=True
-            )
-        ]
-        return torch.cat(features).flatten(0, 1)[:, None]
+        encode = ENCODERS[self._vision.kind]
+        return encode(self._model.model, pixel_values(image, self._device), image, self._dtype)
 
     def _adapt(self, site: Site, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         """A forward hook that applies the current adapter to one module's output."""
@@ -96,17 +75,13 @@ class VisionTower:
 def pixel_values(image: Image, device: torch.device) -> Tensor:
     """Returns the float32 values that the model's image processor gives for an image."""
     if not image.normalization:
-        return _unpack(image.pixels, torch.float32).view(image.shape).to(device)
+        return unpack(image.pixels, torch.float32).view(image.shape).to(device)
     rows, colours = image.shape[0], len(image.normalization)
     gain, shift = torch.tensor(image.normalization, device=device).T[:, :, None, None]
     values: Tensor = (
-        _unpack(image.pixels, torch.uint8).to(device).view(rows, colours, 1, -1) * gain + shift
+        unpack(image.pixels, torch.uint8).to(device).view(rows, colours, 1, -1) * gain + shift
     )
     if image.mask:  # padding is zero after normalization
-        values *= _unpack(image.mask, torch.bool).to(device).view(rows, 1, 1, -1)
+        values *= unpack(image.mask, torch.bool).to(device).view(rows, 1, 1, -1)
     frames = math.prod(image.shape) // values.numel()
     return values.expand(-1, -1, frames, -1).reshape(image.shape)
-
-
-def _unpack(data: bytes, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=dtype)
