@@ -193,6 +193,13 @@ class Gemma4Unified(Gemma4):
         super().__init__(deployment)
         if self._own.resample != pillow.Resampling.BICUBIC:
             raise SetupError("The image processor's resample must be 3, which is bicubic.")
+        most, window = self._own.max_soft_tokens, deployment.spec.window
+        if self._vision.both_ways and 0 < window < most:
+            raise SetupError(
+                f"An image may have {most} tokens, which is more than the sliding_window of "
+                f"{window}. In training they all see each other, but lorafleet keeps the window. "
+                "Lower the image processor's max_soft_tokens."
+            )
 
     def _resize(self, pixels: Any, height: int, width: int) -> Tensor:
         whole = torch.from_numpy(pixels)[None]
