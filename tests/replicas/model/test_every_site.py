@@ -126,11 +126,22 @@ def test_each_kind_of_site_in_cuda_graphs_in_bfloat16(model, tmp_path, name):
         assert max(medians.values()) <= 2, medians
 
 
+REAL_SIZES = {
+    "qwen3_5-text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "gemma3-text": {"head_dim": 256, "query_pre_attn_scalar": 256},
+    "gemma4-text": {"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 256},
+    "gemma4-moe-text": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8},
+    "gpt-oss": {"head_dim": 64, "num_attention_heads": 16, "swiglu_limit": 7.0},
+    "nemotron-h": {"head_dim": 128, "mamba_head_dim": 64, "ssm_state_size": 128},
+}
+
+
 @pytest.mark.gpu
-def test_delta_net_and_gated_attention_at_their_real_sizes_in_bfloat16(tmp_path):
-    sizes = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    base = save_model("qwen3_5-text", tmp_path / "base", hidden_size=256, **sizes)
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_heads_of_the_real_sizes_in_bfloat16(tmp_path, name):
+    base = save_model(name, tmp_path / "base", hidden_size=256, **REAL_SIZES[name])
     errors = Walk(base, tmp_path, 300).bfloat16_errors(1, "cuda")
     ours, theirs = torch.cat([*errors.values()], 1).mean(1)
-    print(f"real sizes: mean {ours / theirs:.2f}")
-    assert all(both[0].mean() <= 2 * both[1].mean() for both in errors.values())
+    means = {kind: (both[0].mean() / both[1].mean()).item() for kind, both in errors.items()}
+    print(f"{name}, real sizes: mean {ours / theirs:.2f}, worst kind {max(means.values()):.2f}")
+    assert max(means.values()) <= 2, means

@@ -12,6 +12,7 @@ from support.site_kinds import peft_sites
 from support.vision import IMAGE, MORE_VISION_MODELS
 
 MORE = [*MORE_MODELS, *MORE_VISION_MODELS]
+QUICK = [("gemma4-text", 2), ("gpt-oss", 1), ("nemotron-h-moe", 2)]
 
 
 def forms_on_every_site(deployment):
@@ -54,6 +55,30 @@ def assert_serves_every_form(base, folder, stages, length=40, **options):
 @pytest.mark.parametrize("name", MORE)
 def test_every_form_on_every_site_equals_peft(model, tmp_path, name):
     assert_serves_every_form(model(name), tmp_path, stages=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "stages"),
+    [
+        pytest.param(name, stages, marks=() if (name, stages) in QUICK else pytest.mark.long)
+        for name in MORE
+        for stages in (1, 2)
+    ],
+)
+def test_steps_cut_anywhere_with_a_reused_prefix_and_preemption(model, tmp_path, name, stages):
+    deployment, start = deploy(model(name), stages=stages), prompt(33)
+    peft = oracle.train(model(name), **forms_on_every_site(deployment)[0])
+    peft.save_pretrained(tmp_path, save_embedding_layers=False)
+    prompts = [start, start + prompt(4, 1), prompt(35, 2)]
+    with Pipeline(deployment, max_num_batched_tokens=7, kv_cache_tokens=112) as pipeline:
+        ref = pipeline.add(tmp_path)
+        answers = [pipeline.ask(start, ref, max_tokens=1)]
+        asked = [pipeline.submit(p, ref, max_tokens=32, prompt_logprobs=None) for p in prompts[1:]]
+        answers += map(pipeline.answer, asked)
+        assert answers[1].cached >= 32 and pipeline.engine.scheduler.preemptions
+    for tokens, answer in zip(prompts, answers, strict=True):
+        expected = oracle.scores(peft, tokens + answer.tokens)[-len(answer.logprobs) :]
+        assert answer.logprobs == pytest.approx(expected.tolist(), abs=oracle.TOLERANCE)
 
 
 @pytest.mark.gpu
