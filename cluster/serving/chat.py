@@ -10,7 +10,7 @@ from lorafleet.cluster.text import tool_formats
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
 from lorafleet.cluster.text.prompt_writer import Template, Unfit
-from lorafleet.cluster.text.tool_formats import CallFormat, Thinking
+from lorafleet.cluster.text.tool_formats import THINK_TAGS, CallFormat, ReasoningFormat, Thinking
 
 _FORCING = 'tool_choice "required", or one named tool, works with any model.'
 
@@ -23,6 +23,7 @@ class Rendered:
     thinking: Thinking | None
     calls: CallFormat | None
     shows_tools: bool
+    reasoning: ReasoningFormat = THINK_TAGS
 
 
 async def render(fleet: FleetContext, target: Target, body: Conversation) -> Rendered:
@@ -44,10 +45,12 @@ async def render(fleet: FleetContext, target: Target, body: Conversation) -> Ren
     prompt = Prompt(await dialect.encode(written.text, body.add_special_tokens))
     if urls and fleet.images:
         prompt = await fleet.images.place(prompt.tokens, urls, fleet.pipeline_for(target).max_len)
-    thinking = None
-    if not body.continue_final_message:
-        thinking = tool_formats.thinking(written.signs, settings.reasoning_parser, written.text)
-    return Rendered(prompt, thinking, written.calls, written.shows_tools)
+    if body.continue_final_message:
+        return Rendered(prompt, None, written.calls, written.shows_tools)
+    flag, own = settings.reasoning_parser, template.own
+    thinking = tool_formats.thinking(written.signs, flag, written.text, own)
+    reasoning = tool_formats.reasoning_format(written.signs, flag, own) or THINK_TAGS
+    return Rendered(prompt, thinking, written.calls, written.shows_tools, reasoning)
 
 
 def expectation(body: ChatBody, rendered: Rendered) -> ExpectedOutput:
@@ -55,9 +58,9 @@ def expectation(body: ChatBody, rendered: Rendered) -> ExpectedOutput:
 
     It refuses tools whose calls could not be recognised.
     """
-    thinking = rendered.thinking
+    thinking, reasoning = rendered.thinking, rendered.reasoning
     if not body.tools or body.tool_choice == "none":
-        return ExpectedOutput(thinking)
+        return ExpectedOutput(thinking, reasoning=reasoning)
     if body.tool_choice == "auto" and not rendered.calls:
         cause = "The way this model writes tool calls is not known; --tool-call-parser names it."
         message = f"{cause} {_FORCING}"
@@ -65,8 +68,10 @@ def expectation(body: ChatBody, rendered: Rendered) -> ExpectedOutput:
     named = isinstance(body.tool_choice, ChosenTool)
     return ExpectedOutput(
         thinking,
-        rendered.calls or tool_formats.PLAIN,
+        reasoning.frame or rendered.calls or tool_formats.PLAIN,
         frozenset(function.name for function in body.offered),
         body.parallel_tool_calls and not named,
         named,
+        reasoning,
+        {function.name: function.parameters for function in body.offered},
     )

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 from lorafleet.cluster.accounting.tally import OK, UsageTally
 from lorafleet.cluster.common.errors import ApiError, failure_error
@@ -50,6 +51,9 @@ class Generation:
 
         Choices that are unfinished when `stack` closes are aborted.
         """
+        if ends := target.dialect.single_tokens(expected.ends).values():
+            stop_ids = target.dialect.stop_ids.union(ends)
+            target = replace(target, dialect=replace(target.dialect, stop_ids=stop_ids))
         dialect, longest, count = target.dialect, fleet.pipeline_for(target).max_len, options.n
         wanted = options.wanted_tokens
         rooms = []

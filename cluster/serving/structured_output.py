@@ -25,7 +25,7 @@ async def grammar_for(
         message = f"{' and '.join(sorted(formats))} each ask for a format. Give one."
         raise ApiError(400, "invalid_request", message, min(formats))
     dialect, param = target.dialect, next(iter(formats), "tools")
-    outliner = Outliner(dialect.single_tokens(expected.markers))
+    outliner = Outliner(dialect.single_tokens(expected.markers), expected.reasoning)
     answers = []
     if expected.calls and isinstance(options, ChatBody):
         auto = options.tool_choice == "auto"

@@ -5,12 +5,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from llguidance import LLMatcher, grammar_from
 
-from lorafleet.cluster.text.tool_formats import ARGS, THINK, THOUGHT, CallFormat, Thinking
+from lorafleet.cluster.text.formats.rules import Rules, either
+from lorafleet.cluster.text.formats.schema_rules import SchemaRules
+from lorafleet.cluster.text.formats.table import syntax_of
+from lorafleet.cluster.text.tool_formats import THINK_TAGS, CallFormat, ReasoningFormat, Thinking
 from lorafleet.registry.errors import Refusal
 from lorafleet.replicas.sampling.grammar_matcher import LIMITS
 
@@ -28,6 +31,7 @@ class OutputFormat:
     kind: Literal["json", "regex", "choice", "grammar"]
     source: str
     options: dict[str, Any] = field(default_factory=dict)  # of llguidance's JSON compiler
+    written_as: CallFormat | None = None  # for a tool's schema, if its arguments are not JSON
 
 
 @dataclass(frozen=True)
@@ -36,32 +40,33 @@ class Outline:
 
     root: str  # Lark, in which @s0, @s1 … stand for the formats in `shapes`
     shapes: list[OutputFormat]
+    marker_ids: dict[str, int] = field(default_factory=dict)
 
 
 class Outliner:
     """Collects the rules and formats of one answer's grammar into an Outline."""
 
-    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self, marker_ids: Mapping[str, int], reasoning: ReasoningFormat = THINK_TAGS
+    ) -> None:
         """`marker_ids` gives the token id of each marker that is a single token."""
-        self._ids = marker_ids
+        self._rules, self._reasoning = Rules(marker_ids), reasoning
+        self._frame = syntax_of(reasoning.frame)
         self._formats: list[OutputFormat] = []
-        self._rules = [r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
 
     def outline(self, thinking: Thinking | None, answers: Sequence[str]) -> Outline:
         """Returns the outline of any reasoning followed by one of `answers`.
 
         Each of them is a Lark expression from `formatted` or `calls`.
         """
-        start = f"({' | '.join(answers)})"
-        if thinking:
-            opener, thought = self._marker(THINK), f"{self._text_until(THOUGHT)} SPACE?"
-            start = (f"({opener} {thought})? " if thinking == "may" else f"{thought} ") + start
-        return Outline("\n".join([f"start: {start}", *self._rules]), self._formats)
+        rules, start = self._rules, either(answers)
+        if thinking and thinking != "unasked":
+            start = f"{self._frame.reasoning_rule(rules, self._reasoning, thinking)} {start}"
+        return Outline(rules.lark(start), self._formats, dict(rules.ids))
 
     def formatted(self, shape: OutputFormat) -> str:
-        """Returns a Lark expression for text in the given format."""
-        self._formats.append(shape)
-        return f"@s{len(self._formats) - 1}"
+        """Returns a Lark expression for an answer whose content is in the given format."""
+        return self._frame.content_rule(self._rules, self._referred(shape))
 
     def calls(
         self, form: CallFormat, tools: Mapping[str, OutputFormat], many: bool, free: bool
@@ -70,37 +75,17 @@ class Outliner:
 
         With `free`, the answer may be any text, and calls may follow it.
         """
-        rules = [self._call(form, name, self.formatted(each)) for name, each in tools.items()]
-        self._rules.append(f"call: {' | '.join(rules)}")
-        opener = self._marker(form.opener)
-        if form.bare:
-            tag = f"{opener}? " if form.opener in self._ids else ""
-            calls = tag + "call" + (' ("; " call)*' if many else "")
-            return calls + r" | /[^{\s](?s:.*)/" if free else calls
-        if form.closer:
-            rest = rf'"\n" call "\n" {self._marker(form.closer)}'
-            rest += rf' ("\n" {opener} {rest})*' if many else ""
-        elif form.listed:
-            rest = '" "? "[" call' + (' (", " call)*' if many else "") + ' "]"'
-        else:
-            rest = "call" + (f" ({opener} call)*" if many else "")
-        return f"TEXT | {self._text_until(form.opener)} {rest}" if free else f"{opener} {rest}"
+        syntax = syntax_of(form)
+        written_as = None if syntax.json_arguments else form
+        arguments = {
+            name: self._referred(replace(each, written_as=written_as))
+            for name, each in tools.items()
+        }
+        return syntax.calls_rule(self._rules, form, arguments, many, free)
 
-    def _call(self, form: CallFormat, name: str, arguments: str) -> str:
-        if form.name_first:
-            return f"{json.dumps(name)} {self._marker(ARGS)} {arguments}"
-        head = f'{{"name": {json.dumps(name)}, "{form.key}": '
-        return f'{json.dumps(head)} {arguments} "}}"'
-
-    def _marker(self, marker: str) -> str:
-        return f"<[{self._ids[marker]}]>" if marker in self._ids else json.dumps(marker)
-
-    def _text_until(self, marker: str) -> str:
-        if marker in self._ids:
-            return f"TEXT {self._marker(marker)}"
-        name = f"until{len(self._rules)}"
-        self._rules.append(f"{name}[lazy]: TEXT {json.dumps(marker)}")
-        return name
+    def _referred(self, shape: OutputFormat) -> str:
+        self._formats.append(shape)
+        return f"@s{len(self._formats) - 1}"
 
 
 def assemble(outline: Outline) -> str:
@@ -108,14 +93,31 @@ def assemble(outline: Outline) -> str:
     grammars: list[object] = [{"lark_grammar": outline.root}]
     try:
         for i, each in enumerate(outline.shapes):
-            grammars.append({"name": f"s{i}", **_grammar(each)})
-        grammar = json.dumps({"grammars": grammars}, separators=(",", ":"))
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-        if failed:
-            raise ValueError(messages[0])
+            grammar = _grammar(each)
+            if each.written_as:
+                _compiled([grammar])
+                grammar = _arguments_grammar(each, each.written_as, outline.marker_ids)
+            grammars.append({"name": f"s{i}", **grammar})
+        return _compiled(grammars)
+    except RecursionError as error:
+        raise Refusal("unsupported", "It is too deep, or is defined by itself.") from error
     except ValueError as error:
         raise Refusal("unsupported", " ".join(str(error).split())[:400]) from error
+
+
+def _compiled(grammars: list[object]) -> str:
+    grammar = json.dumps({"grammars": grammars}, separators=(",", ":"))
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    if failed:
+        raise ValueError(messages[0])
     return grammar
+
+
+def _arguments_grammar(
+    asked: OutputFormat, form: CallFormat, ids: dict[str, int]
+) -> dict[str, Any]:
+    schema = SchemaRules(Rules(ids), json.loads(asked.source), asked.options)
+    return {"lark_grammar": schema.rules.lark(syntax_of(form).arguments_rule(schema, form))}
 
 
 def _grammar(asked: OutputFormat) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import transformers.utils.chat_template_utils  # noqa: F401 (a sandbox does not 
 
 from lorafleet.cluster.text import tool_formats
 from lorafleet.cluster.text.prompt_trace import Item, first_left_out
-from lorafleet.cluster.text.template_traits import ContentForms, Json, Traits, learn
+from lorafleet.cluster.text.template_traits import ContentForms, Json, ReasoningForms, Traits, learn
 from lorafleet.cluster.text.tool_formats import CallFormat
 from lorafleet.registry.errors import Refusal, brief
 from lorafleet.registry.models.chat_template import render
@@ -20,6 +20,7 @@ from lorafleet.registry.models.chat_template import render
 # Clients add these for their own ends. A template that prints whole objects would show them.
 _CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")
 _CLIENTS_NOTES = ("index", "parsed", "parsed_arguments", *_CACHE_HINTS)
+_REASONING_KEYS = ("reasoning_content", "reasoning")
 
 
 class Chat(msgspec.Struct, frozen=True):
@@ -76,7 +77,7 @@ def write_prompt(template: Template, chat: Chat) -> Written | Unfit:
             return Unfit(f"The chat template takes only text in messages[{i}], which has an image.")
     given = {
         "messages": messages,
-        "tools": [_without(tool, _CACHE_HINTS) for tool in chat.tools] or None,
+        "tools": [_tool(tool, traits) for tool in chat.tools] or None,
         "documents": chat.documents or None,
         "add_generation_prompt": chat.add_generation_prompt,
         "continue_final_message": chat.continue_final_message,
@@ -98,11 +99,18 @@ def _reasoning_variables(effort: str | None, traits: Traits) -> Json | None:
     """Returns the variables that ask for this effort, or None if the template has none."""
     if not effort:
         return {}
-    if effort == "none" and effort not in traits.efforts and traits.switches_thinking:
-        return {"enable_thinking": False}
+    if effort == "none" and effort not in traits.efforts and traits.thinking_switch:
+        return {traits.thinking_switch: False}
     if traits.efforts:
         return {"reasoning_effort": effort}
-    return {} if effort == "none" and tool_formats.THOUGHT not in traits.signs else None
+    return {} if effort == "none" and not tool_formats.reasoning_format(traits.signs) else None
+
+
+def _tool(sent: Json, traits: Traits) -> Json:
+    tool = _without(sent, _CACHE_HINTS)
+    if traits.needs_descriptions and tool["function"].get("description") is None:
+        tool["function"] = tool["function"] | {"description": ""}
+    return tool
 
 
 def _message(sent: Json, traits: Traits, form: CallFormat | None) -> Json:
@@ -123,7 +131,19 @@ def _message(sent: Json, traits: Traits, form: CallFormat | None) -> Json:
             shaped = traits.calls.no_text[0]
     else:
         message.pop("tool_calls", None)  # templates take even an empty list for a call
-    return message | shaped
+    return _with_reasoning(message | shaped, traits.reasoning)
+
+
+def _with_reasoning(message: Json, forms: ReasoningForms) -> Json:
+    """Gives the reasoning of a reply that was sent back to the template, in a way that it takes."""
+    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), None)
+    if message["role"] != "assistant" or not isinstance(reasoning, str):
+        return message
+    content = message.get("content")
+    if "tool_calls" in message and content and isinstance(content, str) and not forms.beside_text:
+        # gpt-oss's template writes either of them as reasoning, and fails if it is given both.
+        return _without(message, _REASONING_KEYS) | {"content": f"{reasoning}\n{content}"}
+    return message if forms.place in _REASONING_KEYS else forms.placed(message, reasoning)
 
 
 def _content(content: str | list[Json], forms: ContentForms) -> str | list[Json]:

@@ -8,7 +8,7 @@ import itertools
 import json
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from lorafleet.cluster.text.tool_formats import SIGNS, THINK, THOUGHT
 from lorafleet.registry.errors import Refusal
@@ -16,6 +16,7 @@ from lorafleet.registry.models.chat_template import render
 
 Json = dict[str, Any]
 CallField = Literal["name", "arguments", "id"]
+ReasoningPlace = Literal["reasoning_content", "reasoning", "thinking", "part"]  # keys, or a part
 
 # Digits, which no filter changes. Nine of them are also an id that Mistral's templates take.
 _FIRST, _SECOND, _UNREAD, _ID = "731000001", "731000002", "731000003", "731000004"
@@ -56,6 +57,22 @@ class CallForms:
 
 
 @dataclass(frozen=True)
+class ReasoningForms:
+    """The place in which a template reads an assistant's past reasoning."""
+
+    place: ReasoningPlace | None = None
+    beside_text: bool = True  # whether a turn with calls may have both reasoning and content
+
+    def placed(self, message: Json, reasoning: str) -> Json:
+        """Returns the message with its reasoning where the template reads it."""
+        content = message.get("content")
+        if self.place == "part":
+            parts = content if isinstance(content, list) else [_part(content)] if content else []
+            return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
+        return {self.place: reasoning} | message if self.place else message
+
+
+@dataclass(frozen=True)
 class Traits:
     """All that the trials of one template have shown."""
 
@@ -63,8 +80,10 @@ class Traits:
     calls: CallForms
     shows_tools: bool
     efforts: frozenset[str]  # the usual values of `reasoning_effort` that it takes, if it reads it
-    switches_thinking: bool  # whether it reads `enable_thinking`
+    thinking_switch: str | None  # the variable that turns reasoning on and off
     signs: str  # the markers of reasoning and of tool calls that it writes
+    reasoning: ReasoningForms
+    needs_descriptions: bool  # whether it fails on a tool that has none
 
     def content(self, role: str) -> ContentForms:
         return self.roles.get(role) or self.roles.get("user") or ContentForms(string=True)
@@ -86,7 +105,14 @@ def learn(template: str, special: tuple[tuple[str, str], ...]) -> Traits:
     called = _call_message(calls.no_text[0], calls.string_arguments)
     roles["tool"] = trials.content_forms("tool", [ask, called], [])
     shows_tools = _OFFERED in trials.prompt([ask], tools=_TOOLS)
-    by_switch = {trials.prompt([ask], enable_thinking=on) for on in (True, False)}
+    undescribed = [{"type": "function", "function": {"name": _OFFERED, "parameters": _SCHEMA}}]
+    needs_descriptions = shows_tools and not trials.prompt([ask], tools=undescribed)
+    switches = [
+        name
+        for name in ("enable_thinking", "thinking")
+        if trials.prompt([ask], **{name: True}) != trials.prompt([ask], **{name: False})
+    ]
+    reasoning = trials.reasoning_forms(called, roles["assistant"] or user)
     efforts = trials.efforts()
     trials.try_reasoning(roles["assistant"] or user)
     return Traits(
@@ -94,8 +120,10 @@ def learn(template: str, special: tuple[tuple[str, str], ...]) -> Traits:
         calls,
         shows_tools,
         efforts,
-        len(by_switch) > 1,
+        switches[0] if switches else None,
         " ".join(sorted(trials.signs)),
+        reasoning,
+        needs_descriptions,
     )
 
 
@@ -177,6 +205,19 @@ class _Trials:
         if len({(switched, text) for (_, switched), text in prompts.items()}) == 2:
             return frozenset()
         return frozenset(effort for (effort, _), text in prompts.items() if text)
+
+    def reasoning_forms(self, called: Json, assistant: ContentForms) -> ReasoningForms:
+        """Tries each place on a turn with a call, whose reasoning most templates keep."""
+        for place in get_args(ReasoningPlace):
+            forms = ReasoningForms(place)
+            alone, beside = (
+                self.prompt([self.ask, forms.placed(called | text, _FIRST)])
+                for text in ({}, {"content": assistant.of_text("Wait.")})
+            )
+            printed = place == "part" and ('"thinking"' in alone or "'thinking'" in alone)
+            if _FIRST in alone and not printed:
+                return ReasoningForms(place, _FIRST in beside)
+        return ReasoningForms()
 
     def try_reasoning(self, assistant: ContentForms) -> None:
         """Notes the marker of a template that writes an answer's reasoning, or takes it out."""

@@ -19,7 +19,7 @@ from lorafleet.cluster.serving.chat import expectation, render
 from lorafleet.cluster.serving.context import Target
 from lorafleet.cluster.text.prompt_writer import Chat, Template, write_prompt
 from lorafleet.cluster.text.tokenization import Dialects
-from lorafleet.cluster.text.tool_formats import HERMES, LLAMA3
+from lorafleet.cluster.text.tool_formats import HERMES, LLAMA3, QWEN_XML
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.tokenizer_files import read_text_files
 from support.chat_templates import KINDS, Drawing, as_wanted
@@ -231,7 +231,7 @@ def test_images_reach_only_a_template_that_reads_parts():
 
 def test_abilities_come_from_what_a_template_does_and_not_from_its_words(router):
     assert [router.render(t, messages=[ASK]).calls for t in (TAGGED, SINGLE, EITHER, FIRST)] == [
-        *(HERMES, LLAMA3, None, None)
+        *(HERMES, LLAMA3, QWEN_XML, None)
     ]
     assert "reasoning_effort" in router.refusal(FIRST, ASK, reasoning_effort="low")
     assert (

@@ -7,33 +7,51 @@ import time
 
 import pytest
 
-from lorafleet.cluster.text.output_parser import ExpectedOutput, OutputParser
-from lorafleet.cluster.text.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED
+from lorafleet.cluster.text.output_parser import ExpectedOutput
+from lorafleet.cluster.text.tool_formats import (
+    CALL_BEGIN,
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    GEMMA4,
+    GLM,
+    GRANITE,
+    HARMONY,
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_NAMED,
+    NEMOTRON_JSON,
+    OLMO3,
+    QWEN_XML,
+    TOOL_SEP,
+)
+from support.call_formats import FAMILIES, read
 
 FORMS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "mistral-named": MISTRAL_NAMED}
+FORMS |= {name: family.calls for name, family in FAMILIES.items() if name != "mistral"}
+WRITERS = {family.calls: family for family in FAMILIES.values() if family.calls.syntax != "json"}
 every_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+IN_BLOCK = (DEEPSEEK_V3, DEEPSEEK_V31, OLMO3)  # one opener and one closer stand around all calls
 SOUND = '{"name": "g", "arguments": {"b": 2}}'
 AWKWARD = ["}", "{", '"', "\\", "]", "; ", "\n", "é", "</tool_call>", "<tool_call>", "[TOOL_CALLS]"]
 
 
 def parse(form, pieces):
-    parser, content, calls = OutputParser(ExpectedOutput(None, form, frozenset("fg"))), [], []
-    for i, piece in enumerate(pieces):
-        parsed = parser.add(piece, i == len(pieces) - 1)
-        content.append(parsed.content)
-        for call in parsed.calls:
-            calls += [] if call.name is None else [(call.name, [])]
-            calls[call.index][1].append(call.arguments)
-    return "".join(content), [(name, "".join(arguments)) for name, arguments in calls]
+    return read(ExpectedOutput(None, form, frozenset("fg")), pieces)[1:]
 
 
-def draw_arguments(rng, words):
+def draw_arguments(rng, form, words):
+    awkward = AWKWARD
+    if form in WRITERS:  # Gemma's strings have no way to hold their own quote
+        markers = [form.opener, form.closer, *(() if form is GEMMA4 else form.inner)]
+        awkward = [*AWKWARD, *markers, "</parameter>", "</function>", "'", ")", ",", ":"]
+
     def value(depth):
         kind = rng.randrange(5 if depth < 3 else 2)
         if kind == 0:
             return next(words)
         if kind == 1:
-            return rng.choice(AWKWARD) + next(words) + rng.choice(AWKWARD)
+            return rng.choice(awkward) + next(words) + rng.choice(awkward)
         if kind == 2:
             return [value(depth + 1) for _ in range(rng.randrange(3))]
         return {"name": next(words)} if kind == 3 else members(depth + 1)
@@ -45,6 +63,13 @@ def draw_arguments(rng, words):
 
 
 def write_call(rng, form, name, arguments):
+    if form in WRITERS:
+        call = WRITERS[form].write([(name, arguments)])
+        if form is HARMONY:
+            return f"<|start|>assistant{call}<|call|>"
+        return (
+            call.removeprefix(form.opener).removesuffix(form.closer) if form in IN_BLOCK else call
+        )
     style = rng.choice([{}, {}, {"indent": 2}, {"separators": (",", ":")}])
     if form.name_first:
         return f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments, **style)}"
@@ -52,11 +77,11 @@ def write_call(rng, form, name, arguments):
     if rng.random() < 0.3:
         rng.shuffle(members)
     call = json.dumps(dict(members), ensure_ascii=False, **style)
-    return f"<tool_call>\n{call}\n</tool_call>" if form.closer else call
+    return f"<tool_call>\n{call}\n</tool_call>" if form is HERMES else call
 
 
 def damage(rng, call):
-    signs = [match.start() for match in re.finditer(r'[][{}",:<>\\]', call)]
+    signs = [match.start() for match in re.finditer(r'[][{}()",:<>\\]', call)]
     at, later = sorted(rng.choices(signs, k=2))
     return rng.choice(
         [
@@ -76,15 +101,20 @@ def draw_answer(rng, form):
     count = rng.randint(2, 5)
     damaged = rng.choices(range(count), k=rng.randint(1, 2))
     for i in range(count):
-        name, arguments = rng.choice("fg"), draw_arguments(rng, words)
+        name, arguments = rng.choice("fg"), draw_arguments(rng, form, words)
         call = write_call(rng, form, name, arguments)
-        written.append(damage(rng, call) if i in damaged else call)
+        # Were a second damaged call to lose its opener, it could end a raw string that the first
+        # began. All between would then be that string, in a call that nothing shows to be damaged.
+        kept = len(form.opener) if form in (QWEN_XML, GLM, GEMMA4) and i > min(damaged) else 0
+        written.append(call[:kept] + damage(rng, call[kept:]) if i in damaged else call)
         sound += [] if i in damaged else [(name, arguments)]
     before, after = (rng.choice(["", f"Well {next(words)}.\n"]) for _ in range(2))
     if form.bare:
         return rng.choice(["", before + form.opener]) + "; ".join(written) + after, sound
     if form.listed:
-        return f"{before}[TOOL_CALLS] [{', '.join(written)}]{after}", sound
+        return f"{before}{form.opener} [{', '.join(written)}]{form.closer}{after}", sound
+    if form in IN_BLOCK:
+        return before + form.opener + "\n".join(written) + form.closer + after, sound
     return before + rng.choice(["", "\n"]).join(written) + after, sound
 
 
@@ -96,7 +126,7 @@ def decoded(arguments):
 
 
 @every_form
-@pytest.mark.parametrize("count", [250, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [120, pytest.param(10_000, marks=pytest.mark.long)])
 def test_no_text_is_lost_and_no_sound_call_is_missed(form, count):
     for seed in range(count):
         text, sound = draw_answer(rng := random.Random(seed), form)
@@ -147,7 +177,10 @@ def test_what_only_resembles_a_call_is_content(form, text):
 def test_a_call_among_a_sound_calls_arguments_stays_there(form):
     arguments = {"steps": [json.loads(SOUND)], "text": "[TOOL_CALLS]g[ARGS]{}<tool_call>" + SOUND}
     call = write_call(random.Random(0), form, "f", arguments)
-    content, calls = parse(form, [f"[TOOL_CALLS][{call}]" if form.listed else call])
+    if form in WRITERS:
+        quoted = WRITERS[form].write([("g", {"b": 2}), ("g", {})])
+        call = WRITERS[form].write([("f", arguments := arguments | {"text": f"Say {quoted}."})])
+    content, calls = parse(form, [f"{form.opener}[{call}]" if form.listed else call])
     assert (content, [(name, json.loads(given)) for name, given in calls]) == (
         "",
         [("f", arguments)],
@@ -167,6 +200,20 @@ def test_a_call_among_a_sound_calls_arguments_stays_there(form):
         (LLAMA3, "a", " " * 40),
         (MISTRAL, "", '[TOOL_CALLS][{"a": "'),
         (MISTRAL_NAMED, "", '[TOOL_CALLS]f[ARGS]{"'),
+        (GRANITE, "", '<|tool_call|>[{"a": "'),
+        (NEMOTRON_JSON, "", '<TOOLCALL>[{"name": "f", "arguments": {"'),
+        (QWEN_XML, "", "<tool_call><function=f><parameter=a>"),
+        (QWEN_XML, "<function=f><parameter=a>", "</parameter>" + "\n" * 9),
+        (QWEN_XML, "<function=f><parameter=a></parameter>", "\n" * 20),
+        (GLM, "", "<tool_call>f<arg_key>a</arg_key><arg_value></tool_call>"),
+        (GEMMA4, "", '<|tool_call>call:f{a:"}<tool_call|>'),
+        (GEMMA4, "<|tool_call>call:f{a:", "[" * 20),
+        (DEEPSEEK_V31, "", f'{CALL_BEGIN}f{TOOL_SEP}{{"'),
+        (HARMONY, "", "<|channel|>final "),
+        (HARMONY, "<|channel|>", " " * 40),
+        (HARMONY, "", '<|start|> to=f<|message|>{"'),
+        (OLMO3, "<function_calls>", '\nf(a="'),
+        (OLMO3, "<function_calls>", "\n" * 20),
     ],
 )
 def test_parsing_is_linear_in_the_length_of_the_text(form, start, unit, streamed):

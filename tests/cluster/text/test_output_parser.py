@@ -110,7 +110,7 @@ def test_grammar_takes_the_formats_calls_and_no_wrong_one(form, free):
 @pytest.mark.parametrize(
     ("template", "flag", "own", "form"),
     [
-        ("<tool_call><function=", "auto", False, None),
+        ("<tool_call><function=", "auto", False, tool_formats.QWEN_XML),
         ("[TOOL_CALLS]", "qwen25", False, HERMES),
         ("[TOOL_CALLS]", "hermes", True, MISTRAL),
         ("", "llama3_json", True, LLAMA3),
