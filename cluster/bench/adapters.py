@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.sites import Site, whole_module
 from lorafleet.registry.models.targets import ALL, select_sites
 from lorafleet.registry.planning.planner import make_plan
 from lorafleet.registry.storage.store import Store, adapter_key, packed_folder
@@ -36,7 +36,8 @@ def _numbers() -> Tensor:
 class RandomAdapter:
     """A LoRA adapter on every projection that `modules` names, experts included.
 
-    It leaves a mixture's router alone. Its weights follow from the seed, so none are kept.
+    It leaves a mixture's router and the image side alone. Its weights follow from the seed, so none
+    are kept.
     """
 
     seed: int
@@ -48,8 +49,10 @@ class RandomAdapter:
         return "-".join([*self.modules, f"r{self.rank}", str(self.seed)])
 
     def sites(self, deployment: Deployment) -> list[Site]:
+        """Returns what it changes, as PEFT sees that: a sliced module is one site."""
         named = select_sites([*deployment.sites.values()], self.modules)
-        return [s for s in named if s.kind in ("linear", "experts") and "_proj" in s.name]
+        modules = (whole_module(deployment.sliced[s.group]) if s.sliced else s for s in named)
+        return [site for site in dict.fromkeys(modules) if _is_projection(site)]
 
     def factors(self, site: Site) -> tuple[Tensor, Tensor]:
         """Returns the site's A and B, with experts stacked along the rank as in PEFT."""
@@ -76,12 +79,15 @@ class RandomAdapter:
         if (folder := parent / self.name).exists():
             return folder
         sites, tensors = self.sites(deployment), {}
+        last = {site.group: site for site in sites}  # PEFT wraps a later parameter round an earlier
         for site in sites:
-            module = site.group + ".base_layer" * (site.halves == 2) if site.experts else site.path
+            wrapped = site.group + ".base_layer" * (site is not last[site.group])
+            module = wrapped if site.experts else site.path
             for letter, factor in zip("AB", self.factors(site), strict=True):
                 tensors[f"base_model.model.{module}.lora_{letter}.weight"] = factor
         config = {
             "peft_type": "LORA",
+            "peft_version": "0.22.0",  # which tells how a square parameter's factors lie
             "r": self.rank,
             "lora_alpha": _SCALE * self.rank,
             "target_modules": sorted({site.name for site in sites if not site.experts}),
@@ -91,6 +97,11 @@ class RandomAdapter:
         save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(config))
         return folder
+
+
+def _is_projection(site: Site) -> bool:
+    named_so = "_proj" in site.name or site.name.endswith("_gate")
+    return site.kind in ("linear", "experts") and named_so and not site.tower
 
 
 def stock(

@@ -19,6 +19,7 @@ _LEVELS = {
     "kernels": "kernels",
     "engine": "engine",
     "http": "http",
+    "floor": "floor",
     "experts": "experts",
     "modules": "target_modules",
     "flag": "target_flag",
@@ -92,8 +93,6 @@ def _run(arguments: argparse.Namespace) -> bool:
 
     on_gpu, files = torch.cuda.is_available(), ModelFiles.find(arguments.model)
     spec = read_spec(files.folder())
-    if spec.vision or spec.recurrent:
-        raise SetupError("The benchmark takes text models only, with attention in every layer.")
     dtype, random = "bfloat16" if on_gpu else "float32", arguments.load_format == "dummy"
     deployment = Deployment(files, spec, dtype, random_weights=random)
     torch.set_num_threads(1 if on_gpu else len(os.sched_getaffinity(0)))  # as a stage does

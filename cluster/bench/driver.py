@@ -6,7 +6,7 @@ import itertools
 import queue
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from lorafleet.cluster.bench.rig import Rig
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
+from lorafleet.replicas.execution.runner import Runner
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import AdapterRef, Output, Request, Sampling
 from lorafleet.replicas.options import EngineOptions
@@ -33,6 +34,7 @@ class Run:
     seconds: float = 0.0
     outputs: dict[str, list[Output]] = field(default_factory=dict)
     gaps: list[float] = field(default_factory=list)  # between two tokens of one request
+    times: dict[str, list[float]] = field(default_factory=dict)  # of each request's tokens
 
 
 def store_of(rig: Rig) -> Store:
@@ -41,16 +43,25 @@ def store_of(rig: Rig) -> Store:
 
 @contextlib.contextmanager
 def driving(
-    rig: Rig, deployment: Deployment, ops: Ops | None = None, **options: Any
+    rig: Rig,
+    deployment: Deployment,
+    ops: Ops | None = None,
+    runner: Callable[[Stage], Runner] | None = None,
+    **options: Any,
 ) -> Iterator["Driver"]:
-    """Starts a one-stage engine with these EngineOptions, and frees its memory afterwards."""
+    """Starts a one-stage engine with these EngineOptions, and frees its memory afterwards.
+
+    `runner` makes a runner to take the place of the stage's own.
+    """
     rig.doing("Starting an engine")
     method = rig.method
     longest = max(method.prompt + 2 * method.long, PROMPT + FORCED)
     usual = EngineOptions(longest, max(method.batches), enable_prefix_caching=False)
-    driver = Driver(
-        rig, Stage(deployment, 0, replace(usual, **options), store_of(rig), rig.device, ops)
-    )
+    stage = Stage(deployment, 0, replace(usual, **options), store_of(rig), rig.device, ops)
+    if runner:
+        stage.runner = runner(stage)
+    driver = Driver(rig, stage)
+    del stage  # so that only the engine holds its memory
     gc.freeze()  # as a replica does
     try:
         yield driver
@@ -87,7 +98,6 @@ class Driver:
     def run(self, requests: Sequence[Request], at_once: int | None = None) -> Run:
         """Runs the requests to their ends: all together, or `at_once` at a time."""
         run, waiting = Run(outputs={request.id: [] for request in requests}), iter(requests)
-        latest: dict[str, float] = {}
         began, unfinished = time.perf_counter(), len(requests)
         self.engine.submit(*itertools.islice(waiting, at_once))
         while unfinished:
@@ -96,9 +106,9 @@ class Driver:
                 if output.failure:
                     raise WrongOutput(f"A request failed: {output.failure.message}")
                 run.outputs[output.id].append(output)
-                if output.id in latest:
-                    run.gaps.append(now - latest[output.id])
-                latest[output.id] = now
+                if times := run.times.setdefault(output.id, []):
+                    run.gaps.append(now - times[-1])
+                times.append(now)
                 if output.finish:
                     unfinished -= 1
                     if following := next(waiting, None):
@@ -117,19 +127,25 @@ class Driver:
             self.engine.check_health()
             time.sleep(0.05)
 
-    def check(self, reference: Reference, adapters: Mapping[AdapterRef, RandomAdapter]) -> float:
-        """Checks the base and these adapters in one batch, and returns the largest error."""
+    def check(
+        self, reference: Reference, adapters: Mapping[AdapterRef, RandomAdapter], load: Load = ()
+    ) -> float:
+        """Checks the base and these adapters in one batch, and returns the largest error.
+
+        A `load` says otherwise which requests the batch has.
+        """
+        load = load or [None, *adapters]
         options = {"max_tokens": FORCED, "logit_bias": {reference.token: 100.0}}
         requests = [
             self.request(adapter, reference.prompt, logprobs=0, prompt_logprobs=0, **options)
-            for adapter in (None, *adapters)
+            for adapter in load
         ]
         scores = (
             [s.logprob for o in outputs for s in (*o.prompt_scores, o.scored) if s]
             for outputs in self.run(requests).outputs.values()
         )
         self.settle()
-        return reference.check(zip((None, *adapters.values()), scores, strict=True))
+        return reference.check(zip([ref and adapters[ref] for ref in load], scores, strict=True))
 
 
 def in_turns(loads: Sequence[tuple[Driver, Load]], tokens: int, repeats: int) -> list[float]:

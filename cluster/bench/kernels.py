@@ -12,6 +12,7 @@ from lorafleet.cluster.bench.adapters import RandomAdapter, stock
 from lorafleet.cluster.bench.driver import store_of
 from lorafleet.cluster.bench.reference import MOST_ERROR, WrongOutput
 from lorafleet.cluster.bench.rig import Rig
+from lorafleet.cluster.bench.step_cost import cache_bytes
 from lorafleet.kernels.layout import PAGE
 from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.execution.stage import Stage
@@ -55,7 +56,8 @@ class Layers:
     def __init__(self, rig: Rig, layers: int = _LAYERS) -> None:
         rig.doing("Loading layers")
         self._rig, method, whole = rig, rig.method, rig.deployment.spec
-        spec = replace(whole, layers=min(layers, whole.layers))
+        attending = next(i for i in range(whole.layers) if whole.paged([i]))
+        spec = replace(whole, layers=min(max(layers, attending + 1), whole.layers))
         deployment, store = replace(rig.deployment, spec=spec, max_rank=64), store_of(rig)
         longest, lanes = max(method.context, method.prompt), max(method.batches)
         options = EngineOptions(longest, lanes, _PROMPTS * method.prompt, method.slots)
@@ -63,8 +65,9 @@ class Layers:
         self.scale = whole.layers / spec.layers
         pages = max(method.slots * _pages(longest), 2 * lanes * _pages(method.prompt))
         stage.decoder.allocate_cache(1 + pages)
-        cached = sum(cache.normal_().nbytes for cache in stage.decoder.caches.values())
-        self.token_bytes = self.scale * cached / ((1 + pages) * PAGE)
+        for cache in stage.decoder.caches.values():
+            cache.normal_()
+        self._state = 0.1 * torch.randn_like(stage.decoder.states.rows[0])
         self.shares = {}
         for rank in (16, 64):
             stored = stock(deployment, store, [RandomAdapter(seed, rank) for seed in range(2)], 2)
@@ -97,6 +100,7 @@ class Layers:
         )
 
     def output(self, case: Case) -> torch.Tensor:
+        self.stage.decoder.states.rows[:] = self._state  # every step changes a recurrent state
         return self.stage.runner.run(self.step(case), None, None).float().clone()
 
     def expect(self, cases: Sequence[Case]) -> dict[Case, torch.Tensor]:
@@ -150,7 +154,7 @@ def _pages(tokens: int) -> int:
 @torch.no_grad()
 def measure(rig: Rig) -> None:
     bandwidth, layers, add, method = rig.bandwidth(), Layers(rig), rig.figures.add, rig.method
-    adapted = cases(rig)
+    adapted, cut = cases(rig), layers.stage.deployment
     contexts = [
         (Case(batch, 0, context=method.context), Case(batch, 0, context=1))
         for batch in method.batches
@@ -170,5 +174,6 @@ def measure(rig: Rig) -> None:
     for long, short in contexts:
         rig.doing(f"Timing long contexts at batch {long.requests}")
         slow, fast = layers.milliseconds(long, short)
-        speed = long.requests * (method.context - 1) * layers.token_bytes / (slow - fast) * 1000
+        more = cache_bytes(cut, method.context) - cache_bytes(cut, 1)
+        speed = long.requests * layers.scale * more / (slow - fast) * 1000
         add(f"kernels, KV cache, batch {long.requests}, % of bandwidth", 100 * speed / bandwidth)

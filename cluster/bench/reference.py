@@ -1,10 +1,11 @@
 """Checks log-probabilities against transformers in float32, before anything is timed.
 
-Adapters are merged into one layer at a time, so it needs little memory beside the engine.
+One layer is loaded at a time, and adapters are merged into one module at a time, so it needs
+little memory beside the engine.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from lorafleet.cluster.bench.adapters import RandomAdapter
 from lorafleet.cluster.bench.rig import Rig
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.sites import HEAD, Site
 
 PROMPT, FORCED = 40, 12
 # Rounding may move the output by this fraction of what the adapter does. A lost adapter gives 1.
@@ -63,38 +65,78 @@ def _score(
     deployment: Deployment, device: torch.device, rows: list[RandomAdapter | None], ids: list[int]
 ) -> Tensor:
     """Returns the log-probabilities of `ids`, with a row for each adapter. None is the base."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    model = _skeleton(deployment, device)
+    layers = f"{deployment.spec.prefix}.layers."
+    outside = (f"{deployment.spec.prefix}.", f"{HEAD}.")
+    _load(model, deployment, device, "", lambda n: n.startswith(outside) and layers not in n)
 
-    config = AutoConfig.from_pretrained(deployment.files.folder())
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, experts_implementation="eager"
-        ).eval()
-    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
-    changed = [{s.weight_name: s for s in row.sites(deployment)} if row else {} for row in rows]
+    def with_weights(layer: nn.Module, path: str, own: Any, *args: Any, **more: Any) -> Any:
+        _load(layer, deployment, device, f"{path}.", lambda name: True)
+        output = own(*args, **more)
+        layer.to("meta")
+        return output
 
-    def forward(module: nn.Module, path: str, own: Any, x: Tensor, **more: Any) -> Tensor:
-        names = {name: f"{path}.{name}" for name in module.state_dict()}
-        base = {name: deployment.base.read(full, device).float() for name, full in names.items()}
-        if more.get("attention_mask") is not None:
-            more["attention_mask"] = more["attention_mask"][:1]
-        outputs = []
-        for row, sites, inputs in zip(rows, changed, x.split(1), strict=True):
-            merged = {
-                name: base[name] + row.change(sites[full], device)
-                for name, full in names.items()
-                if row and full in sites
-            }
-            module.load_state_dict(base | merged, assign=True)
-            outputs.append(own(inputs, **more))
-        module.to("meta")
+    for i, layer in enumerate(model.get_submodule(layers[:-1])):
+        layer.forward = functools.partial(with_weights, layer, f"{layers}{i}", layer.forward)
+
+    changed: dict[str, dict[RandomAdapter, list[Site]]] = {}
+    for row in filter(None, rows):
+        for site in row.sites(deployment):
+            path = site.weight_name.rpartition(".")[0]
+            changed.setdefault(path, {}).setdefault(row, []).append(site)
+
+    def row_by_row(module: nn.Module, path: str, own: Any, *args: Tensor, **more: Any) -> Tensor:
+        base, outputs = module.state_dict(), []
+        for row, *inputs in zip(rows, *(x.chunk(len(rows)) for x in args), strict=True):
+            merged = dict(base)
+            for site in changed[path].get(row, ()) if row else ():
+                name = site.weight_name.rpartition(".")[2]
+                merged[name] = base[name] + row.change(site, device)
+            module.load_state_dict(merged, assign=True)
+            outputs.append(own(*inputs, **more))
         return torch.cat(outputs)
 
-    inner = model.model
-    units = {inner.embed_tokens, *inner.layers, inner.norm, model.lm_head}
-    for path, module in model.named_modules():
-        if module in units:
-            module.forward = functools.partial(forward, module, path, module.forward)
+    for path in changed:
+        module = model.get_submodule(path)
+        module.forward = functools.partial(row_by_row, module, path, module.forward)
     tokens = torch.tensor([ids] * len(rows), device=device)
-    logits: Tensor = model(tokens, use_cache=False).logits
+    logits: Tensor = model(input_ids=tokens, use_cache=False).logits
     return logits[:, :-1].log_softmax(2).gather(2, tokens[:, 1:, None])[..., 0]
+
+
+def _skeleton(deployment: Deployment, device: torch.device) -> Any:
+    """Returns transformers' model without weights, but with the buffers that its config gives."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    config = AutoConfig.from_pretrained(deployment.files.folder())
+    auto: Any = AutoModelForImageTextToText if deployment.spec.vision else AutoModelForCausalLM
+    with torch.device("meta"):
+        model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
+    for tower in deployment.spec.vision.towers if deployment.spec.vision else ():
+        model.get_submodule(tower).to_empty(device=device)  # never run, but asked for its device
+    language = model.get_submodule(deployment.spec.prefix)
+    for module in language.modules():
+        for name in module._non_persistent_buffers_set:
+            setattr(module, name, torch.empty_like(getattr(module, name), device=device))
+        if module._non_persistent_buffers_set:
+            language._init_weights(module)
+    return model
+
+
+def _load(
+    module: nn.Module,
+    deployment: Deployment,
+    device: torch.device,
+    prefix: str,
+    wanted: Callable[[str], bool],
+) -> None:
+    """Gives a module, whose tensors' names start with `prefix`, the `wanted` ones in float32."""
+
+    def read(name: str) -> Tensor:
+        slices = deployment.sliced.get(name.removesuffix(".weight"))
+        names = [site.weight_name for site in slices] if slices else [name]
+        parts = [deployment.base.read(each, device).float() for each in names]
+        return torch.cat(parts) if slices else parts[0]
+
+    tensors = {name: read(prefix + name) for name in module.state_dict() if wanted(name)}
+    module.load_state_dict(tensors, strict=False, assign=True)

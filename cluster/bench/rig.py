@@ -48,7 +48,10 @@ class Rig:
     doing: Callable[[str], None]  # shows progress
 
     def prompts(self, count: int, length: int | None = None) -> list[list[int]]:
-        draw, tokens = random.Random(0), range(self.deployment.spec.vocab)
+        draw, spec = random.Random(0), self.deployment.spec
+        tokens: Sequence[int] = range(spec.vocab)
+        if spec.vision:
+            tokens = [token for token in tokens if token != spec.vision.image_token]
         return [draw.choices(tokens, k=length or self.method.prompt) for _ in range(count)]
 
     def bandwidth(self) -> float:

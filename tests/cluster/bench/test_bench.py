@@ -13,7 +13,8 @@ from lorafleet.cluster.bench.server import Timing
 from lorafleet.cluster.cli import main
 from lorafleet.kernels import twins
 from lorafleet.replicas.lora.slot_pool import SlotPool
-from support.models import save_model
+from support.models import EXPERT_MODELS, MORE_MODELS, save_model
+from support.vision import MORE_VISION_MODELS, VISION_MODELS
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 
@@ -41,6 +42,15 @@ def test_engine_level_gives_figures_and_a_chart(small, tmp_path):
     assert values["engine, error over an adapter's effect"] < 0.01
     drawn = "".join(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
     assert f"{values['engine, batch 8, adapters 4, tokens/s']:,.0f}" in drawn
+
+
+def test_floor_level_takes_a_recurrent_mixture(tmp_path):
+    folder = save_model("qwen3_5-moe-text", tmp_path / "model")
+    code, values = bench(folder, tmp_path, "--levels", "floor", "--load-format", "auto")
+    assert code == 0
+    assert values["floor, error over an adapter's effect"] < 0.01
+    assert 2 <= values["floor, experts chosen in a layer"] <= 8
+    assert values["floor, base over its floor"] > 0
 
 
 def test_nothing_is_timed_when_a_slot_holds_the_wrong_adapter(model, tmp_path, monkeypatch, capsys):
@@ -96,6 +106,8 @@ def test_targets_hold_only_on_their_card(path):
         ("llama", "modules", "modules, eager, o_proj, flag, ms a token"),
         ("llama", "flag", "eager, flag, a token, ms"),
         ("llama", "peft", "peft, adapters 16, PEFT, tokens/s"),
+        ("qwen3_5-text", "kernels", "kernels, tokens 4, adapters 4, rank 64, base ms"),
+        ("qwen3_5-text", "peft", "peft, adapters 16, PEFT, tokens/s"),
         ("deepseek-v2-lite", "experts", "experts, batch 4, chosen in a layer"),
     ],
 )
@@ -103,6 +115,16 @@ def test_level(model, tmp_path, name, level, figure):
     code, values = bench(model(name), tmp_path, "--levels", level, "--load-format", "auto")
     assert code == 0
     assert values[figure] > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", [*EXPERT_MODELS, *MORE_MODELS, *VISION_MODELS, *MORE_VISION_MODELS]
+)
+def test_every_family_is_checked_and_timed(model, tmp_path, name):
+    code, values = bench(model(name), tmp_path, "--levels", "floor", "--load-format", "auto")
+    assert code == 0
+    assert values["floor, error over an adapter's effect"] < 0.01
 
 
 def test_an_answer_that_arrives_in_one_piece_can_be_compared():
