@@ -134,7 +134,7 @@ class BaseWeights:
         """Hashes every tensor. The result does not depend on how the files are sharded."""
 
         def of_tensor(name: str) -> bytes:
-            return xxhash.xxh3_128_digest(self.read(name).view(torch.uint8).numpy().data)
+            return xxhash.xxh3_128_digest(self.read(name).flatten().view(torch.uint8).numpy().data)
 
         # The first read fetches and checks the files, which the threads must not each do.
         self.read(f"{self.spec.embedding}.weight")

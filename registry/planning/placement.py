@@ -9,6 +9,7 @@ import torch
 from lorafleet.registry.adapter.selection import Selection
 from lorafleet.registry.adapter.tensor_keys import Role, TensorKey, parse_key
 from lorafleet.registry.adapter.tensors import TensorFile
+from lorafleet.registry.adapter.wrapped_projections import as_configured
 from lorafleet.registry.errors import Code, Refusal, brief, foremost
 from lorafleet.registry.models.checkpoint_names import Piece, split_expert
 from lorafleet.registry.models.deployment import Deployment
@@ -98,6 +99,7 @@ class Placement:
         if key.role == "training":
             self.training_only.append(name)
             return
+        key = as_configured(key, site, self._selection)
         role = self._role(key, site, refuse)
         if (within or site.experts) and role not in ("a", "b"):
             raise refuse("unsupported", "is DoRA's or a bias. Train the experts with plain LoRA.")

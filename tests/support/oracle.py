@@ -69,8 +69,10 @@ def logprobs(model, tokens, **pictures):
     """[len(tokens), vocabulary]: row i is the distribution of the token after token i."""
     ids = torch.tensor([tokens], device=next(model.parameters()).device)
     pictures = {name: value.to(ids.device) for name, value in pictures.items()}
-    if "image_grid_thw" in pictures:
+    if "image_grid_thw" in pictures or "image_position_ids" in pictures:
         pictures["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+    elif pictures and model.config.model_type == "gemma3":
+        pictures["token_type_ids"] = (ids == model.config.image_token_id).int()
     elif hasattr(model.config, "vision_config"):  # Qwen remembers the last picture's positions
         pictures["position_ids"] = torch.arange(len(tokens), device=ids.device)[None]
     return model(input_ids=ids, **pictures).logits[0].float().log_softmax(-1).cpu()
