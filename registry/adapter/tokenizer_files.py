@@ -1,6 +1,7 @@
 """This module reads what an adapter changes about text: template, tokens and sampling defaults."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,8 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "tool_use.jinja",  # beside the others, or where transformers saves it
 )
+# Names of classes, the parts for audio and video, and a switch that whole processors turn on.
+_NOT_OF_IMAGES = re.compile(r"_(type|class)$|^(audio_|video_|feature_extractor|do_convert_rgb)")
 
 
 class TextSettings(msgspec.Struct):
@@ -191,7 +194,7 @@ def _image_settings(files: dict[str, Any], base_folder: Path) -> list[str]:
     return [
         f"the image processor's {key}"
         for key, value in base.items()
-        if own.get(key) not in (None, value) and not key.endswith(("_type", "_class"))
+        if own.get(key) not in (None, value) and not _NOT_OF_IMAGES.search(key)
     ]
 
 

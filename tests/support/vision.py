@@ -221,6 +221,7 @@ def own_processor(base):
     own = transformers.AutoTokenizer.from_pretrained(base)
     parts = {"tokenizer": own, "chat_template": own.chat_template}
     if family == "mistral3":
+        pytest.importorskip("torchvision", reason="Pixtral's processor needs torchvision")
         kind, pictures = transformers.PixtralProcessor, transformers.PixtralImageProcessorPil
         parts |= {"patch_size": 4, "spatial_merge_size": 2, "image_token": "<image>"}
     elif family == "gemma3":
