@@ -67,12 +67,12 @@ class RandomAdapter:
         return run(stacked, site.inputs), run(site.outputs, stacked)
 
     def change(self, site: Site, device: torch.device) -> Tensor:
-        """Returns what merging the adapter adds to the site's weight."""
+        """Returns what merging the adapter adds to the site's weight, as transformers holds it."""
         a, b = (factor.to(device).float() for factor in self.factors(site))
         if not site.experts:
             return _SCALE * b @ a
         a, b = a.unflatten(0, (site.experts, -1)), b.unflatten(1, (-1, site.experts))
-        return _SCALE * torch.einsum("ore,eri->eoi", b, a)
+        return _SCALE * torch.einsum("ore,eri->eio" if site.interleaved else "ore,eri->eoi", b, a)
 
     def write(self, deployment: Deployment, parent: Path) -> Path:
         """Saves the adapter in a folder under `parent`, unless it is there, and returns that."""

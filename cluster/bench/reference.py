@@ -131,12 +131,21 @@ def _load(
     wanted: Callable[[str], bool],
 ) -> None:
     """Gives a module, whose tensors' names start with `prefix`, the `wanted` ones in float32."""
-
-    def read(name: str) -> Tensor:
-        slices = deployment.sliced.get(name.removesuffix(".weight"))
-        names = [site.weight_name for site in slices] if slices else [name]
-        parts = [deployment.base.read(each, device).float() for each in names]
-        return torch.cat(parts) if slices else parts[0]
-
-    tensors = {name: read(prefix + name) for name in module.state_dict() if wanted(name)}
+    tensors = {
+        name: _read(deployment, prefix + name, device)
+        for name in module.state_dict()
+        if wanted(name)
+    }
     module.load_state_dict(tensors, strict=False, assign=True)
+
+
+def _read(deployment: Deployment, name: str, device: torch.device) -> Tensor:
+    """Returns a tensor of the base as transformers holds it, undoing what the loader rearranges."""
+    if slices := deployment.sliced.get(name.removesuffix(".weight")):
+        return torch.cat([_read(deployment, site.weight_name, device) for site in slices])
+    tensor = deployment.base.read(name, device)
+    site = deployment.sites.get(name.removesuffix("_bias"))
+    if site and site.interleaved:
+        tensor = tensor.unflatten(1, (site.halves, -1)).transpose(1, 2).flatten(1, 2)
+        tensor = tensor.movedim(1, -1)
+    return tensor.float()
