@@ -51,7 +51,7 @@ class Counters(Struct):
     slots_leased: int = 0
     slots_pinned: int = 0
     leases: int = 0
-    pages: int = 0
+    pages: int = 0  # of the fuller pool, where sliding layers have one of their own
     pages_held: int = 0  # by requests; a page that only caches a prefix is free
 
     steps: int = 0

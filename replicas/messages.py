@@ -160,6 +160,9 @@ class Chunk(Struct, array_like=True):
     restore: int = 0
     save: int = 0
     repeat: bool = False  # its one token has been through the state, and is only to be sampled
+    # As `first_page` and `pages`, where sliding layers have a page table of their own.
+    first_window_page: int = 0
+    window_pages: list[int] = []
 
 
 class Step(Struct, tag=True, array_like=True):

@@ -1,6 +1,9 @@
 """The options that size a pipeline. Those that limit adapters are in registry.models.deployment."""
 
+import math
 from dataclasses import dataclass
+
+from lorafleet.kernels.layout import PAGE
 
 LOAD_SECONDS = 60.0
 
@@ -27,6 +30,19 @@ class EngineOptions:
         return self.max_num_batched_tokens or (2048 if on_gpu else 512)
 
 
+class Window:
+    """How many pages a request needs in layers that see only the last `tokens`.
+
+    `in_flight` is the most tokens that all steps in flight can have together.
+    """
+
+    def __init__(self, tokens: int, in_flight: int) -> None:
+        self.behind = math.ceil((tokens - 1) / PAGE)  # that a token may read, before its own page
+        self.span = self.behind + 2  # while it decodes
+        self.promise = self.span + math.ceil(in_flight / PAGE) + 1  # for a prompt of any length
+        self.least = self.behind + self.promise  # for one that also starts from a cached prefix
+
+
 @dataclass(frozen=True)
 class Limits:
     """The bounds that the scheduler keeps to, once every stage has measured its memory."""
@@ -40,3 +56,5 @@ class Limits:
     queue_seconds: float = 600.0  # and before it fails, if it has not begun by then
     load_seconds: float = LOAD_SECONDS  # that all stages have to load an adapter into a slot
     snapshots: int = 0  # of a recurrent model's state, which has some; 0 for any other model
+    window: Window | None = None  # if sliding layers have a pool of their own
+    window_pages: int = 0  # in that pool, with page 0

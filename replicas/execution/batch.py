@@ -29,7 +29,7 @@ class BatchShape:
         sizes = [self.tokens] * 4 + [3 * self.lora, 2 * self.decode] + [2 * self.prefill] * 2
         return [0, *itertools.accumulate(size + -size % 4 for size in sizes)]
 
-    def rows(self, buffer: Tensor, pages: Tensor) -> Rows:
+    def rows(self, buffer: Tensor, pages: Tensor, window_pages: Tensor | None = None) -> Rows:
         """Returns views of the lists in a buffer that `Batch.pack` has filled."""
         starts = self.borders()
         tokens, positions, lanes, slots = (buffer[at : at + self.tokens] for at in starts[:4])
@@ -42,9 +42,8 @@ class BatchShape:
                 strict=False,
             )
         )
-        return Rows(
-            tokens, positions, lanes, slots, lora, self.lora_height, decode, prefill, pages, whole
-        )
+        work = lora, self.lora_height, decode, prefill
+        return Rows(tokens, positions, lanes, slots, *work, pages, whole, window_pages)
 
 
 class Batch:

@@ -8,9 +8,9 @@ import torch
 from lorafleet.kernels.layout import PAGE
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.limits import GIB
-from lorafleet.registry.models.blocks import PagedAttention
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import HEAD
+from lorafleet.replicas.execution.kv_split import KvSplit
 from lorafleet.replicas.lora.slot_pool import slot_sizes
 from lorafleet.replicas.model.states import state_bytes
 from lorafleet.replicas.options import EngineOptions
@@ -76,9 +76,8 @@ def count_pages(
     else:
         budget = psutil.virtual_memory().total * options.device_share
 
-    paged = [block for block in spec.blocks(layers).values() if isinstance(block, PagedAttention)]
-    page = size * sum(math.prod(block.cache_shape(PAGE)) for block in paged)
     longest, room = longest_request(deployment, options), budget - weights - sum(slots) - working
+    split = KvSplit(deployment, options, longest, on_gpu)
     states = options.max_num_seqs + 1 + count_snapshots(deployment, options)
     room -= (held := states * state_bytes(spec.blocks(layers)))
     if options.kv_cache_tokens:
@@ -86,11 +85,8 @@ def count_pages(
     else:
         least = math.ceil((options.max_model_len or min(longest, 256)) / PAGE)
         wanted = room if on_gpu else min(room, _CPU_CACHE * options.device_share)
-        pages = max(
-            least,
-            min(int(wanted // max(page, 1)) - 1, options.max_num_seqs * math.ceil(longest / PAGE)),
-        )
-    if (least + 1) * page > room:
+        pages = max(least, split.most_pages(wanted, layers))
+    if (cache := split.nbytes(least, layers)) > room:
         recurrent = (
             f" + {states} recurrent states {held / GIB:.2f} (by --max-num-seqs)" if held else ""
         )
@@ -99,7 +95,7 @@ def count_pages(
             f" + {len(slots)} slots of rank {deployment.max_rank} {sum(slots) / GIB:.2f} "
             f"({slots[-1] / GIB:.3f} each, {slots[0] / GIB:.3f} with saved modules) + working "
             f"space {working / GIB:.2f}{recurrent} + KV cache for {least * PAGE} tokens "
-            f"{least * page / GIB:.2f}. Lower --max-loras, --max-lora-rank or --max-model-len, "
+            f"{cache / GIB:.2f}. Lower --max-loras, --max-lora-rank or --max-model-len, "
             "narrow --lora-target-modules, or add stages."
         )
     if pages * PAGE < (options.max_model_len or 0):

@@ -51,6 +51,7 @@ class Runner:
         }
         self.latest = torch.zeros(lanes + 1, dtype=torch.int32, device=device)
         self._pages = self.latest.new_zeros((lanes + 1, math.ceil(positions / PAGE)))
+        self._window_pages: Tensor | None = None
         self._buffer = self.latest.new_zeros(BatchShape(*[tokens] * 5).borders()[-1])
         self._hidden = torch.zeros((tokens, spec.stream), dtype=decoder.dtype, device=device)
         self._width = spec.stream if decoder.weights.head is None else spec.hidden  # of the output
@@ -62,6 +63,11 @@ class Runner:
         self._attention = pool.bits(lambda site: site.in_attention)
         self._recurrence = Recurrence(decoder, lanes) if spec.recurrent else None
         self.replays = 0
+
+    def allocate_cache(self, pages: int, window_pages: int | None = None) -> None:
+        """With `window_pages`, sliding layers get so many pages, and a page table of their own."""
+        self._window_pages = torch.zeros_like(self._pages) if window_pages else None
+        self._decoder.allocate_cache(pages, window_pages)
 
     def warm_up(self) -> None:
         """Compiles the kernels by running every batch shape and mode on padding alone."""
@@ -103,7 +109,10 @@ class Runner:
         if self._graphs:
             shape = self._bucket(shape)
         self._send(batch, shape)
-        self._map_pages(step)
+        _map(self._pages, [(c.lane, c.first_page, c.pages) for c in step.chunks if c.pages])
+        if self._window_pages is not None:
+            new = [(c.lane, c.first_window_page, c.window_pages) for c in step.chunks]
+            _map(self._window_pages, new)
         if self._images:
             self._send_images(self._images, step, features)
         if received is not None:
@@ -133,7 +142,8 @@ class Runner:
     def _forward(self, shape: BatchShape, mode: Mode, touched: int = _EVERY_SITE) -> None:
         if mode == Mode.ATTENTION:
             touched &= self._attention
-        rows, hidden = shape.rows(self._buffer, self._pages), self._hidden[: shape.tokens]
+        rows = shape.rows(self._buffer, self._pages, self._window_pages)
+        hidden = self._hidden[: shape.tokens]
         images = self._images and ImageFeatures(
             self._images.coordinates[: shape.tokens], self._images.features[: shape.tokens]
         )
@@ -189,17 +199,18 @@ class Runner:
             host = host.pin_memory()
         self._buffer[: len(host)].copy_(host, non_blocking=True)
 
-    def _map_pages(self, step: Step) -> None:
-        """Writes the step's new pages into the page table on the device."""
-        width = self._pages.shape[1]
-        entries = [
-            (chunk.lane * width + chunk.first_page + i, page)
-            for chunk in step.chunks
-            for i, page in enumerate(chunk.pages)
-        ]
-        if entries:
-            places, pages = upload(entries, torch.int32, self._pages.device).unbind(1)
-            self._pages.view(-1)[places] = pages
+
+def _map(table: Tensor, new: list[tuple[int, int, list[int]]]) -> None:
+    """Writes runs of pages, each with its lane and first place, into a page table."""
+    width = table.shape[1]
+    entries = [
+        (lane * width + place, page)
+        for lane, first, pages in new
+        for place, page in enumerate(pages, first)
+    ]
+    if entries:
+        places, values = upload(entries, torch.int32, table.device).unbind(1)
+        table.view(-1)[places] = values
 
 
 def _up_to(sizes: tuple[int, ...], most: int) -> list[int]:

@@ -10,6 +10,7 @@ from lorafleet.registry.limits import GIB
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
 from lorafleet.replicas.execution import memory
+from lorafleet.replicas.execution.kv_split import KvSplit
 from lorafleet.replicas.execution.runner import Runner
 from lorafleet.replicas.lora.host_cache import HostCache
 from lorafleet.replicas.lora.loader import Loader
@@ -49,6 +50,8 @@ class Stage:
             _report_compiles(False)
         self.most_pages = memory.count_pages(deployment, index, options, device)
         self.positions = memory.longest_request(deployment, options)
+        self.split = KvSplit(deployment, options, self.positions, device.type == "cuda")
+        self.window_pages: int | None = None  # once prepared, if sliding layers have their own
         self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
         cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
         self.loader = Loader(deployment, index, store, self.pool, cache, options.lora_load_timeout)
@@ -77,19 +80,22 @@ class Stage:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()
-        self.decoder.allocate_cache(pages)
+        sliding = self.split.window_pages(pages - 1) + 1
+        self.window_pages = sliding if sliding < pages else None
+        self.runner.allocate_cache(pages, self.window_pages)
         if on_gpu:
             (self.runner.capture if self.has_graphs else self.runner.warm_up)()
             _report_compiles(True)
         layers = self.decoder.layers
         log.info(
-            "Stage %d holds layers %d-%d (%.2f GiB) and %d pages on %s, %s CUDA graphs.",
+            "Stage %d holds layers %d-%d (%.2f GiB) and %d pages%s on %s, %s CUDA graphs.",
             *(
                 self.index,
                 layers[0],
                 layers[-1],
                 self.decoder.weights.nbytes / GIB,
                 pages,
+                f" ({sliding} in sliding layers)" if self.window_pages else "",
                 self.device,
                 "with" if self.has_graphs else "without",
             ),

@@ -100,6 +100,8 @@ class Engine(Worker):
             options.enable_prefix_caching,
             load_seconds=options.lora_load_timeout,
             snapshots=stage.snapshots,
+            window=stage.split.window if stage.window_pages else None,
+            window_pages=stage.window_pages or 0,
         )
         slots = SlotTable(options.max_loras, stage.deployment.saved_module_slots, stages)
         self.scheduler = Scheduler(limits, PagePool(pages), slots)

@@ -1,7 +1,7 @@
 """All that the scheduler knows of the KV cache: a request acquires, grows, commits and releases.
 
 The rest of scheduling counts in tokens and reads only a hold's `room` and `committed`.
-state_cache.py extends this to recurrent models.
+state_cache.py extends this to recurrent models, and window_cache.py to sliding layers.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from lorafleet.replicas.scheduling.kv_pages import PagePool, extend_hashes, root
 if TYPE_CHECKING:
     from lorafleet.replicas.scheduling.sequence import Sequence
     from lorafleet.replicas.scheduling.state_cache import StateHold
+    from lorafleet.replicas.scheduling.window_cache import WindowHold
 
 
 class CacheHold:
@@ -28,6 +29,8 @@ class CacheHold:
         self.hashes: list[bytes] = []  # the root, and then one for each whole page
         # At its last failed attempt: the pages that were cached, and the free ones that it needed.
         self.found = self.needed = 0
+        self.lacked: PagePool | None = None  # where it needed them
+        self.window: WindowHold | None = None  # on a model with sliding layers
         self.state: StateHold | None = None  # on a recurrent model
 
     def send(self, chunk: Chunk) -> None:
@@ -45,9 +48,18 @@ class KvCache:
     def __init__(self, pool: PagePool, reuse_prefixes: bool) -> None:
         self._pool, self._reuse_prefixes = pool, reuse_prefixes
 
+    @property
+    def fullest(self) -> PagePool:
+        """The pool whose share of held pages says how full the cache is."""
+        return self._pool
+
     def room_for(self, sequence: "Sequence") -> int:
-        """Returns the room that a request would start with."""
+        """Returns the room that a request would start with, in the pool that last ran short."""
         return math.ceil(len(sequence.tokens) / PAGE) * PAGE
+
+    def room_of(self, sequence: "Sequence") -> int:
+        """Returns the room that a request holds there."""
+        return sequence.cache.room
 
     def acquire(self, sequence: "Sequence", running: int) -> bool:
         """Makes room for all its tokens, if each of `running` others could then still grow.
@@ -56,18 +68,18 @@ class KvCache:
         """
         pool, hold = self._pool, sequence.cache
         hashes = self._hashes(sequence)
-        free, following = pool.free, hashes[hold.found + 1 : hold.found + 2]
-        if hold.needed + running > free and not any(map(pool.has, following)):
-            return False  # without walking a long prefix again at every step
-        reused = pool.reuse(itertools.islice(hashes, 1, self._reusable_pages(sequence, hashes) + 1))
-        fresh = self.room_for(sequence) // PAGE - len(reused)
+        if self._still_short(sequence, running):
+            return False
+        free = pool.free
+        reused = pool.reuse(itertools.islice(hashes, 1, self._reusable_pages(sequence) + 1))
+        fresh = math.ceil(len(sequence.tokens) / PAGE) - len(reused)
         if fresh + running > pool.free:
-            hold.found, hold.needed = len(reused), fresh + free - pool.free
+            self._note_lack(sequence, pool, fresh + free - pool.free)
             pool.release(reused)
             return False
         hold.pages = reused + pool.take(fresh)
         hold.room, hold.committed = len(hold.pages) * PAGE, len(reused) * PAGE
-        hold.unsent, hold.found, hold.needed = len(hold.pages), 0, 0
+        hold.unsent, hold.lacked = len(hold.pages), None
         return True
 
     def grow(self, sequence: "Sequence") -> bool:
@@ -88,15 +100,34 @@ class KvCache:
             self._pool.publish(hold.pages[i], hashes[i + 1])
         hold.committed = pages * PAGE
 
+    def slide(self, sequence: "Sequence", end: int) -> None:
+        """Gives back the window pages that no step reads, now that those up to `end` are done."""
+
     def release(self, sequence: "Sequence") -> None:
         """Gives back all that it holds. No step in flight may still use it."""
         hold = sequence.cache
         self._pool.release(hold.pages)
         hold.pages, hold.room, hold.committed, hold.unsent = [], 0, 0, 0
 
-    def _reusable_pages(self, sequence: "Sequence", hashes: list[bytes]) -> int:
+    def _note_lack(self, sequence: "Sequence", pool: PagePool, needed: int) -> None:
+        hold = sequence.cache
+        hold.lacked, hold.needed, hold.found = pool, needed, self._cached(sequence)
+
+    def _still_short(self, sequence: "Sequence", running: int) -> bool:
+        """Whether its last attempt would fail again. This spares a walk along a long prefix."""
+        hold = sequence.cache
+        if hold.lacked is None or hold.needed + running <= hold.lacked.free:
+            return False
+        return not any(map(self._pool.has, hold.hashes[hold.found + 1 : hold.found + 2]))
+
+    def _reusable_pages(self, sequence: "Sequence") -> int:
         """Returns how many leading pages it could start after, if they are cached."""
         return sequence.reusable() // PAGE
+
+    def _cached(self, sequence: "Sequence") -> int:
+        """Returns how many of the leading pages that it need not compute are cached."""
+        hashes = sequence.cache.hashes[1 : sequence.reusable() // PAGE + 1]
+        return len(list(itertools.takewhile(self._pool.has, hashes)))
 
     def _hashes(self, sequence: "Sequence") -> list[bytes]:
         """Returns the root and the hashes of the pages that may be shared, which can be none."""

@@ -36,6 +36,7 @@ class PagePool:
 
     def __init__(self, count: int) -> None:
         self.capacity = count - 1  # page 0 takes what padding rows write
+        self.promised = 0  # pages that are not free, though nobody has taken them yet
         self._blank = list(range(count - 1, 0, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # reusable; the oldest goes first
         self._holders = [0] * count
@@ -44,7 +45,7 @@ class PagePool:
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._blank) + len(self._idle) - self.promised
 
     def has(self, digest: bytes) -> bool:
         return digest in self._page_of
@@ -75,6 +76,11 @@ class PagePool:
         """Lets other requests reuse a full page, under the hash of its prefix."""
         if digest not in self._page_of:
             self._page_of[digest], self._hash_of[page] = page, digest
+
+    def demote(self, page: int) -> None:
+        """Makes a cached page that nobody holds the first of those to be taken."""
+        if page in self._idle:
+            self._idle.move_to_end(page, last=False)
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix's end is of no use without its start

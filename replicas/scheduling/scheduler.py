@@ -35,6 +35,7 @@ from lorafleet.replicas.scheduling.shared_prompt import SharedPrompt
 from lorafleet.replicas.scheduling.slot_leases import SlotLeases
 from lorafleet.replicas.scheduling.slot_table import SlotTable
 from lorafleet.replicas.scheduling.state_cache import StateCache
+from lorafleet.replicas.scheduling.window_cache import WindowCache
 
 _OVERFLOW = Failure(
     "non_finite_logits",
@@ -69,11 +70,7 @@ class Scheduler:
         self.limits, self.pages, self.slots, self._clock = limits, pages, slots, clock
         self.in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._counters = Counters(stages=[StageCounters() for _ in range(limits.stages)])
-        self._cache = (
-            StateCache(pages, limits.reuse_prefixes, limits.snapshots)
-            if limits.snapshots
-            else KvCache(pages, limits.reuse_prefixes)
-        )
+        self._cache = _cache_for(limits, pages)
         self._leases = SlotLeases(slots)
         self._life = life = Lifecycle(limits, self._cache, self._leases, self._counters)
         self._queues, self.running = life.queues, life.queues.running
@@ -112,13 +109,14 @@ class Scheduler:
 
     def counters(self) -> Counters:
         """Returns a snapshot of the pipeline's counters. Any thread may call it."""
+        pool = self._cache.fullest
         return replace(
             self._counters,
             running=len(self.running),
             waiting=len(self._queues.waiting),
             lanes=self.limits.max_sequences,
-            pages=self.pages.capacity,
-            pages_held=self.pages.capacity - self.pages.free,
+            pages=pool.capacity,
+            pages_held=pool.capacity - pool.free,
             **self.slots.counters(),
         )
 
@@ -179,10 +177,12 @@ class Scheduler:
 
     def retire(self, result: StepResult) -> None:
         """Takes the result of the oldest step in flight, which every stage has now finished."""
-        life, generated = self._life, 0
+        life, generated, slides = self._life, 0, self.limits.window is not None
         for (sequence, chunk), outcome in zip(self.in_flight.popleft(), result.chunks, strict=True):
             if outcome.finite and not sequence.failed and sequence.vouch(chunk, outcome):
                 life.commit(sequence)
+            if slides:
+                self._cache.slide(sequence, chunk.start + len(chunk.tokens))
             if failure := outcome.failure if outcome.finite else _OVERFLOW:
                 life.fail(sequence, failure)
             elif sequence.state < ENDING and (output := sequence.take(chunk, outcome)):
@@ -273,7 +273,10 @@ class Scheduler:
             if sequence.state is RUNNING and sequence.unscheduled(run_ahead):
                 while not self._cache.grow(sequence):
                     enough = False
-                    if not (victim := preemption.victim_for_growth(self.running, sequence)):
+                    victim = preemption.victim_for_growth(
+                        self.running, sequence, self._cache.room_of
+                    )
+                    if not victim:
                         break
                     self._life.preempt(victim)
         return enough
@@ -311,8 +314,12 @@ class Scheduler:
 
     def _displace(self, sequence: Sequence, now: float) -> bool:
         """Preempts for a request that lacks a lane or pages, and returns whether it started."""
-        room = self._cache.room_for(sequence) if self._life.lanes else None
-        if victim := preemption.victim_for_admission(self.running, sequence.account, room):
+        cache = self._cache
+        room = cache.room_for(sequence) if self._life.lanes else None
+        victim = preemption.victim_for_admission(
+            self.running, sequence.account, room, cache.room_of
+        )
+        if victim:
             self._life.preempt(victim)
         return victim is not None and self._life.start(sequence, now)
 
@@ -336,6 +343,15 @@ class Scheduler:
         running, step = len(self.running) - len(probes), self._counters.steps
         work, self._level = step_budget.divide(ready, running, self.limits, self._level, step)
         return work
+
+
+def _cache_for(limits: Limits, pages: PagePool) -> KvCache:
+    if limits.snapshots:
+        return StateCache(pages, limits.reuse_prefixes, limits.snapshots)
+    if limits.window:
+        assert limits.window.least < limits.window_pages  # so that any request can run alone
+        return WindowCache(pages, limits.reuse_prefixes, limits.window, limits.window_pages)
+    return KvCache(pages, limits.reuse_prefixes)
 
 
 def _refusal(request: Request, prompt: SharedPrompt, limits: Limits) -> Failure | None:

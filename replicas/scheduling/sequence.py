@@ -136,7 +136,9 @@ class Sequence:
             return 0
         if self.pending:
             return 1 if run_ahead and self.sampling.grammar is None else 0
-        count, state = length - self.scheduled, self.cache.state
+        count, state, window = length - self.scheduled, self.cache.state, self.cache.window
+        if window and count > 1:
+            return self.fit(min(count, window.reach - self.scheduled))
         return state.until_snapshot(count) if state else count
 
     def fit(self, count: int) -> int:
@@ -166,6 +168,8 @@ class Sequence:
             self.cache.send(chunk)
         if self.cache.state:
             self.cache.state.send(chunk)
+        elif self.cache.window:
+            self.cache.window.send(chunk)
         prompt = self.request.prompt
         if known := self.request.coordinates:  # text after the prompt goes on from its last token
             shift, beyond = max(known[-1][:3]) + 1 - len(known), max(start, len(known))

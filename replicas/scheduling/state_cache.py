@@ -5,7 +5,6 @@ request leaves one at the last page border of its prompt, for its other choices 
 It leaves another where its prompt parts from the cached pages, which is where a system prompt ends.
 """
 
-import itertools
 from typing import TYPE_CHECKING
 
 from lorafleet.kernels.layout import PAGE
@@ -47,12 +46,15 @@ class StateCache(KvCache):
 
     def acquire(self, sequence: "Sequence", running: int) -> bool:
         hold, pool, hashes = sequence.cache, self._snapshots, self._hashes(sequence)
+        if self._still_short(sequence, running):
+            return False
+        parting = self._cached(sequence)  # before its own pages push those out
         if not super().acquire(sequence, running):
             return False
         start = hold.committed // PAGE
         resumed, leaves = pool.reuse([hashes[start]] if start else []), {}
         last = 0 if sequence.alone else min(len(hashes) - 1, (len(sequence.tokens) - 1) // PAGE)
-        for border in (last, self._cached(hashes, start, last)):
+        for border in (last, parting):
             new = border > start and border * PAGE not in leaves and not pool.has(hashes[border])
             if new and pool.free and sequence.prompt.cuts_around(border * PAGE)[1] == border * PAGE:
                 [leaves[border * PAGE]] = pool.take(1)
@@ -75,11 +77,6 @@ class StateCache(KvCache):
             self._snapshots.release([*state.resumed, *state.leaves.values()])
         sequence.cache.state = None
 
-    def _reusable_pages(self, sequence: "Sequence", hashes: list[bytes]) -> int:
-        cached = self._cached(hashes, 0, super()._reusable_pages(sequence, hashes))
+    def _reusable_pages(self, sequence: "Sequence") -> int:
+        hashes, cached = sequence.cache.hashes, self._cached(sequence)
         return next((n for n in range(cached, 0, -1) if self._snapshots.has(hashes[n])), 0)
-
-    def _cached(self, hashes: list[bytes], known: int, most: int) -> int:
-        """Returns how many leading pages are cached, from the `known` ones up to `most`."""
-        further = itertools.takewhile(self._pool.has, hashes[known + 1 : most + 1])
-        return known + sum(1 for _ in further)

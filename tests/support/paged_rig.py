@@ -29,8 +29,10 @@ def answer(request, count):
 
 
 class PagedRig(Rig):
-    def __init__(self, *sizes, **more):
+    def __init__(self, *sizes, late=lambda: False, **more):
+        """`late` says whether a grammar's mask is not ready yet."""
         super().__init__(*sizes, **more)
+        self.late, self.window_cache, self.window_tables = late, {}, defaultdict(dict)
         self.cache, self.tables, self.latest = {}, defaultdict(list), {}
         self.requests, self.computed = {}, Counter()
         self.scores, self.answers = defaultdict(list), defaultdict(list)
@@ -53,13 +55,28 @@ class PagedRig(Rig):
             self.cache[table[at // PAGE], at % PAGE] = at, owner, entry
             entries.append(entry)
             self.computed[request.id] += at < len(request.prompt)
+        if self.scheduler.limits.window:
+            self._slide(chunk, table)
         scored = entries[chunk.score_from :][: len(chunk.targets)]
         result = ChunkResult(None not in scored, hidden_finite=entry is not None)
         result.prompt_scores = [Scored(score, []) for score in scored]
-        if chunk.sample:
+        if chunk.sample and not (sequence.sampling.grammar and self.late()):
             result.finite = entry is not None
             result.token = self.latest[chunk.lane] = (entry or 0) % 500
         return result
+
+    def _slide(self, chunk, table):
+        """Writes a chunk's window pages, and asserts that its window has what the full ones do."""
+        own, end = self.window_tables[chunk.lane], chunk.start + len(chunk.tokens)
+        own.update(enumerate(chunk.window_pages, chunk.first_window_page))
+        for at in range(chunk.start, end):
+            self.window_cache[own[at // PAGE], at % PAGE] = self.cache[table[at // PAGE], at % PAGE]
+        oldest = max(0, chunk.start - self.scheduler.limits.window.behind * PAGE)
+        pool = self.scheduler._cache._windows
+        for at in [*range(oldest, end, PAGE), end - 1]:
+            page, row = divmod(at, PAGE)
+            assert self.window_cache[own[page], row] == self.cache[table[page], row]
+            assert pool._holders[own[page]]
 
     def hear(self, output):
         assert output.id not in self.ended

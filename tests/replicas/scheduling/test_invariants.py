@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from lorafleet.replicas.messages import Request, Sampling, Task
+from lorafleet.replicas.options import Window
 from lorafleet.replicas.scheduling.fairness import TenantAccount, priority
 from lorafleet.replicas.scheduling.queues import FairQueue
 from lorafleet.replicas.scheduling.sequence import Sequence, State
@@ -28,14 +29,24 @@ def check_books(scheduler):
         assert s.in_flight or s.state is State.RUNNING
     held = {page for s in running for page in s.cache.pages}
     assert len(held) == scheduler.pages.capacity - scheduler.pages.free
+    if window := scheduler.limits.window:
+        pool, holds = scheduler._cache._windows, [s.cache.window for s in running]
+        assert pool.promised == sum(hold.promised for hold in holds) and pool.free >= 0
+        held = {page for hold in holds for page in hold.pages}
+        assert len(held) + pool.promised == pool.capacity - pool.free
+        assert all(len(hold.pages) + hold.promised <= window.least + 1 for hold in holds)
 
 
-def play(seed):
+def play(seed, slides=False):
     draw = random.Random(seed)
     stages, tenants = draw.choice([1, 1, 2, 4]), draw.choice(["t", "tu", "tuvwxyz"])
     sizes = {"slots": [1, 2, 4, 20], "pages": [9, 14, 200], "budget": [7, 32, 200], "lag": [0, 3]}
     sizes |= {"lanes": [1, 3, 16], "reuse_prefixes": [True, False], "tick": [0.01, 0.1]}
     chosen = {name: draw.choice(values) for name, values in sizes.items()}
+    if slides:  # whose promise may be for fewer steps than are in flight
+        window = Window(draw.choice([2, 17, 18, 40]), chosen["budget"] * draw.choice([1, 3]))
+        chosen |= {"window": window, "window_pages": window.least + draw.choice([1, 5, 100])}
+    chosen["late"] = lambda: draw.random() < 0.3
     rig = PagedRig(stages=stages, longest=128, load_seconds=1, queue_seconds=1e9, **chosen)
     rig.hung, rig.broken = ({f"{tenant}/{key}" for tenant in tenants} for key in "hb")
     scheduler, depth = rig.scheduler, stages + draw.choice([0, 1])
@@ -52,6 +63,7 @@ def play(seed):
             asked |= {"wide": name == "w", "pinned": name == "p"}
             asked |= {"prompt_logprobs": draw.choice([None, 0])}
             asked["task"] = draw.choice([Task.GENERATE] * 9 + [Task.PROBE])
+            asked["grammar"] = draw.choice([None, None, "g"])
             if draw.random() < 0.3:
                 asked["images"] = [(at, at + 7) for at in range(3, len(prompt) - 6, 9)]
             for _ in range(draw.choice([1, 1, 4])):
@@ -82,10 +94,16 @@ def test_every_request_gets_its_own_answer_or_its_own_failure(seed):
     play(seed)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_every_request_gets_its_own_window(seed):
+    play(seed, slides=True)
+
+
 @pytest.mark.long
 def test_every_request_gets_its_own_answer_with_many_more_seeds():
     for seed in range(30, 1000):
         play(seed)
+        play(seed, slides=True)
 
 
 def test_request_cannot_skip_a_state():
