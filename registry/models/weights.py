@@ -273,7 +273,9 @@ class RandomWeights(BaseWeights):
         count = math.prod(shape)
         generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(name.encode()))
         values = torch.randn(min(count, self._PERIOD), generator=generator) * 0.02
-        if len(shape) == 1 and name.endswith(".weight"):  # a norm
+        if len(shape) == 1 and name.endswith((".weight", "scale", "layer_scalar")):  # a gain
             values += 1
+        if name.endswith("k_norm.weight") and self.spec.traits.scales.attention == 1:
+            values /= 8  # as in Gemma 4's own; or unscaled attention makes rounding chaotic
         values = values.bfloat16().to(device)
         return values.repeat(math.ceil(count / len(values)))[:count].view(shape)
