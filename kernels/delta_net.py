@@ -15,8 +15,9 @@ from lorafleet.kernels.layout import Gates, Norm, Pool, Rows, cdiv, next_power_o
 from lorafleet.kernels.recurrent import decays, load_state, softplus
 
 _HEADS_AT_ONCE = 8
-_TOKEN_WIDE, _TOKEN_WARPS = 64, 4  # the columns of a state that one program takes, and its warps
-_CHUNK_WIDE, _CHUNK_WARPS, _CHUNK_HEIGHT = 32, 4, 32
+_FEW_LANES = 32  # up to which narrow programs, of one warp each, take a state's columns faster
+_CHUNK_WIDE, _CHUNK_WARPS = 64, 8  # the columns of a state that one program takes, and its warps
+_CHUNK_HEIGHT = 32  # with 64, Triton 3.6 makes a kernel that faults on Hopper
 
 
 def delta_rule(qkv: Tensor, gates: Gates, states: Tensor, rows: Rows) -> Tensor:
@@ -29,9 +30,9 @@ def delta_rule(qkv: Tensor, gates: Gates, states: Tensor, rows: Rows) -> Tensor:
         key_dim, max(16, next_power_of_2(key_dim)), value_dim,
     )  # fmt: skip
     if items := len(rows.decode_work):
-        wide = min(_TOKEN_WIDE, next_power_of_2(value_dim))
+        wide, warps = (16, 1) if items <= _FEW_LANES else (64, 4)
         _one_token[(cdiv(value_dim, wide), heads, items)](
-            rows.decode_work, *shared, wide, num_warps=_TOKEN_WARPS
+            rows.decode_work, *shared, wide, num_warps=warps
         )
     if items := len(rows.chunk_work):
         # The inverse is computed in tf32, which is as exact as 16-bit inputs are.

@@ -14,7 +14,7 @@ import torch
 from lorafleet.kernels import layout
 
 RANKS = 16  # the fewest in one product
-_HOPPER_SHARED_BYTES = 227 << 10
+HOPPER_SHARED_BYTES = 227 << 10
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,15 @@ def tuning(tokens: int, items: int) -> Tuning:
 @functools.cache
 def fitted_step(longest: int, rows: int, itemsize: int, device: torch.device) -> int:
     """Returns the most inputs at a time for which four steps of `rows` fit in shared memory."""
-    room = _HOPPER_SHARED_BYTES
-    if device.type == "cuda":
-        card: Any = torch.cuda.get_device_properties(device)
-        room = card.shared_memory_per_block_optin
-    fitting = (room - 4096) // (4 * rows * itemsize)
+    fitting = (shared_bytes(device) - 4096) // (4 * rows * itemsize)
     if itemsize > 2:  # float32 is multiplied in registers, and more would not fit there
         fitting = min(fitting // 2, 64)
     return max(16, min(longest, 1 << fitting.bit_length() >> 1))
+
+
+def shared_bytes(device: torch.device) -> int:
+    """Returns the shared memory that one program may have. The interpreter is given Hopper's."""
+    if device.type != "cuda":
+        return HOPPER_SHARED_BYTES
+    card: Any = torch.cuda.get_device_properties(device)
+    return int(card.shared_memory_per_block_optin)

@@ -14,6 +14,7 @@ os.environ |= {
     "AWS_SECRET_ACCESS_KEY": "test",
     "AWS_DEFAULT_REGION": "us-east-1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "USE_HUB_KERNELS": "0",  # the oracle is transformers' own arithmetic, and downloads none
 }
 torch.set_num_threads(1)  # tiny models, and servers beside them
 
