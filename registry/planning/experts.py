@@ -11,6 +11,7 @@ import re
 import torch
 
 from lorafleet.registry.errors import Refusal
+from lorafleet.registry.models.checkpoint_names import BOTH
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.weights import side_by_side
 from lorafleet.registry.planning.placement import Placed, Stored
@@ -62,7 +63,9 @@ def gather_pieces(modules: dict[str, Placed], deployment: Deployment) -> None:
         if piece.within:
             parameter, place = piece.within
             whole = modules.setdefault(parameter, Placed(deployment.sites[parameter], parameter))
-            if whole.tensors or place in whole.pieces:
+            expert, half = place
+            clashing = (0, 1, BOTH) if half == BOTH else (half, BOTH)
+            if whole.tensors or any((expert, other) in whole.pieces for other in clashing):
                 raise Refusal(
                     "invalid_adapter",
                     f"{parameter} is in the file twice, in two layouts. Save one adapter alone.",
@@ -82,6 +85,10 @@ def stack(module: Placed) -> tuple[torch.Tensor, torch.Tensor]:
     a = torch.zeros(site.experts, site.halves, rank, site.inputs)
     b = torch.zeros(site.experts, rank, site.halves, site.outputs // site.halves)
     for (expert, half), piece in module.pieces.items():
-        a[expert, half, : piece.rank] = piece.tensors["a"].read()
-        b[expert, : piece.rank, half] = piece.tensors["b"].read().float().T * piece.scale
+        own_a, own_b = piece.tensors["a"].read(), piece.tensors["b"].read().float().T * piece.scale
+        if half == BOTH:
+            own_b = side_by_side(own_b, 1) if site.interleaved else own_b
+            a[expert, :, : piece.rank], b[expert, : piece.rank] = own_a, own_b.unflatten(1, (2, -1))
+        else:
+            a[expert, half, : piece.rank], b[expert, : piece.rank, half] = own_a, own_b
     return a.flatten(1, 2), b.flatten(2)

@@ -11,7 +11,7 @@ from lorafleet.registry.adapter.tensor_keys import Role, TensorKey, parse_key
 from lorafleet.registry.adapter.tensors import TensorFile
 from lorafleet.registry.adapter.wrapped_projections import as_configured
 from lorafleet.registry.errors import Code, Refusal, brief, foremost
-from lorafleet.registry.models.checkpoint_names import Piece, split_expert
+from lorafleet.registry.models.checkpoint_names import BOTH, Piece, split_expert
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import Site, whole_module
 from lorafleet.registry.models.spec import Idle
@@ -139,7 +139,8 @@ class Placement:
         site = self._deployment.sites.get(parameter)
         if site is None or piece is None:
             return site, None
-        return site.of_one_expert(path) if piece[0] < site.experts else None, (parameter, piece)
+        own = (replace(site, halves=1) if piece[1] == BOTH else site).of_one_expert(path)
+        return own if piece[0] < site.experts else None, (parameter, piece)
 
     def _role(self, key: TensorKey, site: Site, refuse: Callable[[Code, str], Refusal]) -> Role:
         """Returns the tensor's role at this site, or refuses it if PEFT would not load it."""

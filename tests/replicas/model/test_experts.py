@@ -34,26 +34,57 @@ def per_expert(base, name, folder, chosen, router=False):
 
     `chosen` maps an expert and a projection (0 gate, 1 up, 2 down) to a rank. It is rsLoRA.
     """
-    (block, names), merged, tensors, ranks = OLD_NAMES[name], oracle.load_base(base), {}, {}
-    torch.manual_seed(0)
+    (block, names), merged, modules = OLD_NAMES[name], oracle.load_base(base), {}
     for layer in (2, 3):
-        mlp = merged.model.layers[layer].mlp
+        mlp, at = merged.model.layers[layer].mlp, f"model.layers.{layer}.{block}"
         weights = [*mlp.experts.gate_up_proj.data.chunk(2, 1), mlp.experts.down_proj.data]
-        modules = {f"experts.{e}.{names[i]}": (weights[i][e], r) for (e, i), r in chosen.items()}
-        for module, (weight, rank) in (
-            modules | ({"gate": (mlp.gate.weight.data, 3)} if router else {})
-        ).items():
-            a, b = torch.randn(rank, weight.shape[1]) * 0.2, torch.randn(len(weight), rank) * 0.1
-            weight += 6 / rank**0.5 * b @ a
-            key, ranks[module] = f"base_model.model.model.layers.{layer}.{block}.{module}", rank
-            tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
+        for (e, i), rank in chosen.items():
+            modules[f"{at}.experts.{e}.{names[i]}"] = weights[i][e], rank
+        if router:
+            modules[f"{at}.gate"] = mlp.gate.weight.data, 3
+    return merge_and_save(modules, [*names, "gate"], folder), merged
+
+
+def merge_and_save(modules, targets, folder):
+    """Draws factors for each module's weight and rank, adds them to the weight, and saves them."""
+    torch.manual_seed(0)
+    tensors, ranks = {}, {module: rank for module, (_, rank) in modules.items()}
+    for module, (weight, rank) in modules.items():
+        a, b = torch.randn(rank, weight.shape[1]) * 0.2, torch.randn(len(weight), rank) * 0.1
+        weight += 6 / rank**0.5 * b @ a
+        key = f"base_model.model.{module}"
+        tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "lora_alpha": 6, "use_rslora": True, "rank_pattern": ranks}
-    (folder / "adapter_config.json").write_text(
-        json.dumps(config | {"target_modules": [*names, "gate"]})
-    )
-    return folder, merged
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": targets}))
+    return folder
+
+
+def test_gpt_oss_experts_one_by_one_as_unsloth_has_them_or_with_gate_and_up_apart(model, tmp_path):
+    merged, modules = oracle.load_base(base := model("gpt-oss")), {}
+    for e in range(6):
+        first, second = (merged.model.layers[i].mlp.experts for i in (1, 2))
+        at, columns = "model.layers.{}.mlp.experts", second.gate_up_proj.data[e]
+        modules[f"{at.format(1)}.gate_up_projs.{e}"] = first.gate_up_proj.data[e].T, 2 + e
+        modules[f"{at.format(1)}.down_projs.{e}"] = first.down_proj.data[e].T, 3
+        modules[f"{at.format(2)}.{e}.gate_proj"] = columns[:, ::2].T, 4
+        modules[f"{at.format(2)}.{e}.up_proj"] = columns[:, 1::2].T, 5
+    modules["model.layers.0.mlp.router.linear"] = merged.model.layers[0].mlp.router.weight.data, 2
+    with Pipeline(deploy(base)) as pipeline:
+        check(pipeline, merge_and_save(modules, [*modules], tmp_path / "a"), merged, base)
+
+
+def test_nemotrons_experts_one_by_one_under_the_names_of_its_own_code(model, tmp_path):
+    merged = oracle.load_base(base := model("nemotron-h-moe"))
+    experts, names = merged.model.layers[1].mixer.experts, ["up_proj", "down_proj"]
+    modules = {
+        f"backbone.layers.1.mixer.experts.{e}.{name}": (getattr(experts, name).data[e], 3)
+        for e in range(8)
+        for name in names
+    }
+    with Pipeline(deploy(base)) as pipeline:
+        check(pipeline, merge_and_save(modules, names, tmp_path / "a"), merged, base)
 
 
 @pytest.mark.parametrize("name", OLD_NAMES)
