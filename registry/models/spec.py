@@ -30,6 +30,7 @@ from lorafleet.registry.models.vision import Vision, read_vision, skeleton
 
 Idle = Literal["audio_tower", "shared_kv"]
 
+MODELOPT = "hf_quant_config.json"  # where NVIDIA's quantised checkpoints say that they are
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # The key under which the families with each activation name it, and its names.
 _ACTIVATIONS = {
@@ -196,6 +197,8 @@ def read_spec(folder: Path) -> ModelSpec:
         raw = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
         raise SetupError(f"Cannot read the model's {path}: {error}") from error
+    if (folder / MODELOPT).exists():
+        raw.setdefault("quantization_config", {"quant_method": "modelopt"})
     check_family(raw)
     try:
         return _read_model(_read_config(folder, raw))

@@ -16,9 +16,9 @@ from safetensors import SafetensorError, safe_open
 from lorafleet.registry.errors import SetupError, some
 from lorafleet.registry.models.checkpoint_names import Piece, split_expert, todays_path
 from lorafleet.registry.models.sites import HEAD, list_sites, sliced_modules, whole_module
-from lorafleet.registry.models.spec import ModelSpec
+from lorafleet.registry.models.spec import MODELOPT, ModelSpec
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json", MODELOPT)
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (

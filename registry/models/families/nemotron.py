@@ -1,6 +1,5 @@
 """Nemotron-H, whose layers each have one block: Mamba-2, attention, a dense one or experts."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +16,8 @@ _ATTENTION, _MAMBA = ("full_attention", "attention"), ("linear_attention", "mamb
 def _nemotron_h(c: Any) -> Traits:
     if not set(_ATTENTION) & set(c.layers_block_type):
         raise SetupError("It has no layer of attention; lorafleet needs one.")
-    if c.mamba_hidden_act != "silu" or tuple(c.time_step_limit) != (0, math.inf):
+    least, most = c.time_step_limit
+    if c.mamba_hidden_act != "silu" or least > 0 or most < 1e38:  # past float32 it is no limit
         raise SetupError("lorafleet computes Mamba-2 with silu, and with no time_step_limit.")
     if c.mamba_num_heads % c.n_groups or c.conv_kernel < 2:
         raise SetupError(

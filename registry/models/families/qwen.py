@@ -87,7 +87,11 @@ FAMILIES = {
     ),
     "qwen3_vl_moe": Family(("Qwen3VLMoeForConditionalGeneration",), _qwen3_moe, *_QWEN_VL),
     "qwen3_5": Family(("Qwen3_5ForConditionalGeneration",), _qwen3_5, *_QWEN_VL, **_QWEN3_5),
-    "qwen3_5_text": Family(("Qwen3_5ForCausalLM",), _qwen3_5, **_QWEN3_5_TEXT),
+    "qwen3_5_text": Family(
+        ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"), _qwen3_5, **_QWEN3_5_TEXT
+    ),
     "qwen3_5_moe": Family(("Qwen3_5MoeForConditionalGeneration",), _qwen3_5, *_QWEN_VL, **_QWEN3_5),
-    "qwen3_5_moe_text": Family(("Qwen3_5MoeForCausalLM",), _qwen3_5, **_QWEN3_5_TEXT),
+    "qwen3_5_moe_text": Family(
+        ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"), _qwen3_5, **_QWEN3_5_TEXT
+    ),
 }
