@@ -76,7 +76,7 @@ MORE_VISION_MODELS = {
 # An image has 16 tokens in Gemma 3, and up to 70 in Gemma 4. The windows have 12.
 GEMMA_VISION_MODELS = {
     "gemma3": (
-        GEMMA3,
+        GEMMA3 | {"final_logit_softcapping": 4.0},
         _TOWER | _LAYERS | {"image_size": 32, "patch_size": 4, "vision_use_head": False},
     ),
     # As the E2B, whose tower is clamped and whose images are causal.

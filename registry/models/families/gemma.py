@@ -122,7 +122,7 @@ FAMILIES = {
     "gemma3_text": Family(("Gemma3ForCausalLM",), _gemma3, layer=_gemma_layer),
     "gemma3": Family(
         ("Gemma3ForConditionalGeneration",),
-        _gemma3,
+        lambda c: replace(_gemma3(c), soft_cap=0.0),  # this class of transformers' applies none
         "model.language_model",
         ("model.vision_tower", "model.multi_modal_projector"),
         layer=_gemma3_layer,
