@@ -1,6 +1,8 @@
 """Images leave the router small, and reach the tower as the model's processor would give them."""
 
 import asyncio
+import json
+import math
 import shutil
 
 import pytest
@@ -8,14 +10,21 @@ import torch
 import transformers
 from PIL import Image
 
+from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.text.images import Images
+from lorafleet.registry.errors import SetupError
+from lorafleet.replicas.model.image_encoders import patches
 from lorafleet.replicas.model.vision import pixel_values
 from support import vision
 from support.models import deploy
+from support.plans import plan_of, warnings_of
+
+EVERY_MODEL = [*vision.VISION_MODELS | vision.MORE_VISION_MODELS | vision.GEMMA_VISION_MODELS]
+PICTURES = [vision.picture(1, 50, 21), vision.picture(2, 70, 130)]
 
 
-@pytest.mark.parametrize("name", vision.VISION_MODELS)
+@pytest.mark.parametrize("name", [*vision.VISION_MODELS, "mistral3", "gemma3"])
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
 def test_stage_restores_the_processors_values(model, name, mode):
     picture = vision.picture(3, 70, 30).convert(mode)
@@ -35,3 +44,59 @@ def test_thirteen_megapixels_take_three_bytes_each(model, tmp_path):
     (image,) = asyncio.run(images.place([vision.IMAGE], [url], 32768)).images
     assert 4 * image.shape[0] * image.shape[1] > 300e6
     assert len(image.pixels) < 39e6
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_unified"])
+@pytest.mark.parametrize(
+    ("mode", "size"), [("RGB", (70, 30)), ("RGBA", (333, 517)), ("L", (1, 1)), ("P", (900, 2))]
+)
+def test_stage_cuts_the_patches_that_gemma_4s_processor_does(model, name, mode, size):
+    picture = vision.picture(3, *size).convert(mode)
+    assert_same_patches(model(name), picture, vision.picture_inputs(model(name), [picture]))
+
+
+@pytest.mark.parametrize("size", [(70, 30), (333, 517), (1, 1), (900, 2), (42, 60)])
+def test_unified_patches_are_those_of_its_processor_in_torchvision(model, size):
+    pytest.importorskip("torchvision", reason="its own image processor needs torchvision")
+    base, picture = model("gemma4_unified"), vision.picture(3, *size)
+    processor = transformers.Gemma4UnifiedImageProcessor.from_pretrained(base)
+    assert_same_patches(base, picture, processor(images=[picture], return_tensors="pt"))
+
+
+def assert_same_patches(base, picture, expected):
+    (image,) = vision.place(deploy(base), [vision.IMAGE], [picture]).images
+    shown = expected["image_position_ids"][0, :, 0] >= 0
+    side = math.isqrt(expected["pixel_values"].shape[2] // 3)
+    values, positions = patches(pixel_values(image, torch.device("cpu")), side)
+    torch.testing.assert_close(values, expected["pixel_values"][:, shown], atol=1e-6, rtol=0)
+    assert torch.equal(positions, expected["image_position_ids"][:, shown])
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "mistral3", "qwen3_5"])
+def test_a_thin_image_is_served_or_is_a_400(model, name):
+    deployment = deploy(model(name))
+    for size in ((1, 3000), (3000, 1)):
+        try:
+            (image,) = vision.place(deployment, [vision.IMAGE], [vision.picture(0, *size)]).images
+            assert image.positions
+        except ApiError as error:
+            assert (error.status, name[:5] == "gemma") == (400, False)
+    with pytest.raises(ApiError, match="at most 65535 pixels"):
+        vision.place(deployment, [vision.IMAGE], [Image.new("L", (1, 65_536))])
+
+
+def test_a_unified_model_whose_images_outgrow_its_window_is_refused(tmp_path):
+    base = vision.save_vision_model("gemma4_unified", tmp_path, sliding_window=69)
+    with pytest.raises(SetupError, match=r"70 tokens.*sliding_window of 69"):
+        Images(deploy(base), Settings(model="m"))
+
+
+def test_only_the_settings_for_images_are_compared_with_an_adapters(model, adapter, tmp_path):
+    base = shutil.copytree(model("gemma4"), tmp_path / "base")
+    folder = adapter(base, target_modules=["embedding_projection"])
+    for place, number in ((base, 70), (folder, 140)):
+        parts = ("image_processor", "video_processor", "feature_extractor")
+        settings = {each: {"max_soft_tokens": number} for each in parts}
+        (place / "processor_config.json").write_text(json.dumps(settings))
+    message = warnings_of(plan_of(folder, deploy(base)))["settings_not_applied"]
+    assert message.endswith("applied: the image processor's max_soft_tokens.")
