@@ -61,11 +61,11 @@ class _File(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             line = f"{self.format(record)}\n".encode(errors="backslashreplace")
-            if self._file.write(line) == len(line):
-                return
-        except Exception:  # noqa: BLE001, S110 (the other handler has the line, or reports why not)
-            pass
-        self._other.handle(record)
+            written = self._file.write(line) == len(line)
+        except (OSError, TypeError, ValueError):  # `other` reports a line that cannot be formatted
+            written = False
+        if not written:
+            self._other.handle(record)
 
     def close(self) -> None:
         self._file.close()
