@@ -65,11 +65,16 @@ class Settings(BaseSettings):
     revision: str = _flag("main", "Of MODEL on the hub")
     chat_template: str | None = _flag(None, "A file, or the template itself, for the base")
     tool_call_parser: Literal[
-        "auto", "none", "hermes", "qwen", "qwen25", "llama3_json", "llama3", "mistral"
-    ] = _flag("auto", "How tool calls are written; auto reads the chat template")
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek-r1"] = _flag(
-        "auto", "How reasoning is marked; auto reads the chat template"
-    )
+        "auto", "none", "hermes", "qwen", "qwen25", "llama3_json", "llama3", "mistral",
+        "qwen3_coder", "qwen3_xml", "gemma4", "openai", "gpt-oss", "glm", "glm45", "glm47",
+        "deepseek_v3", "deepseekv3", "deepseek_v31", "deepseekv31", "granite", "granite4",
+        "nemotron_json", "olmo3",
+    ] = _flag("auto", "How tool calls are written; auto reads the chat template")  # fmt: skip
+    reasoning_parser: Literal[
+        "auto", "none", "qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "deepseek_v3",
+        "deepseek-v3", "glm45", "glm47", "nemotron_v3", "nemotron_3", "olmo3", "gemma4", "mistral",
+        "openai_gptoss", "gpt-oss",
+    ] = _flag("auto", "How reasoning is marked; auto reads the chat template")  # fmt: skip
     allow_base_change: bool = _flag(False, "Start on other base weights than the catalogue's")
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(read_dtype)

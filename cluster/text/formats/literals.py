@@ -148,7 +148,7 @@ class _GemmaValues:
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, str):
-            return self._quoted(self._schema.raw_string({"const": value}, QUOTE, GEMMA4.opener))
+            return self._quoted(self._schema.raw_string({"enum": [value]}, QUOTE, GEMMA4.opener))
         if isinstance(value, list):
             return '"[" ' + ' "," '.join(map(self._constant, value)) + ' "]"'
         if isinstance(value, dict):

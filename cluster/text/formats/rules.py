@@ -13,7 +13,9 @@ def literal(text: str) -> str:
 
 
 def either(expressions: Iterable[str]) -> str:
-    return f"({' | '.join(expressions)})"
+    if not (joined := " | ".join(expressions)):
+        raise ValueError("No value that fits the schema can be written in this model's calls.")
+    return f"({joined})"
 
 
 class Rules:

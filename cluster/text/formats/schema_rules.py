@@ -13,7 +13,8 @@ from typing import Any
 from lorafleet.cluster.text.formats.rules import Rules, either, literal
 from lorafleet.cluster.text.formats.schemas import TYPES, Schema, resolve, type_of
 
-Case = dict[str, Any]  # a schema with one `type`, perhaps a `const`, and no combination of others
+# A schema that has one `type` and combines no others. Strings may have an `enum`, others a `const`.
+Case = dict[str, Any]
 # Gives the rule of a key and its value. It has the key, if that is declared, and a rule of the key.
 Member = Callable[[str | None, str, Schema], str]
 
@@ -65,11 +66,16 @@ class SchemaRules:
                     keywords = _KEYWORDS.get(name.replace("integer", "number"), ())
                     cases.append({"type": name} | {k: flat[k] for k in keywords if k in flat})
                 continue
+            strings = []  # they make one terminal, since a long choice of rules is slow to follow
             for value in flat["enum"]:
                 name = type_of(value)
                 if name in types or (name == "number" and "integer" in types and value % 1 == 0):
                     self._cannot_enforce(flat, _KEYWORDS.get(name, ()), " beside enum or const")
-                    cases.append({"type": name, "const": value})
+                    if name == "string":
+                        strings.append(value)
+                    else:
+                        cases.append({"type": name, "const": value})
+            cases += [{"type": "string", "enum": strings}] if strings else []
         return cases
 
     def as_json(self, schema: Schema) -> str:
@@ -95,10 +101,11 @@ class SchemaRules:
 
     def raw_string(self, case: Case, *markers: str) -> str:
         """The body of a terminal for a string that has no quotes, escapes or such markers."""
-        if "const" in case:
-            if any(marker in case["const"] for marker in markers):
-                raise ValueError(f"This model's calls cannot hold the string {case['const']!r}.")
-            return literal(case["const"])
+        if "enum" in case:
+            for value in case["enum"]:
+                if any(marker in value for marker in markers):
+                    raise ValueError(f"This model's calls cannot hold the string {value!r}.")
+            return either(map(literal, case["enum"]))
         parts = [self.rules.text_without(*markers)]
         if "minLength" in case or "maxLength" in case:
             parts.append(f"/(?s:.){{{case.get('minLength', 0)},{case.get('maxLength', '')}}}/")

@@ -82,7 +82,7 @@ class _Tagged(JsonCalls):
         if case["type"] == "string":
             text = schema.raw_string(case, cls.value_end, cls.key_start, _OPENER, _CLOSER)
             others = [_LOOKALIKES[name] for name in sorted(types - {"string"})]
-            if others and "const" not in case:
+            if others and "enum" not in case:
                 text += f" & ~{either(others)}"
             return rules.ended(text, end)
         if case["type"] in ("boolean", "null"):

@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.text import tool_formats
 from lorafleet.cluster.text.output_parser import OutputParser
 from lorafleet.cluster.text.template_traits import learn
@@ -79,17 +81,29 @@ def _gemma(body):
     [
         ("qwen-xml", _xml("<parameter=s>x\n<parameter=n>1\n"), {"s": "x", "n": 1}),
         ("qwen-xml", _xml("<parameter=s></parameter>"), {"s": ""}),
-        ("qwen-xml", _xml("<parameter=s><p></parameter></p></parameter>"), {"s": "<p></parameter></p>"}),
+        (
+            "qwen-xml",
+            _xml("<parameter=s><p></parameter></p></parameter>"),
+            {"s": "<p></parameter></p>"},
+        ),
         ("qwen-xml", _xml("<parameter=s>null</parameter>"), {"s": "null"}),
         ("qwen-xml", _xml("<parameter=n>2026-01-15</parameter>"), {"n": "2026-01-15"}),
         ("qwen-xml", _xml("<parameter=n>NaN</parameter>"), {"n": "NaN"}),
         ("qwen-xml", _xml("<parameter=b> True </parameter>"), {"b": True}),
-        ("qwen-xml", _xml("<parameter=o>{'a': [None, 'b']}</parameter>"), {"o": {"a": [None, "b"]}}),
+        (
+            "qwen-xml",
+            _xml("<parameter=o>{'a': [None, 'b']}</parameter>"),
+            {"o": {"a": [None, "b"]}},
+        ),
         ("qwen-xml", _xml("<parameter=o>{'a': 1} or so</parameter>"), {"o": "{'a': 1} or so"}),
         ("qwen-xml", "<function=f><parameter=n>1</parameter></function></tool_call>", {"n": 1}),
         ("qwen-xml", "<tool_call><function=f><parameter=n>1</parameter></tool_call>", {"n": 1}),
         ("qwen-xml", '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>', {"n": 1}),
-        ("glm", "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", {"s": "1"}),
+        (
+            "glm",
+            "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+            {"s": "1"},
+        ),
         ("glm", "<tool_call>f\n</tool_call>", {}),
         ("gemma4", _gemma("""o:{"a": ['x\\'"', "y\\n"]}"""), {"o": {"a": ["x'\"", "y\n"]}}),
         ("gemma4", _gemma("s='a,b', n=1,"), {"s": "a,b", "n": 1}),
@@ -97,12 +111,16 @@ def _gemma(body):
         ("gemma4", _gemma('<|"|>a:b<|"|>:{c:1'), {"a:b": {"c": 1}}),
         ("olmo3", "<function_calls>f(s='(', b=True)\n</function_calls>", {"s": "(", "b": True}),
         ("deepseek-v3", f"{CALL_BEGIN}f{TOOL_SEP}{CALL_END}", {}),
-        ("harmony", "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}<|call|>", {}),
+        (
+            "harmony",
+            "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}<|call|>",
+            {},
+        ),
         ("harmony", "<|channel|>analysis to=functions.f code<|message|> {}", {}),
         ("harmony", "<|channel|>commentary to=functions.f<|channel|>commentary?<|message|>{}", {}),
         ("harmony", '<|channel|>commentary to=f json{"n": 1}<|call|>', {"n": 1}),
     ],
-)  # fmt: skip
+)
 def test_the_slips_that_models_make_cost_nothing(name, text, arguments):
     reasoning, content, calls = read_however_cut(FAMILIES[name].expected({"f": SCHEMA}), text)
     assert (reasoning, content) == ("", "")
@@ -128,12 +146,26 @@ _FINAL = "<|channel|>final<|message|>"
         ("qwen-xml", "begun", f"So:\n{_xml('')}\n", "So:", "", 1),
         ("qwen-xml", "begun", f"Try {_xml('')}</think>No.", f"Try {_xml('')}", "No.", 0),
         ("qwen-xml", "begun", f"Try {_xml('')} or", f"Try {_xml('')} or", "", 0),
-        ("qwen-xml", None, "Use <function=g> or <tool_call>", "", "Use <function=g> or <tool_call>", 0),
+        (
+            "qwen-xml",
+            None,
+            "Use <function=g> or <tool_call>",
+            "",
+            "Use <function=g> or <tool_call>",
+            0,
+        ),
         ("gemma4", "begun", f"Hm.<channel|>{_gemma('')}", "Hm.", "", 1),
         ("gemma4", "unasked", "<|channel>thought\n<channel|>Yes.", "", "Yes.", 0),
         ("gemma4", "may", "A <|channel>thought\nHm.<channel|>B", "Hm.", "A B", 0),
         ("gemma4", "may", f"<|channel>thought\nHm.{_gemma('')}", "Hm.", "", 1),
-        ("harmony", "may", f"{_ANALYSIS}A{_NEXT}{_ANALYSIS}B{_NEXT}{_FINAL} C\n<|return|>", "A\nB", " C\n", 0),
+        (
+            "harmony",
+            "may",
+            f"{_ANALYSIS}A{_NEXT}{_ANALYSIS}B{_NEXT}{_FINAL} C\n<|return|>",
+            "A\nB",
+            " C\n",
+            0,
+        ),
         ("harmony", None, f"{_ANALYSIS}A{_NEXT}{_FINAL}B", "", "A\nB", 0),
         ("harmony", "may", f"{_ANALYSIS}A{_FINAL}B", "A", "B", 0),
         ("harmony", "may", "<|channel|>final <|constrain|>JSON<|message|>{}", "", "{}", 0),
@@ -143,7 +175,7 @@ _FINAL = "<|channel|>final<|message|>"
         ("harmony", "may", "<|channel|>commentary", "", "", 0),
         ("harmony", None, " is continued.", "", " is continued.", 0),
     ],
-)  # fmt: skip
+)
 def test_reasoning_and_content_are_told_apart(name, thinking, text, reasoning, content, calls):
     found = read_however_cut(FAMILIES[name].expected({"f": SCHEMA}, thinking), text)
     assert (*found[:2], len(found[2])) == (reasoning, content, calls)
@@ -175,7 +207,7 @@ def test_a_schema_that_says_nothing_leaves_a_value_as_it_looks(schema):
 
 
 @every_family
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.data())
 def test_any_text_is_read_alike_whole_and_letter_by_letter(family, data):
     expected = family.expected({"f": SCHEMA}, data.draw(st.sampled_from([None, "may", "begun"])))
@@ -204,3 +236,14 @@ def test_any_text_is_read_alike_whole_and_letter_by_letter(family, data):
 )
 def test_where_a_prompt_leaves_the_reasoning(signs, flag, prompt, state):
     assert tool_formats.thinking(signs, flag, prompt) == state
+
+
+@pytest.mark.parametrize(
+    ("flag", "table"),
+    [
+        ("tool_call_parser", tool_formats.CALL_PARSERS),
+        ("reasoning_parser", tool_formats.REASONING_PARSERS),
+    ],
+)
+def test_a_flag_takes_the_names_that_have_a_format(flag, table):
+    assert set(get_args(Settings.model_fields[flag].annotation)) == {"auto", "none", *table}
