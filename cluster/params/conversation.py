@@ -21,6 +21,7 @@ MOST_PARTS = 16_384  # of all messages, and past calls count too
 MOST_TOOLS = 128
 MOST_DOCUMENTS = 1024
 
+_AUDIO_PARTS = ("input_audio", "audio_url", "audio")
 _ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 # transformers takes these as orders to itself, and never passes them to a template.
 _NO_VARIABLES = (
@@ -117,6 +118,9 @@ class Message(BaseModel):
     @field_validator("content", mode="before", json_schema_input_type=str | _Parts | None)
     @classmethod
     def _as_parts(cls, content: object) -> object:
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and (kind := part.get("type")) in _AUDIO_PARTS:
+                raise ValueError(f"audio ({kind}) is not supported; send its transcript as text")
         return (
             [{"type": "text", "text": content or ""}]
             if content is None or isinstance(content, str)

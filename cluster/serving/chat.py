@@ -42,7 +42,8 @@ async def render(fleet: FleetContext, target: Target, body: Conversation) -> Ren
     if not written.shows_tools and getattr(body, "tool_choice", "auto") == "auto":
         message = f"This model's chat template does not show it the tools. {_FORCING}"
         raise ApiError(400, "unsupported_parameter", message, "tools")
-    prompt = Prompt(await dialect.encode(written.text, body.add_special_tokens))
+    text = fleet.images.frame(written.text) if urls and fleet.images else written.text
+    prompt = Prompt(await dialect.encode(text, body.add_special_tokens))
     if urls and fleet.images:
         prompt = await fleet.images.place(prompt.tokens, urls, fleet.pipeline_for(target).max_len)
     if body.continue_final_message:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from lorafleet.registry.models.traits import Experts
-from lorafleet.registry.models.vision import TowerModule
+from lorafleet.registry.models.vision import INNER, TowerModule
 
 if TYPE_CHECKING:  # a spec's blocks declare their sites with this module
     from lorafleet.registry.models.spec import ModelSpec
@@ -201,7 +201,8 @@ def _in_tower(module: TowerModule) -> Site:
     path, (outputs, *inputs) = module.path, module.weight_shape
     if module.is_norm:
         return Site(path, "norm", -1, outputs, outputs, path, module.bias, tower=True)
-    site = Site(path, "linear", -1, math.prod(inputs), outputs, path, module.bias, tower=True)
+    group = path.removesuffix(INNER)  # so that `q_proj` selects a projection inside its wrapper
+    site = Site(path, "linear", -1, math.prod(inputs), outputs, group, module.bias, tower=True)
     return replace(site, patch=tuple(inputs) if len(inputs) > 1 else ())
 
 

@@ -10,7 +10,7 @@ from support.site_kinds import save_on, site_kinds
 from support.vision import IMAGE, MORE_VISION_MODELS, VISION_MODELS
 
 PICTURES = [vision.picture(1), vision.picture(2, 24, 40)]
-MORE = [*MORE_MODELS, *MORE_VISION_MODELS]
+MORE = [*MORE_MODELS, *MORE_VISION_MODELS, *vision.GEMMA_VISION_MODELS]
 
 
 class Walk:
@@ -37,8 +37,10 @@ class Walk:
             )
 
     def answers(self, stages, dtype="float32", device="cpu", max_tokens=4):
+        deployment = deploy(self.base, dtype, stages=stages)
+        step = vision.small_step(deployment, 48)
         with Pipeline(
-            deploy(self.base, dtype, stages=stages), device, max_loras=6, max_num_seqs=8
+            deployment, device, max_loras=6, max_num_seqs=8, max_num_batched_tokens=step
         ) as pipeline:
             refs = {kind: pipeline.add(folder) for kind, folder in self.folders.items()} | {
                 "base": None

@@ -11,7 +11,7 @@ from support.pipeline import Pipeline
 from support.site_kinds import peft_sites
 from support.vision import IMAGE, MORE_VISION_MODELS
 
-MORE = [*MORE_MODELS, *MORE_VISION_MODELS]
+MORE = [*MORE_MODELS, *MORE_VISION_MODELS, *vision.GEMMA_VISION_MODELS]
 QUICK = [("gemma4-text", 2), ("gpt-oss", 1), ("nemotron-h-moe", 2)]
 
 
@@ -42,7 +42,8 @@ def assert_serves_every_form(base, folder, stages, length=40, **options):
     if deployment.spec.vision:
         shown = vision.place(deployment, [7, IMAGE, *tokens], [vision.picture()])
         tokens, inputs = shown.tokens, vision.picture_inputs(base, [vision.picture()])
-    with Pipeline(deployment, **{"max_num_batched_tokens": 29} | options) as pipeline:
+    step = vision.small_step(deployment, 29)
+    with Pipeline(deployment, **{"max_num_batched_tokens": step} | options) as pipeline:
         refs = [own and pipeline.add(own) for own in folders]
         asked = [pipeline.submit(tokens, ref, shown=shown, max_tokens=3) for ref in refs]
         answers = [pipeline.answer(request) for request in asked]

@@ -8,6 +8,7 @@ from peft.tuners.lora import LoraModel
 from safetensors.torch import load_file, save_file
 
 from lorafleet.registry.errors import SetupError
+from lorafleet.registry.planning.plan import kinds
 from support import oracle, vision
 from support.models import deploy, prompt
 from support.pipeline import Pipeline
@@ -152,6 +153,11 @@ def test_a_lora_on_the_wrapper_is_served_only_where_that_clamps_nothing(model, a
     assert packed(unwrapped["gemma4-moe"], free) == packed(inside["gemma4-moe"], free)
     plan = plan_of(unwrapped["gemma4"], deploy(model("gemma4")))
     assert_refused(plan, "unknown_module", "wrapper that clamps", "_proj.linear")
+
+
+def test_a_projections_usual_name_selects_it_inside_its_wrapper(model):
+    served = deploy(model("gemma4"), targets=("o_proj",)).served
+    assert kinds([*served]) == "vision o_proj (layers 0-1), o_proj (layers 0-7)"
 
 
 @pytest.mark.parametrize(
