@@ -233,6 +233,7 @@ class Pages(Struct, tag=True, array_like=True):
     """A count of KV pages. It goes round twice at start: to find the least, then announce it."""
 
     count: int
+    lanes: int = 0  # likewise, since a stage with large recurrent states may have fewer
 
 
 class Stop(Struct, tag=True, array_like=True):

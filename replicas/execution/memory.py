@@ -1,23 +1,26 @@
 """Divides a stage's memory among weights, slots, working space, states and the KV cache."""
 
+import bisect
+import logging
 import math
+from dataclasses import replace
 
 import psutil
 import torch
 
 from lorafleet.kernels.layout import PAGE
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.limits import GIB
+from lorafleet.registry.limits import GIB, MIB
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import HEAD
 from lorafleet.replicas.execution.kv_split import KvSplit
 from lorafleet.replicas.lora.slot_pool import slot_sizes
 from lorafleet.replicas.model.states import state_bytes
 from lorafleet.replicas.options import EngineOptions
-from lorafleet.replicas.sampling.step_outputs import SCORED_AT_ONCE
 
-_CUDA_OVERHEAD = 1.5 * GIB  # the context, kernels, graphs and cuBLAS's workspaces
-_TOWER_SPACE = 2 * GIB
+log = logging.getLogger(__name__)
+
+_CUDA_OVERHEAD = 1.5 * GIB  # what torch cannot see: the context, and the code of kernels and graphs
 _CPU_CACHE = 4 * GIB
 
 
@@ -43,61 +46,106 @@ def count_snapshots(deployment: Deployment, options: EngineOptions) -> int:
     return max(4, options.max_num_seqs // 4) if deployment.spec.recurrent else 0
 
 
+class StageMemory:
+    """A stage's budget, and what takes it. Make it before anything is allocated.
+
+    Its `options` are the operator's, with fewer lanes if the default leaves too little room.
+    """
+
+    def __init__(
+        self, deployment: Deployment, stage: int, options: EngineOptions, device: torch.device
+    ) -> None:
+        spec, layers = deployment.spec, deployment.stage_layers[stage]
+        self._deployment, self._stage, self._layers = deployment, stage, layers
+        self._on_gpu, self._budget = device.type == "cuda", _budget(options, device)
+        sites = {path: site for path, site in deployment.sites.items() if site.layer in layers}
+        if spec.tied and spec.embedding in sites:
+            sites.pop(HEAD, None)
+        values = sum(math.prod(site.weight_shape) for site in sites.values())
+        self._weights = values * deployment.dtype.itemsize
+        self._slots = slot_sizes(deployment, layers, options.max_loras)
+        self._state = state_bytes(spec.blocks(layers))
+        self._overhead = _CUDA_OVERHEAD if self._on_gpu else 0
+        self.positions = longest_request(deployment, options)
+        tokens = options.kv_cache_tokens or options.max_model_len or min(self.positions, 256)
+        self._least = math.ceil(tokens / PAGE)
+        if self._least * PAGE < (options.max_model_len or 0):
+            raise SetupError("--kv-cache-tokens is less than --max-model-len.")
+        self.split = KvSplit(deployment, options, self.positions, self._on_gpu)
+        self._spare = self._budget - self._weights - sum(self._slots) - self._overhead
+        self._spare -= self.split.nbytes(self._least, layers)
+        self.options = replace(options, max_num_seqs=self._fit_lanes(options))
+
+    def count_pages(self, loaded: int = 0, working: float = 0.0, tower: float = 0.0) -> int:
+        """Returns how many KV pages fit, with page 0, or raises an error that lists the rest.
+
+        On a GPU it is given what was measured: all that has been `loaded`, the `working` space of
+        a step, and what the `tower` needs beyond that.
+        """
+        options, slots, states = self.options, self._slots, self._count_states(self.options)
+        held = states * self._state
+        buffers = max(0, loaded - self._weights - sum(slots) - held)
+        if (spare := self._spare - held - buffers - working) < 0:
+            cache = self.split.nbytes(self._least, self._layers)
+            parts = [
+                f"weights {self._weights / GIB:.2f}",
+                f"{len(slots)} slots of rank {self._deployment.max_rank} {sum(slots) / GIB:.2f} "
+                f"({sum(slots[-1:]) / GIB:.3f} each, "
+                f"{sum(slots[:1]) / GIB:.3f} with saved modules)",
+                f"working space {(self._overhead + buffers + working) / GIB:.2f}",
+                *([f"{states} recurrent states {held / GIB:.2f}"] if held else []),
+                f"KV cache for {self._least * PAGE} tokens {cache / GIB:.2f}",
+            ]
+            raise SetupError(
+                f"Stage {self._stage} does not fit in its {self._budget / GIB:.1f} GiB: "
+                f"{' + '.join(parts)}. Lower --max-loras, --max-lora-rank, --max-model-len, "
+                "--max-num-seqs or --max-num-batched-tokens, narrow --lora-target-modules, or add "
+                "stages."
+            )
+        if tower > spare / 2:  # an image that finds no room fails alone, so the start goes on
+            log.warning(
+                "The vision tower may take %.2f GiB, and %.2f are kept for it. The largest images "
+                "may fail; --max-image-pixels refuses them at once.",
+                *(tower / GIB, (tower := spare / 2) / GIB),
+            )
+        if options.kv_cache_tokens:
+            return self._least + 1
+        room = spare - tower + self.split.nbytes(self._least, self._layers)
+        if not self._on_gpu:
+            room = min(room, _CPU_CACHE * options.device_share)
+        return max(self._least, self.split.most_pages(room, self._layers)) + 1
+
+    def _count_states(self, options: EngineOptions) -> int:
+        return options.max_num_seqs + 1 + count_snapshots(self._deployment, options)
+
+    def _fit_lanes(self, options: EngineOptions) -> int:
+        """Lowers the default count of lanes until their states take half of the spare memory."""
+
+        def needs(lanes: int) -> int:
+            return 2 * self._state * self._count_states(replace(options, max_num_seqs=lanes))
+
+        asked = options.max_num_seqs
+        if asked != EngineOptions.max_num_seqs or not self._state or needs(asked) <= self._spare:
+            return asked
+        lanes = max(1, bisect.bisect_right(range(1, asked), self._spare, key=needs))
+        log.warning(
+            "Stage %d runs %d requests at once and not %d, since each has a state of %.0f MiB. "
+            "Any other --max-num-seqs is taken as it is.",
+            *(self._stage, lanes, asked, self._state / MIB),
+        )
+        return lanes
+
+
 def count_pages(
     deployment: Deployment, stage: int, options: EngineOptions, device: torch.device
 ) -> int:
-    """Returns how many KV pages a stage has room for. Call it before anything is allocated.
+    """Returns the most KV pages that a stage could have room for, before anything is measured."""
+    return StageMemory(deployment, stage, options, device).count_pages()
 
-    If the stage cannot fit, the error lists what takes the memory.
-    """
-    spec, layers, size = deployment.spec, deployment.stage_layers[stage], deployment.dtype.itemsize
-    on_gpu = device.type == "cuda"
-    sites = {path: site for path, site in deployment.sites.items() if site.layer in layers}
-    if spec.tied and spec.embedding in sites:
-        sites.pop(HEAD, None)
-    weights = size * sum(math.prod(site.weight_shape) for site in sites.values())
-    slots = slot_sizes(deployment, layers, options.max_loras)
 
-    # Twice a layer's activations, as graphs keep their own; and the sampler's copies of the logits.
-    extra = {type(b): b.working_bytes(spec.hidden, size) for b in spec.blocks().values()}
-    each_token = size * (5 * spec.intermediate + 10 * spec.hidden) + sum(extra.values())
-    working = 2.0 * options.step_tokens(on_gpu) * each_token
-    if spec.vision and stage == 0 and on_gpu:
-        working += _TOWER_SPACE
-    if spec.layers in layers:
-        working += 10 * 4 * max(options.max_num_seqs, SCORED_AT_ONCE) * spec.vocab
-    if on_gpu:
-        free, total = torch.cuda.mem_get_info(device)
-        working += _CUDA_OVERHEAD
-        budget = total * options.gpu_memory_utilization * options.device_share
-        budget = min(
-            budget, free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        )
-    else:
-        budget = psutil.virtual_memory().total * options.device_share
-
-    longest, room = longest_request(deployment, options), budget - weights - sum(slots) - working
-    split = KvSplit(deployment, options, longest, on_gpu)
-    states = options.max_num_seqs + 1 + count_snapshots(deployment, options)
-    room -= (held := states * state_bytes(spec.blocks(layers)))
-    if options.kv_cache_tokens:
-        pages = least = math.ceil(options.kv_cache_tokens / PAGE)
-    else:
-        least = math.ceil((options.max_model_len or min(longest, 256)) / PAGE)
-        wanted = room if on_gpu else min(room, _CPU_CACHE * options.device_share)
-        pages = max(least, split.most_pages(wanted, layers))
-    if (cache := split.nbytes(least, layers)) > room:
-        recurrent = (
-            f" + {states} recurrent states {held / GIB:.2f} (by --max-num-seqs)" if held else ""
-        )
-        raise SetupError(
-            f"Stage {stage} does not fit in its {budget / GIB:.1f} GiB: weights {weights / GIB:.2f}"
-            f" + {len(slots)} slots of rank {deployment.max_rank} {sum(slots) / GIB:.2f} "
-            f"({slots[-1] / GIB:.3f} each, {slots[0] / GIB:.3f} with saved modules) + working "
-            f"space {working / GIB:.2f}{recurrent} + KV cache for {least * PAGE} tokens "
-            f"{cache / GIB:.2f}. Lower --max-loras, --max-lora-rank or --max-model-len, "
-            "narrow --lora-target-modules, or add stages."
-        )
-    if pages * PAGE < (options.max_model_len or 0):
-        raise SetupError("--kv-cache-tokens is less than --max-model-len.")
-    return pages + 1  # and page 0
+def _budget(options: EngineOptions, device: torch.device) -> float:
+    if device.type != "cuda":
+        return float(psutil.virtual_memory().total * options.device_share)
+    free, total = torch.cuda.mem_get_info(device)
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(total * options.gpu_memory_utilization * options.device_share, free)

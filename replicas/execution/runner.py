@@ -78,6 +78,11 @@ class Runner:
             for touched in (routed, ~routed):
                 self._forward(shape, Mode.LORA, touched)
 
+    def rehearse_largest(self) -> None:
+        """Runs the largest steps with and without prompts, in the widest mode, on padding alone."""
+        for shapes in self._buckets.values():
+            self._rehearse(shapes[-1], self._pool.modes[-1])
+
     def capture(self, only: Iterable[Step] = ()) -> None:
         """Warms up, and records a graph for each size and mode, or `only` for these steps."""
         stream, memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
@@ -124,7 +129,7 @@ class Runner:
             touched = (self._pool.contents[chunk.slot].touched for chunk in step.chunks)
             self._forward(shape, mode, functools.reduce(operator.or_, touched))
         if self._recurrence:
-            self._recurrence.after(step, self._hidden)
+            self._recurrence.after(step, self._hidden[:, : self._width])
         return self._hidden[:count, : self._width]
 
     def _variants(self) -> list[tuple[BatchShape, Mode]]:

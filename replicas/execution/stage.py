@@ -1,21 +1,22 @@
 """Assembles one stage of a pipeline on one device."""
 
 import logging
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from lorafleet.kernels.layout import BASE_SLOT
 from lorafleet.kernels.ops import Ops, ops_for
 from lorafleet.registry.limits import GIB
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
-from lorafleet.replicas.execution import memory
-from lorafleet.replicas.execution.kv_split import KvSplit
+from lorafleet.replicas.execution import memory, rehearsal
 from lorafleet.replicas.execution.runner import Runner
 from lorafleet.replicas.lora.host_cache import HostCache
 from lorafleet.replicas.lora.loader import Loader
 from lorafleet.replicas.lora.slot_pool import SlotPool
-from lorafleet.replicas.messages import Step, StepResult
+from lorafleet.replicas.messages import Image, Step, StepResult
 from lorafleet.replicas.model.decoder import Decoder
 from lorafleet.replicas.model.vision import VisionTower
 from lorafleet.replicas.options import EngineOptions
@@ -27,6 +28,7 @@ from lorafleet.replicas.transfers import Pending
 log = logging.getLogger(__name__)
 
 LATE_COMPILE = "A kernel was compiled while serving"
+_UNMEASURED_TOWER = 2 * GIB
 
 
 class Stage:
@@ -43,14 +45,19 @@ class Stage:
         store: Store,
         device: torch.device,
         ops: Ops | None = None,
+        image: Image | None = None,
     ) -> None:
-        self.deployment, self.index, self.options, self.device = deployment, index, options, device
-        self.has_graphs = device.type == "cuda" and not options.enforce_eager
-        if device.type == "cuda":
+        """`image` is the largest that may be sent, on which a GPU measures the vision tower."""
+        self.deployment, self.index, self.device = deployment, index, device
+        on_gpu = device.type == "cuda"
+        self.has_graphs = on_gpu and not options.enforce_eager
+        if on_gpu:
             _report_compiles(False)
-        self.most_pages = memory.count_pages(deployment, index, options, device)
-        self.positions = memory.longest_request(deployment, options)
-        self.split = KvSplit(deployment, options, self.positions, device.type == "cuda")
+        before = rehearsal.reserved_bytes(device) if on_gpu else 0
+        budget = memory.StageMemory(deployment, index, options, device)
+        self.most_pages = budget.count_pages()  # this refuses before any weight is read
+        self.options = options = budget.options
+        self.positions, self.split = budget.positions, budget.split
         self.window_pages: int | None = None  # once prepared, if sliding layers have their own
         self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
         cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
@@ -74,6 +81,35 @@ class Stage:
             self._outputs = StepOutputs(
                 head, traits.scales.logits, self.pool, sampler, latest, masks, traits.soft_cap
             )
+        if on_gpu:
+            loaded = rehearsal.reserved_bytes(device) - before
+            self.most_pages = budget.count_pages(loaded, *self._measure(image))
+
+    def _measure(self, image: Image | None) -> tuple[float, float]:
+        """Returns the working space of the largest step, and what the tower needs beyond that.
+
+        Graphs keep the layers' space for good. The other work takes turns in the same memory.
+        """
+        device, spec, head = self.device, self.deployment.spec, self._outputs
+        self.runner.allocate_cache(1)  # padding needs only page 0
+        layers = rehearsal.peak_bytes(self.runner.rehearse_largest, device)
+        outputs = tower = 0.0
+        if head:
+            lanes = min(self.options.max_num_seqs, self.options.step_tokens(on_gpu=True))
+            row = torch.zeros(spec.hidden, dtype=self.deployment.dtype, device=device)
+            outputs = rehearsal.peak_bytes(
+                partial(rehearsal.largest_outputs, head, lanes, row), device
+            )
+        if self.tower and image:
+            tower = rehearsal.peak_bytes(partial(self.tower.encode, image, BASE_SLOT), device)
+        elif self.tower:
+            tower = _UNMEASURED_TOWER
+        log.info(
+            "Stage %d works in %.2f GiB for layers, %.2f for sampling and %.2f for images.",
+            *(self.index, layers / GIB, outputs / GIB, tower / GIB),
+        )
+        shared = max(layers, outputs)  # the layers also run directly, just before each capture
+        return shared + (layers if self.has_graphs else 0), max(0.0, tower - shared)
 
     def prepare(self, pages: int) -> None:
         """Allocates the KV cache and warms up. `pages` is what every stage has room for."""

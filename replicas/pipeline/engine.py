@@ -3,10 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
 from lorafleet.kernels.layout import PAGE
+from lorafleet.replicas.execution.memory import count_snapshots
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import (
     PIPELINE_DOWN,
@@ -86,11 +88,12 @@ class Engine(Worker):
             self.ring.send(Stop())
 
     def _prepare(self) -> None:
-        """Agrees with the other stages on a count of pages, and builds the scheduler."""
+        """Agrees with the other stages on pages and lanes, and builds the scheduler."""
         stage, options, stages = self.stage, self.stage.options, self.stage.deployment.stages
-        pages = self._round_trip(Pages(stage.most_pages)).count
+        least = self._round_trip(Pages(stage.most_pages, options.max_num_seqs))
+        pages, options = least.count, replace(options, max_num_seqs=least.lanes)
         stage.prepare(pages)
-        self._round_trip(Pages(pages))
+        self._round_trip(least)
         self._pacer = StepPacer(stage)
         limits = Limits(
             min(stage.positions, (pages - 1) * PAGE),
@@ -99,7 +102,7 @@ class Engine(Worker):
             stages,
             options.enable_prefix_caching,
             load_seconds=options.lora_load_timeout,
-            snapshots=stage.snapshots,
+            snapshots=count_snapshots(stage.deployment, options),
             window=stage.split.window if stage.window_pages else None,
             window_pages=stage.window_pages or 0,
         )

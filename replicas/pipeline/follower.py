@@ -35,7 +35,8 @@ class Follower(Worker):
                         ring.send(message)
                 case Pages() if not counted:
                     counted = True
-                    ring.send(Pages(min(message.count, stage.most_pages)))
+                    lanes = min(message.lanes, stage.options.max_num_seqs)
+                    ring.send(Pages(min(message.count, stage.most_pages), lanes))
                 case Pages():
                     stage.prepare(message.count)
                     ring.send(message)

@@ -304,7 +304,8 @@ class Scheduler:
                 break
             count = len(sequence.tokens) - sequence.scheduled
             if not sequence.alone:
-                backlog[account] += count + scores + sequence.scheduled // _CACHED_PER_TOKEN
+                mapped = sequence.scheduled // _CACHED_PER_TOKEN
+                backlog[account] += sequence.unscheduled(run_ahead=False) + scores + mapped
             account.promised += count / account.weight
             admitted.add(account)
         for account in admitted:
@@ -347,7 +348,7 @@ class Scheduler:
 
 def _cache_for(limits: Limits, pages: PagePool) -> KvCache:
     if limits.snapshots:
-        return StateCache(pages, limits.reuse_prefixes, limits.snapshots)
+        return StateCache(pages, limits.reuse_prefixes, limits.snapshots, limits.max_tokens // 4)
     if limits.window:
         assert limits.window.least < limits.window_pages  # so that any request can run alone
         return WindowCache(pages, limits.reuse_prefixes, limits.window, limits.window_pages)

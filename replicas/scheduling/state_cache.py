@@ -1,10 +1,12 @@
 """The cache of a recurrent model, whose prefixes are reused from snapshots of a lane's state.
 
 A state cannot be turned back, so cached pages help only up to a position that has a snapshot. A
-request leaves one at the last page border of its prompt, for its other choices and its next turn.
+request leaves one at a page border near its prompt's end, for its other choices and its next turn.
 It leaves another where its prompt parts from the cached pages, which is where a system prompt ends.
+Each snapshot ends a chunk and so costs its request a step, which a short prefix does not repay.
 """
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lorafleet.kernels.layout import PAGE
@@ -14,6 +16,8 @@ from lorafleet.replicas.scheduling.kv_pages import PagePool
 
 if TYPE_CHECKING:
     from lorafleet.replicas.scheduling.sequence import Sequence
+
+_REWRITTEN = 5  # a prompt's last tokens, such as an opening <think>, may be gone in its next turn
 
 
 class StateHold:
@@ -40,9 +44,13 @@ class StateHold:
 class StateCache(KvCache):
     """A KvCache that also hands out snapshots. They are pooled and reused just as pages are."""
 
-    def __init__(self, pool: PagePool, reuse_prefixes: bool, snapshots: int) -> None:
+    def __init__(
+        self, pool: PagePool, reuse_prefixes: bool, snapshots: int, least_saved: int = 0
+    ) -> None:
+        """A snapshot must spare a later request at least `least_saved` tokens."""
         super().__init__(pool, reuse_prefixes)
         self._snapshots = PagePool(snapshots + 1)
+        self._least_saved = least_saved
 
     def acquire(self, sequence: "Sequence", running: int) -> bool:
         hold, pool, hashes = sequence.cache, self._snapshots, self._hashes(sequence)
@@ -53,12 +61,10 @@ class StateCache(KvCache):
             return False
         start = hold.committed // PAGE
         resumed, leaves = pool.reuse([hashes[start]] if start else []), {}
-        last = 0 if sequence.alone else min(len(hashes) - 1, (len(sequence.tokens) - 1) // PAGE)
-        for border in (last, parting):
-            new = border > start and border * PAGE not in leaves and not pool.has(hashes[border])
-            if new and pool.free and sequence.prompt.cuts_around(border * PAGE)[1] == border * PAGE:
+        for border in self._borders(sequence, start, parting):
+            if pool.free and not pool.has(hashes[border]):
                 [leaves[border * PAGE]] = pool.take(1)
-        hold.state = StateHold(hold.committed, resumed, dict(sorted(leaves.items())))
+        hold.state = StateHold(hold.committed, resumed, leaves)
         return True
 
     def commit(self, sequence: "Sequence") -> None:
@@ -80,3 +86,14 @@ class StateCache(KvCache):
     def _reusable_pages(self, sequence: "Sequence") -> int:
         hashes, cached = sequence.cache.hashes, self._cached(sequence)
         return next((n for n in range(cached, 0, -1) if self._snapshots.has(hashes[n])), 0)
+
+    def _borders(self, sequence: "Sequence", start: int, parting: int) -> Iterator[int]:
+        """Yields, in rising order, the counts of pages after which a snapshot would pay."""
+        prompt = sequence.prompt
+        choices = prompt.length // PAGE if prompt.shared else 0  # where they wait to go on
+        last = min(len(sequence.cache.hashes) - 1, (len(sequence.tokens) - _REWRITTEN) // PAGE)
+        for border in () if sequence.alone else sorted({parting, last, choices}):
+            saved, end = (border - start) * PAGE, border * PAGE
+            pays = saved > 0 and (saved >= self._least_saved or border == choices)
+            if pays and prompt.cuts_around(end) == (end, end):
+                yield (start := border)

@@ -70,7 +70,7 @@ def backlog(running: list[Sequence]) -> dict[TenantAccount, int]:
     tokens: dict[TenantAccount, int] = defaultdict(int)
     for sequence in running:
         if not (sequence.pending or sequence.alone):
-            tokens[sequence.account] += len(sequence.tokens) - sequence.scheduled
+            tokens[sequence.account] += sequence.unscheduled(run_ahead=False)
     return tokens
 
 

@@ -100,6 +100,3 @@ class LatentAttention(PagedAttention):
     @property
     def geometry(self) -> tuple[int, int]:
         return latent_group(self.heads), self.latent.kv_rank
-
-    def working_bytes(self, hidden: int, itemsize: int) -> int:
-        return self.heads * (8 + 3 * itemsize) * self.latent.kv_rank

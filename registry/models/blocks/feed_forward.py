@@ -72,9 +72,6 @@ class Mixture(Block):
         experts = self.experts
         return {f"{experts.router}.{ROUTER_BIAS}": (experts.count,)} if experts.sigmoid else {}
 
-    def working_bytes(self, hidden: int, itemsize: int) -> int:
-        return self.experts.chosen * itemsize * (5 * self.experts.inner + 2 * hidden)
-
 
 @dataclass(frozen=True, kw_only=True)
 class MlpBesideExperts(Block):
@@ -101,9 +98,6 @@ class MlpBesideExperts(Block):
 
     def constants(self) -> dict[str, Shape]:
         return {"router.scale": (self.hidden,), "router.per_expert_scale": (self.experts.count,)}
-
-    def working_bytes(self, hidden: int, itemsize: int) -> int:
-        return self.experts.chosen * itemsize * (5 * self.experts.inner + 2 * hidden)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,10 +33,6 @@ class Block(ABC):
         """Returns the float32 tensors that it carries from each token of a request to the next."""
         return ()
 
-    def working_bytes(self, hidden: int, itemsize: int) -> int:
-        """Returns the space that it needs for each token of a step, beyond a dense layer's."""
-        return 0
-
 
 class Sublayer(NamedTuple):
     """A block between the names of the norms on its input and on its output, where it has them."""

@@ -43,9 +43,6 @@ class DeltaNet(Block):
         tail = (self.conv_width - 1, self.channels)
         return tail, (self.value_heads, self.key_dim, self.value_dim)
 
-    def working_bytes(self, hidden: int, itemsize: int) -> int:
-        return itemsize * (3 * self.channels + 4 * self.value_heads * self.value_dim)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2(Block):
@@ -83,6 +80,3 @@ class Mamba2(Block):
 
     def state_shapes(self) -> tuple[Shape, ...]:
         return (self.conv_width - 1, self.channels), (self.heads, self.state_size, self.head_dim)
-
-    def working_bytes(self, hidden: int, itemsize: int) -> int:
-        return itemsize * (3 * self.channels + 4 * self.inner)

@@ -16,11 +16,15 @@ from support.pipeline import Pipeline
 UNSCORED = {"prompt_logprobs": None}  # a prompt that is scored is never taken from the cache
 
 
-@pytest.fixture(scope="module")
-def trained(model, tmp_path_factory):
+@pytest.fixture(
+    scope="module", params=["qwen3_5-text", pytest.param("nemotron-h", marks=pytest.mark.long)]
+)
+def trained(request, model, tmp_path_factory):
     """The base's folder, an adapter's folder, and PEFT's model of the two."""
-    base, folder = model("qwen3_5-text"), tmp_path_factory.mktemp("adapter")
-    oracle.save_adapter(base, folder, target_modules="all-linear")
+    base, folder = model(request.param), tmp_path_factory.mktemp("adapter")
+    mamba = ["in_proj", "q_proj", "v_proj", "up_proj"]  # PEFT refuses its out_proj
+    targets = mamba if request.param == "nemotron-h" else "all-linear"
+    oracle.save_adapter(base, folder, target_modules=targets)
     return base, folder, oracle.load_oracle(base, folder)
 
 
@@ -65,7 +69,7 @@ def test_steps_may_cut_a_prompt_anywhere_in_recycled_lanes(serve, trained):
 
 
 def test_prefix_is_resumed_from_a_prompts_end_or_from_where_prompts_part(serve, trained):
-    system, first = prompt(37), prompt(37) + prompt(30, 1)
+    system, first = prompt(37), prompt(37) + prompt(32, 1)
     turns = [
         (first, 0),
         (first, 64),
@@ -82,7 +86,7 @@ def test_prefix_is_resumed_from_a_prompts_end_or_from_where_prompts_part(serve, 
         assert pipeline.ask([*system, 5], None, **UNSCORED).cached == 0
         assert pipeline.ask([*system, 5], ref, tenant="other", **UNSCORED).cached == 0
         for seed in range(5, 9):  # as many as there are snapshots
-            pipeline.ask(prompt(17, seed), ref, max_tokens=1)
+            pipeline.ask(prompt(21, seed), ref, max_tokens=1)
         again = pipeline.ask(first, ref, max_tokens=2, **UNSCORED)
     assert again.cached == 0
     assert_exact(trained[2], first, again)

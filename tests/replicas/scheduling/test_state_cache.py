@@ -10,6 +10,7 @@ from lorafleet.replicas.options import Limits
 from lorafleet.replicas.scheduling.kv_pages import PagePool
 from lorafleet.replicas.scheduling.scheduler import Scheduler
 from lorafleet.replicas.scheduling.slot_table import SlotTable
+from support.rig import Rig
 
 SNAPSHOTS = 3
 
@@ -67,3 +68,41 @@ def test_every_state_holds_its_own_tokens_once_and_no_snapshot_leaks(stages, reu
     assert scheduler.idle and scheduler.preemptions
     assert min(model.seen[name] for name in ("restore", "save", "repeat", "overflow")) > 10
     assert scheduler._cache._snapshots.free == SNAPSHOTS
+
+
+def chunks_of(rig):
+    """Runs until nothing is left, and returns each step's chunks."""
+    steps = []
+    while not rig.scheduler.idle:
+        steps += [step.chunks] if (step := rig.turn(2)) else []
+    return steps
+
+
+def recurrent():
+    return Rig(pages=20_000, budget=2048, lanes=256, longest=8192, snapshots=64)
+
+
+@pytest.mark.parametrize(("length", "saves", "more_steps"), [(256, 0, 0), (600, 256, 1)])
+def test_prompts_that_arrive_at_once_fill_the_steps(length, saves, more_steps):
+    rig = recurrent()
+    for i in range(256):
+        rig.submit(None, prompt=[i] * length, tokens=1)
+    steps = chunks_of(rig)
+    assert sum(bool(chunk.save) for chunks in steps for chunk in chunks) == saves
+    assert len(steps) <= 256 * length // 2048 + more_steps
+
+
+def test_choices_share_even_a_short_prompt():
+    rig = recurrent()
+    for _ in range(8):
+        rig.submit(None, length=256, tokens=1)
+    sizes = [[len(chunk.tokens) for chunk in chunks] for chunks in chunks_of(rig)]
+    assert sizes == [[240], [16], [16] * 7]
+
+
+@pytest.mark.parametrize("length", range(1008, 1024))
+def test_next_turn_resumes_although_the_template_rewrote_the_end_of_the_prompt(length):
+    rig = recurrent()
+    rig.until_ended(rig.submit(None, prompt=[1] * (length - 4) + [2] * 4))
+    rig.submit(None, prompt=[1] * (length - 4) + [3] * 50)
+    assert chunks_of(rig)[0][0].start >= length - 20
