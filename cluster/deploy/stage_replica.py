@@ -15,6 +15,7 @@ from lorafleet.cluster.deploy import autoscaling, discovery, startup_progress
 from lorafleet.cluster.deploy.rendezvous import RedisRendezvous
 from lorafleet.cluster.dispatch.pipeline_server import PipelineServer
 from lorafleet.cluster.dispatch.protocol import Address
+from lorafleet.cluster.text.largest_image import largest_image
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.replicas.execution.stage import Stage
@@ -65,14 +66,7 @@ class StageReplica:
         device = torch.device("cuda", 0) if blueprint.on_gpu else torch.device("cpu")
         torch.set_num_threads(_threads(blueprint))
         with startup_progress.reporting(blueprint):
-            stage = await asyncio.to_thread(
-                Stage,
-                blueprint.deployment,
-                self._rank,
-                blueprint.engine_options(),
-                blueprint.store,
-                device,
-            )
+            stage = await asyncio.to_thread(self._load, blueprint, device)
         ring = await self._join(blueprint, device) if blueprint.deployment.stages > 1 else None
         loop = asyncio.get_running_loop()
 
@@ -83,6 +77,12 @@ class StageReplica:
         worker = Follower(stage, ring) if self._rank else Engine(stage, ring, emit)
         await asyncio.to_thread(worker.start)
         return worker
+
+    def _load(self, blueprint: Blueprint, device: torch.device) -> Stage:
+        deployment, options, image = blueprint.deployment, blueprint.engine_options(), None
+        if blueprint.on_gpu and self._rank == 0:
+            image = largest_image(deployment, blueprint.settings.max_image_pixels)
+        return Stage(deployment, self._rank, options, blueprint.store, device, image=image)
 
     async def _join(self, blueprint: Blueprint, device: torch.device) -> Ring:
         prefix = discovery.rendezvous_prefix(blueprint.cluster, self._pipeline)

@@ -31,10 +31,15 @@ def priority(sequence: "Sequence") -> Priority:
 
 
 def hoards(
-    holder: TenantAccount, claimant: TenantAccount, held: Mapping[TenantAccount, int], wanted: int
+    holder: TenantAccount,
+    claimant: TenantAccount,
+    held: Mapping[TenantAccount, int],
+    wanted: int,
+    gained: int = 0,
 ) -> bool:
-    """Whether `holder` has, by weight, twice what `claimant` would have with `wanted` more.
+    """Whether `holder` with `gained` more has, by weight, twice what `claimant` has with `wanted`.
 
     The margin keeps two tenants from taking the same thing from each other in turn.
     """
-    return held[holder] / holder.weight >= 2 * (held[claimant] + wanted) / claimant.weight
+    has, would_have = held[holder] + gained, held[claimant] + wanted
+    return has / holder.weight >= 2 * would_have / claimant.weight

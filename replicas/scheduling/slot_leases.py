@@ -1,5 +1,6 @@
 """Who holds each slot, and which adapter each claimed slot goes to next."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class SlotLeases:
     def __init__(self, table: SlotTable) -> None:
         self.table = table
         self.holders: dict[Slot, dict[Sequence, None]] = {}  # of the slots that have any
+        self.held: Counter[TenantAccount] = Counter()  # how many of those each tenant has
         self.claims: dict[Slot, Claim] = {}
         self.claimed: dict[str, Slot] = {}  # the same, by the key of the adapter that waits
 
@@ -37,6 +39,7 @@ class SlotLeases:
         closed: Collection[Slot] = self.claims.keys() - {own} if own else self.claims
         if slot := self.table.lease(adapter, closed):
             sequence.slot, sequence.leased = slot, now
+            self.held[sequence.account] += slot not in self.holders
             self.holders.setdefault(slot, {})[sequence] = None
         return slot
 
@@ -46,6 +49,9 @@ class SlotLeases:
             del self.holders[slot][sequence]
             if not self.holders[slot]:
                 del self.holders[slot]
+                self.held[sequence.account] -= 1
+                if not self.held[sequence.account]:
+                    del self.held[sequence.account]
             self.table.release(slot)
 
     def claim(self, slot: Slot, claim: Claim) -> None:

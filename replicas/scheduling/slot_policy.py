@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from lorafleet.replicas.scheduling.fairness import TenantAccount, hoards, priority
+from lorafleet.replicas.scheduling.fairness import TenantAccount, hoards
 from lorafleet.replicas.scheduling.queues import Queues
 from lorafleet.replicas.scheduling.sequence import Sequence
 from lorafleet.replicas.scheduling.slot_leases import Claim, SlotLeases
@@ -20,14 +20,22 @@ _Owners = dict[Slot, TenantAccount]
 
 
 def first_for_idle_slot(queues: Queues, leases: SlotLeases) -> Sequence | None:
-    """Returns the first request in line that some idle, unclaimed slot would fit."""
+    """Returns the first request in line that some idle, unclaimed slot would fit.
+
+    A tenant is passed over if the slot would make it a hoarder, since it would lose it at once.
+    """
     if not (idle := leases.table.idle(leases.claims)):
         return None
-    firsts: list[Sequence] = []
-    for queue in (queues.narrow, queues.wide) if any(s.wide for s in idle) else (queues.narrow,):
-        waiters = itertools.chain.from_iterable(queue.lines())
-        firsts += itertools.islice((s for s in waiters if not leases.is_closed(s.adapter.key)), 1)
-    return min(firsts, key=priority, default=None)
+    held, chosen = leases.held, None
+    for line in queues.slot_lines() if any(s.wide for s in idle) else queues.narrow.lines():
+        if not (first := next((s for s in line if not leases.is_closed(s.adapter.key)), None)):
+            continue
+        other = first.account
+        if chosen is None or hoards(chosen.account, other, held, 1, gained=1):
+            chosen = first
+        if not held[other]:  # so the search never passes more tenants than there are slots
+            break
+    return chosen
 
 
 def new_claims(
@@ -133,10 +141,11 @@ class _BusySlots:
     def soonest_free(self, sequence: Sequence) -> Slot | None:
         """Returns the slot that would be free soonest if it took no more requests.
 
-        A tenant that has slots does not drain those of a tenant that has fewer.
+        A tenant that has slots, or claims on them, drains only those of a tenant that has more.
         """
         held, account, owners = self._held, sequence.account, self._fitting(sequence)
-        least = held[account] / account.weight if account in owners.values() else 0
+        lacks_wide = sequence.adapter.wide and account not in owners.values()
+        least = 0 if lacks_wide else held[account] / account.weight
         slots = [
             slot
             for slot, owner in owners.items()

@@ -159,12 +159,15 @@ def test_slot_comes_back_although_its_only_request_has_gone():
     assert rig.scheduler.idle and rig.scheduler.counters().slots_filled == 0
 
 
-def test_tenants_that_wait_for_lanes_do_not_keep_taking_each_others_slots():
-    rig, draw, ids = Rig(tick=0.01, **LARGE | {"lanes": 32}), random.Random(0), itertools.count()
+@pytest.mark.parametrize(("lanes", "tenants"), [(32, 8), (32, 64), (32, 200), (256, 200)])
+def test_waiting_tenants_do_not_keep_taking_each_others_slots(lanes, tenants):
+    rig = Rig(tick=0.01, **LARGE | {"lanes": lanes})
+    draw, ids = random.Random(0), itertools.count()
 
     def send():
-        tenant = f"t{(i := next(ids)) % 64}"
+        tenant = f"t{(i := next(ids)) % tenants}"
         return rig.submit(f"{tenant}/{i}", tokens=draw.randint(8, 120), tenant=tenant)
 
     run(rig, 600, Clients(rig, 1232, send))
-    assert len(rig.loads) <= 1.5 * (len(rig.ended) + 64)
+    assert len(rig.loads) <= 1.1 * (len(rig.ended) + 64)
+    assert rig.scheduler.preemptions <= 0.05 * len(rig.ended)
