@@ -6,9 +6,10 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
+from redis import RedisError
 from starlette.responses import Response
 
-from lorafleet.cluster.common.errors import EXPECTED, ApiError, respond_with_error
+from lorafleet.cluster.common.errors import EXPECTED, ApiError, as_api_error, respond_with_error
 from lorafleet.cluster.http.middleware.auth import (
     Authentication,
     admit_to_metrics,
@@ -59,7 +60,11 @@ async def ready(request: Request) -> dict[str, int]:
     if not fleet.mirror.usable:
         await fleet.mirror.catch_up()
     if not fleet.maintainer.writes_lately:
-        await fleet.maintainer.renew()
+        try:
+            await fleet.maintainer.renew()
+        except RedisError as error:
+            message = f"The catalogue takes no writes. {as_api_error(error)}"
+            raise ApiError(503, "catalogue_unavailable", message) from error
     if not fleet.pipelines.ready:
         raise ApiError(503, "no_pipeline", "No pipeline is running.")
     return {"pipelines": len(fleet.pipelines.ready)}

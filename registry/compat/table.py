@@ -213,6 +213,9 @@ RENAMED = {
     "registry.base": {"ROUTER_BIAS": "registry.models.blocks:ROUTER_BIAS"},
     "registry.changes": {"Deed": "AuditedAction", "CHANGES": "registry.storage.redis_keys:CHANGES"},
     "registry.custody": {"Custody": "FileLeases", "Custody.claim_fingerprint": "renew_fingerprint"},
+    "registry.families": {
+        name: f"registry.models.traits:{name}" for name in ("Experts", "Latent", "Scales", "Traits")
+    },
     "registry.keys": {"Key": "TensorKey"},
     "registry.sources": {"Parts": "UploadedFiles"},
     "registry.stored_plans": {"StoredPlans": "PlanCache"},

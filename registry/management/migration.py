@@ -34,6 +34,7 @@ def _is_outdated(record: Record) -> bool:
 async def _upgrade(catalogue: Catalogue, tenant: str, names: list[str]) -> None:
     """Upgrades these records in one transaction, unless other writers keep coming between."""
     places = [redis_keys.TENANT + name_of(tenant), *(redis_keys.record(tenant, n) for n in names)]
+    await catalogue.storage(tenant)  # or writing a record would start a missing total from zero
     for _ in range(_ATTEMPTS):
         async with catalogue.redis.pipeline() as transaction:
             with redis_client.ignoring_conflicts():

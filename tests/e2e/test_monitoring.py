@@ -91,7 +91,7 @@ def test_both_routers_count_every_call_and_no_counter_falls(lines, files):
         assert total(line, "lorafleet_completion_tokens_total", tenant=tenant, version="1") == 40
 
     lines[0].complete(key, "a", max_tokens=10**6)
-    lines[0].complete(key, "a", [[5], [6]], n=128)
+    lines[0].complete(key, "a", [[5]] * 9, n=128)
     for outcome in ("context_length_exceeded", "too_many_choices"):
         assert total(lines[0], "lorafleet_requests_total", tenant=tenant, outcome=outcome) == 1
     assert total(lines[0], "lorafleet_requests_total", tenant=tenant) == 12

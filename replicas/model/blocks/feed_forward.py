@@ -48,7 +48,7 @@ def _mixture(block: Mixture, run: ForwardPass, at: str, x: Tensor) -> Sum:
         latent = run.ops.combine(*routed, routes, None, None)
         widened = total(run.project(f"{at}.fc2_latent_proj", latent))
         return widened, None if common[0] is None else total(common)
-    gate = run.project(f"{at}.{block.shared_gate}", x) if block.shared_gate else (None, None)
+    gate = run.project(f"{at}.{block.shared_gate}", x) if block.shared_gate else ()
     return run.ops.combine(*routed, routes, *common, *gate), None
 
 

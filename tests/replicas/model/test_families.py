@@ -67,7 +67,7 @@ def test_every_form_on_every_site_equals_peft(model, tmp_path, name):
     ],
 )
 def test_steps_cut_anywhere_with_a_reused_prefix_and_preemption(model, tmp_path, name, stages):
-    deployment, start = deploy(model(name), stages=stages), prompt(33)
+    deployment, start = deploy(model(name), stages=stages), prompt(37)
     peft = oracle.train(model(name), **forms_on_every_site(deployment)[0])
     peft.save_pretrained(tmp_path, save_embedding_layers=False)
     prompts = [start, start + prompt(4, 1), prompt(35, 2)]
