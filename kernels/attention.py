@@ -154,6 +154,8 @@ def _attend(
     if R > 0:
         rotated = tl.load(q_rotated + query * R + r, live[:, None] & (r < R), 0.0)
     queries = tl.load(q + place, live[:, None] & (d < D), 0.0)
+    if keys.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)  # to which a card widens FP8 far faster
 
     oldest = tl.maximum(start - WINDOW + 1, 0) if WINDOW > 0 else 0
     last, beyond = start + token, start + count  # the last place that each token sees, and all do
@@ -176,13 +178,14 @@ def _attend(
         cached = row * (D + R) if R > 0 else (row * KV_HEADS + kv_head) * D
         # Places past the end are never loaded: a recycled page may hold another request's NaN.
         written = (n < end)[:, None] & (d < D)
-        k = tl.load(keys + cached + d, written, 0.0)
+        k = tl.load(keys + cached + d, written, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if R > 0:
             v, tail = k, tl.load(keys + cached + D + r, (n < end)[:, None] & (r < R), 0.0)
-            scores = tl.dot(rotated, tl.trans(tail), scores, input_precision="ieee")
+            turned, tail = rotated.to(k.dtype), tail.to(k.dtype)
+            scores = tl.dot(turned, tl.trans(tail), scores, input_precision="ieee")
         else:
-            v = tl.load(values + cached + d, written, 0.0)
+            v = tl.load(values + cached + d, written, 0.0).to(queries.dtype)
         visible = (n[None, :] <= last[:, None]) & (n < end)[None, :]
         if WINDOW > 0:
             visible &= (start + token)[:, None] - n[None, :] < WINDOW

@@ -95,14 +95,14 @@ def _sort(
     tl.store(counts + expert, end - first)
 
 
-def _most_tiles(routes: Routes, height: int) -> int:
+def most_tiles(routes: Routes, height: int) -> int:
     """Returns the most tiles that any choice of experts could need, which sizes the grid."""
     experts = min(len(routes.order), len(routes.counts))
     return experts + (len(routes.order) - experts) // height
 
 
 @triton.jit
-def _tile(
+def tile_of(
     tile: tl.tensor, order: tl.tensor, counts: tl.tensor, E: tl.constexpr, E_PADDED: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
@@ -122,7 +122,7 @@ def expert_matmul(x: Tensor, weight: Tensor, routes: Routes, bias: Tensor | None
     out = x.new_empty((pairs, outputs))
     # With few pairs for each expert, the time goes into reading the weights.
     height, wide, step = (16, 64, 128) if pairs <= 16 * count else (64, 128, 64)
-    _matmul[(cdiv(outputs, wide), _most_tiles(routes, height))](
+    _matmul[(cdiv(outputs, wide), most_tiles(routes, height))](
         out, x, weight, bias, routes.order, routes.counts, pairs // len(x),
         count, next_power_of_2(count), outputs, inputs, height, wide, step * 2 // x.itemsize,
         num_stages=4,
@@ -136,7 +136,7 @@ def _matmul(
     counts: tl.tensor, FAN: tl.constexpr, E: tl.constexpr, E_PADDED: tl.constexpr, N: tl.constexpr,
     K: tl.constexpr, HEIGHT: tl.constexpr, WIDE: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    expert, pair, live = _tile(tl.program_id(1), order, counts, E, E_PADDED, HEIGHT)
+    expert, pair, live = tile_of(tl.program_id(1), order, counts, E, E_PADDED, HEIGHT)
     if expert >= E:
         return
     n = tl.program_id(0) * WIDE + tl.arange(0, WIDE)
@@ -160,7 +160,7 @@ def expert_lora(
 ) -> None:
     ranks, count = max(16, next_power_of_2(pool.max_rank)), len(routes.counts)
     step = max(16, min(256, 8192 // (ranks * x.itemsize)))
-    _lora[(2, _most_tiles(routes, 16))](
+    _lora[(2, most_tiles(routes, 16))](
         delta, x, routes.order, routes.counts, rows.slots,
         pool.values, pool.table[:, site], pool.table.stride(0),
         len(delta) // len(x), routes.experts.shape[1], count, next_power_of_2(count),
@@ -177,7 +177,7 @@ def _lora(
 ) -> None:  # fmt: skip
     """Computes half of one tile's outputs, taking in turn each slot that has a pair in it."""
     half = tl.program_id(0)
-    expert, pair, live = _tile(tl.program_id(1), order, counts, E, E_PADDED, 16)
+    expert, pair, live = tile_of(tl.program_id(1), order, counts, E, E_PADDED, 16)
     if expert >= E:
         return
     own_slot = tl.load(slots + pair // CHOSEN, live, 1 << 30)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE, WEIGHT, present
+from lorafleet.kernels.fp8 import row_warps, store_rounded
 from lorafleet.kernels.layout import (
     PLAIN_QKV,
     Activation,
@@ -16,6 +17,7 @@ from lorafleet.kernels.layout import (
     Norm,
     Pool,
     Qkv,
+    Rounded,
     Rows,
     cdiv,
     next_power_of_2,
@@ -62,6 +64,7 @@ def add_norm(
     gain: float = 1.0,
     first: Norm | None = None,
     scalar: Tensor | None = None,
+    rounded: Rounded | None = None,
 ) -> Tensor:
     out = residual.new_empty(residual.shape) if norm else residual
     width = len(norm.weight) if norm else residual.shape[1]
@@ -69,7 +72,8 @@ def add_norm(
     _add_norm[(len(out) * pieces,)](
         out, residual, x, delta, scalar, float(gain), pool.values, pool.table.stride(0), rows.slots,
         *_norm_arguments(first, pool), *_norm_arguments(norm, pool), norm.gain if norm else 1.0,
-        width, padded, pieces, num_warps=8 if padded >= 2048 else 4,
+        width, padded, pieces, rounded and rounded.codes, rounded and rounded.scales,
+        num_warps=8 if padded >= 2048 else 4,
     )  # fmt: skip
     return out
 
@@ -89,7 +93,7 @@ def _add_norm(
     first_weight: tl.tensor, first_table: tl.tensor, first_eps: tl.tensor,
     FIRST_OFFSET: tl.constexpr, weight: tl.tensor, table: tl.tensor, eps: tl.tensor,
     OFFSET: tl.constexpr, GAIN: tl.constexpr, H: tl.constexpr, PADDED: tl.constexpr,
-    PIECES: tl.constexpr,
+    PIECES: tl.constexpr, codes: tl.tensor, scales: tl.tensor,
 ) -> None:  # fmt: skip
     piece, n = tl.program_id(0), tl.arange(0, PADDED)
     place, entry = piece.to(tl.int64) * H + n, tl.load(slots + piece // PIECES) * stride
@@ -109,7 +113,10 @@ def _add_norm(
     if weight is not None:
         wide = stream.to(tl.float32)
         wide *= tl.rsqrt(tl.sum(wide * wide) / H + eps) * GAIN
-        tl.store(out + place, wide * scale, n < H)
+        normed = (wide * scale).to(stream.dtype)
+        tl.store(out + place, normed, n < H)
+        if codes is not None:
+            store_rounded(codes, scales, piece.to(tl.int64), n, normed, H)
 
 
 def rope_store(
@@ -228,7 +235,10 @@ def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 def silu_mul(
-    gate_up: Tensor, delta: Tensor | None, activation: Activation | Clamp = "silu"
+    gate_up: Tensor,
+    delta: Tensor | None,
+    activation: Activation | Clamp = "silu",
+    rounded: Rounded | None = None,
 ) -> Tensor:
     inner = gate_up.shape[1] // 2
     out = gate_up.new_empty((len(gate_up), inner))
@@ -236,14 +246,19 @@ def silu_mul(
         kind, alpha, limit = "clamp", activation.alpha, activation.limit
     else:
         kind, alpha, limit = activation, 0.0, 0.0
-    _silu_mul[(len(out), cdiv(inner, 1024))](out, gate_up, delta, inner, 1024, kind, alpha, limit)
+    wide = next_power_of_2(inner) if rounded else 1024
+    _silu_mul[(len(out), cdiv(inner, wide))](
+        out, gate_up, delta, inner, wide, kind, alpha, limit, rounded and rounded.codes,
+        rounded and rounded.scales, num_warps=row_warps(wide),
+    )  # fmt: skip
     return out
 
 
 @triton.jit
 def _silu_mul(
     out: tl.tensor, gate_up: tl.tensor, delta: tl.tensor, N: tl.constexpr, WIDE: tl.constexpr,
-    KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, codes: tl.tensor,
+    scales: tl.tensor,
 ) -> None:  # fmt: skip
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDE + tl.arange(0, WIDE)
     gate = load_sum(gate_up, delta, row * 2 * N + n, n < N)
@@ -255,6 +270,8 @@ def _silu_mul(
     else:
         product = activated(gate, KIND) * up
     tl.store(out + row * N + n, product, n < N)
+    if codes is not None:
+        store_rounded(codes, scales, row, n, product.to(out.dtype.element_ty), N)
 
 
 def activate(

@@ -56,7 +56,7 @@ def _store(
         kv + row * (C + 2 * HALF) + C,
     )
     key_low, key_high = tl.load(key + first, n < HALF, 0.0), tl.load(key + second, n < HALF, 0.0)
-    tl.store(place + c, tl.load(compressed + row * C + c, c < C), c < C)
+    tl.store(place + c, tl.load(compressed + row * C + c, c < C).to(tl.float32), c < C)
     tl.store(place + C + n, key_low * cos - key_high * sin, n < HALF)
     tl.store(place + C + HALF + n, key_high * cos + key_low * sin, n < HALF)
 

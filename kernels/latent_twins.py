@@ -25,7 +25,7 @@ def latent_store(
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(q.dtype)
 
     places = twins.places(rows.pages, rows.lanes, rows.positions)
-    cache[places] = torch.cat([compressed, rotate(kv[:, None])[:, 0]], 1)
+    cache[places] = twins.cast(torch.cat([compressed, rotate(kv[:, None])[:, 0]], 1), cache.dtype)
     return rotate(q)
 
 

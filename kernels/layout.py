@@ -21,6 +21,17 @@ ABSENT = -1
 
 Activation = Literal["silu", "gelu", "relu2"]  # gelu by its tanh approximation; ReLU squared
 
+Code = Literal["fp8", "int4", "e2m1", "nf4"]  # what a quantised weight's codes stand for
+FP8_MOST = 448.0  # of e4m3
+LEAST_SCALE = 1e-20  # of a row of zeros
+E2M1 = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+)  # fmt: skip
+
 
 # Triton has these two as well, but a call to its versions takes a fifth as long as a launch.
 def cdiv(count: int, size: int) -> int:
@@ -156,3 +167,35 @@ class Routes:
     weights: Tensor  # [T, chosen], float32
     order: Tensor  # [T * chosen]: the pairs, sorted by expert
     counts: Tensor  # [experts]
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """A quantised weight as the kernels read it. One without experts counts as a single expert.
+
+    A run is some inputs within one group, and a block is two runs. With 4 bits, a byte has a code
+    of a block's first run in its low nibble and one of the second in its high nibble.
+    """
+
+    code: Code
+    codes: Tensor  # uint8 [experts, blocks, outputs, run]; for FP8, [experts, outputs, inputs]
+    scales: Tensor  # [experts, groups, outputs]
+    zeros: Tensor | None  # likewise
+    order: Tensor | None  # [experts, inputs]: the input that each column stands for
+    values: Tensor  # of the codes, in float32
+    arrivals: Tensor  # counters for programs that share a tile; zero between launches
+    inputs: int
+    group: int
+    run: int
+
+    @property
+    def outputs(self) -> int:
+        return self.scales.shape[2]
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Activations in FP8. Each row has its own scale, so no request's values change another's."""
+
+    codes: Tensor  # e4m3 [T, width]
+    scales: Tensor  # float32 [T]

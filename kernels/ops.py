@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from lorafleet.kernels import expert_twins, latent_twins, recurrent_twins, twins
+from lorafleet.kernels import expert_twins, latent_twins, quantized_twins, recurrent_twins, twins
 
 _F = TypeVar("_F", bound=Callable[..., object])
 
@@ -48,8 +48,18 @@ class Ops:
         self.gated_norm = pick(recurrent_twins.gated_norm)
         self.selective_scan = pick(recurrent_twins.selective_scan)
         self.gate_then_norm = pick(recurrent_twins.gate_then_norm)
+        self.keeps_codes = pick(quantized_twins.keeps_codes)
+        self.dequantize = pick(quantized_twins.dequantize)
+        self.quantized_matmul = pick(quantized_twins.quantized_matmul)
+        self.round_rows = pick(twins.round_rows)
+        self.fp8_matmul = pick(quantized_twins.fp8_matmul)
 
 
 def ops_for(device: torch.device) -> Ops:
     """Returns Triton's kernels for a CUDA device, and the twins for any other."""
     return Ops(triton=device.type == "cuda")
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Whether the device converts and multiplies FP8, as cards do from Ada on. A CPU imitates it."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)

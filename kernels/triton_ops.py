@@ -7,10 +7,12 @@ from lorafleet.kernels.delta_net import delta_rule, gated_norm
 from lorafleet.kernels.embedding import embed
 from lorafleet.kernels.expand import expand, expand_silu, rescale
 from lorafleet.kernels.experts import combine, expert_lora, expert_matmul, route
+from lorafleet.kernels.fp8 import fp8_matmul, round_rows
 from lorafleet.kernels.fused import activate, add_norm, gate_heads, rope_store, silu_mul
 from lorafleet.kernels.latent import absorbed_lora, latent_store
 from lorafleet.kernels.layout import Tiles
 from lorafleet.kernels.mamba import gate_then_norm, selective_scan
+from lorafleet.kernels.quantized import dequantize, keeps_codes, quantized_matmul
 from lorafleet.kernels.recurrent import convolve
 from lorafleet.kernels.sampling import cutoff, draw
 from lorafleet.kernels.shrink import lora_partials, shrink
@@ -18,9 +20,10 @@ from lorafleet.kernels.tuning import lora_tile
 
 __all__ = [
     "absorbed_lora", "activate", "add_norm", "attend", "attend_latent", "combine", "convolve",
-    "cutoff", "delta_rule", "draw", "embed", "expand", "expand_silu", "expert_lora",
-    "expert_matmul", "gate_heads", "gate_then_norm", "gated_norm", "latent_store", "lora_partials",
-    "rescale", "rope_store", "route", "selective_scan", "shrink", "silu_mul", "tiles",
+    "cutoff", "delta_rule", "dequantize", "draw", "embed", "expand", "expand_silu", "expert_lora",
+    "expert_matmul", "fp8_matmul", "gate_heads", "gate_then_norm", "gated_norm", "keeps_codes",
+    "latent_store", "lora_partials", "quantized_matmul", "rescale", "rope_store", "round_rows",
+    "route", "selective_scan", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
 
 

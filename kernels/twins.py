@@ -14,6 +14,8 @@ from torch.nn import functional
 from lorafleet.kernels import layout
 from lorafleet.kernels.layout import (
     ABSENT,
+    FP8_MOST,
+    LEAST_SCALE,
     PAGE,
     PLAIN_QKV,
     Activation,
@@ -21,6 +23,7 @@ from lorafleet.kernels.layout import (
     Norm,
     Pool,
     Qkv,
+    Rounded,
     Rows,
     Tiles,
 )
@@ -122,11 +125,12 @@ def add_norm(
     gain: float = 1.0,
     first: Norm | None = None,
     scalar: Tensor | None = None,
+    rounded: Rounded | None = None,
 ) -> Tensor:
     """residual = scalar · (residual + gain · first(x + delta)); returns norm(residual)
 
     Each of scalar, first and norm may be absent. A row that is wider than the weight of `norm` is
-    normalised piece by piece.
+    normalised piece by piece. `rounded` gets the result as round_rows gives it.
     """
     if x is not None:
         added = plus(x, delta)
@@ -138,7 +142,26 @@ def add_norm(
         return residual
     pieces = residual.float().unflatten(1, (-1, len(norm.weight)))
     normed = rms_norm(pieces, norm, rows, pool).flatten(1)
-    return (normed if norm.gain == 1 else normed * norm.gain).to(residual.dtype)
+    return _and_round(
+        (normed if norm.gain == 1 else normed * norm.gain).to(residual.dtype), rounded
+    )
+
+
+def round_rows(x: Tensor, rounded: Rounded) -> None:
+    """scales[t] = max |x[t]| / 448, and codes[t] = e4m3(x[t] / scales[t])"""
+    rounded.scales.copy_((x.float().abs().amax(1) / FP8_MOST).clamp(min=LEAST_SCALE))
+    rounded.codes.copy_(cast(x.float() / rounded.scales[:, None], rounded.codes.dtype))
+
+
+def _and_round(x: Tensor, rounded: Rounded | None) -> Tensor:
+    if rounded:
+        round_rows(x, rounded)
+    return x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds as a GPU does, on which FP8 stops at its largest value."""
+    return (x.clamp(-FP8_MOST, FP8_MOST) if dtype.itemsize == 1 else x).to(dtype)
 
 
 def rope_store(
@@ -167,14 +190,14 @@ def rope_store(
 
     def rotate(x: Tensor) -> Tensor:
         low, high, rest = x.tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(qkv.dtype)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
     if form.parts > 1:
         if norms and form.normed_values:
             v = functional.rms_norm(v, (head_dim,), eps=norms[1].eps)
         own = places(rows.pages, rows.lanes, rows.positions)
-        cache[0, own], cache[1, own] = rotate(k), v.to(qkv.dtype)
-    return rotate(q)
+        cache[0, own], cache[1, own] = cast(rotate(k), cache.dtype), cast(v, cache.dtype)
+    return rotate(q).to(qkv.dtype)
 
 
 def attend(
@@ -255,14 +278,19 @@ def _alike(rows: Rows, window: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
 
 
 def silu_mul(
-    gate_up: Tensor, delta: Tensor | None, activation: Activation | Clamp = "silu"
+    gate_up: Tensor,
+    delta: Tensor | None,
+    activation: Activation | Clamp = "silu",
+    rounded: Rounded | None = None,
 ) -> Tensor:
-    """activation(gate) · up, of gate_up + delta"""
+    """activation(gate) · up, of gate_up + delta; `rounded` gets it as round_rows gives it"""
     gate, up = plus(gate_up, delta).chunk(2, 1)
     if isinstance(activation, Clamp):
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-        return torch.mul(up + 1, gate * (activation.alpha * gate).sigmoid()).to(gate_up.dtype)
-    return (_activated(gate, activation) * up).to(gate_up.dtype)
+        product = torch.mul(up + 1, gate * (activation.alpha * gate).sigmoid())
+    else:
+        product = _activated(gate, activation) * up
+    return _and_round(product.to(gate_up.dtype), rounded)
 
 
 def activate(

@@ -20,14 +20,17 @@ def step_bytes(deployment: Deployment, batch: int, context: float, chosen: float
     rows that are looked up. A recurrent state is read and written.
     """
 
-    def numbers(site: Site) -> float:
+    def size(site: Site) -> float:
         if site.kind == "embedding":
-            return batch * site.outputs
-        return math.prod(site.weight_shape) * (chosen / site.experts if site.experts else 1)
+            return batch * site.outputs * itemsize
+        return deployment.base.held_bytes(site, itemsize) * (
+            chosen / site.experts if site.experts else 1
+        )
 
-    weights = sum(numbers(site) for site in deployment.sites.values() if not site.tower)
+    itemsize = deployment.dtype.itemsize
+    weights = sum(size(site) for site in deployment.sites.values() if not site.tower)
     each_request = cache_bytes(deployment, context) + 2 * state_bytes(deployment.spec.blocks())
-    return weights * deployment.dtype.itemsize + batch * each_request
+    return weights + batch * each_request
 
 
 def cache_bytes(deployment: Deployment, context: float) -> float:

@@ -10,6 +10,7 @@ from lorafleet.cluster.config.settings import Settings
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.management.service import Registry
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.quantization.recipes import resolve_flag
 from lorafleet.registry.models.spec import DTYPES, read_spec
 from lorafleet.registry.models.targets import split_entries
 from lorafleet.registry.models.weights import ModelFiles
@@ -45,6 +46,7 @@ def describe(settings: Settings, on_gpu: bool) -> Deployment:
         saved_module_slots=settings.saved_module_slots,
         tokenizer_files=ModelFiles.find(settings.tokenizer) if settings.tokenizer else None,
         names=(settings.model, *settings.base_names, files.name),
+        quantize=resolve_flag(settings.quantization, spec),
     )
 
 

@@ -15,7 +15,7 @@ from lorafleet.registry.errors import SetupError
 VERDICT_FLAGS = (
     "model", "revision", "tokenizer", "served_model_name", "load_format", "dtype", "device",
     "lora_target_modules", "max_lora_rank", "lora_strict_loading", "lora_extra_vocab_size",
-    "saved_module_slots", "pipeline_parallel_size",
+    "saved_module_slots", "pipeline_parallel_size", "quantization",
 )  # fmt: skip
 
 

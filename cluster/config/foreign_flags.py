@@ -102,9 +102,6 @@ _ROWS: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("task= runner= convert=", ("auto", "generate", "none"), "only generation is served"),
     ("is-embedding", _OFF, "only generation is served, so leave the flag out"),
     ("skip-tokenizer-init", _OFF, "leave it out, and send token ids with return_token_ids"),
-    ("quantization=", ("none",), "serve a 16-bit checkpoint, on more stages with "
-     "--pipeline-parallel-size if it needs the room"),
-    ("kv-cache-dtype=", ("auto",), "the KV cache has the type that --dtype gives"),
     ("limit-mm-per-prompt= limit-mm-data-per-request=", (), "use --max-images"),
     ("mm-processor-kwargs=", ("{}",), "change preprocessor_config.json in a copy of the model's "
      "folder, or refuse large images with --max-image-pixels"),

@@ -20,11 +20,13 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from lorafleet.cluster.config.config_file import read_config_file
 from lorafleet.cluster.config.foreign_flags import ALIASES, FOREIGN_FLAGS, NEGATED, read_switch
 from lorafleet.cluster.config.values import (
+    read_cache_dtype,
     read_count,
     read_dtype,
     read_length,
     read_load_format,
     read_names,
+    read_quantization,
     read_sources,
     read_words,
 )
@@ -79,6 +81,12 @@ class Settings(BaseSettings):
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(read_dtype)
     ] = _flag("auto", "auto is the model's on a GPU, and float32 on a CPU")
+    quantization: Annotated[str | None, BeforeValidator(read_quantization)] = _flag(
+        None, "fp8, nf4 or nf4_single: quantise a 16-bit checkpoint as it loads"
+    )
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], BeforeValidator(read_cache_dtype)] = _flag(
+        "auto", "fp8 holds twice the tokens, less exactly"
+    )
     device: Literal["auto", "cuda", "cpu"] = _flag("auto", "auto takes GPUs if there are any")
     load_format: Annotated[Literal["auto", "dummy"], BeforeValidator(read_load_format)] = _flag(
         "auto", "dummy is seeded random weights"

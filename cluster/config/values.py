@@ -89,3 +89,13 @@ def _name_and_source(entry: Any) -> tuple[str, str]:
     ):
         raise ValueError('an entry is NAME=SOURCE, or {"name": …, "path": …}')
     return str(entry["name"]), entry["path"]
+
+
+def read_quantization(value: object) -> object:
+    """Takes vLLM's `None` for no flag. Which names fit depends on the checkpoint."""
+    name = value.lower() if isinstance(value, str) else value
+    return None if name == "none" else name
+
+
+def read_cache_dtype(value: object) -> object:
+    return "fp8" if value == "fp8_e4m3" else value

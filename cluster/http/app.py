@@ -92,6 +92,8 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
         "model": fleet.settings.base_name,
         "family": deployment.spec.family,
         "dtype": deployment.dtype_name,
+        "quantization": deployment.quantization,
+        "kv_cache_dtype": fleet.settings.kv_cache_dtype,
         "stages": [
             {"stage": i, "first_layer": max(own.start, 0), "last_layer": min(own.stop, layers) - 1}
             for i, own in enumerate(deployment.stage_layers)

@@ -88,7 +88,8 @@ class Registry:
             base = self.deployment.base_identity
             if meta.get("base", base) != base and not allow_base_change:
                 raise SetupError(
-                    "The catalogue's adapters were registered on other base weights. Serve that "
+                    "The catalogue's adapters were registered on other base weights, or under "
+                    "another --quantization. Serve that "
                     "model, use another --state-dir, or pass --allow-base-change."
                 )
             identity = stored or uuid.uuid4().hex

@@ -42,6 +42,7 @@ class Deployment:
     saved_module_slots: int = 1
     tokenizer_files: ModelFiles | None = None  # the model's own, unless given
     names: tuple[str, ...] = ()  # what the base is called, to compare with an adapter's config
+    quantize: str | None = None  # how a 16-bit checkpoint is quantised as it loads
 
     def __post_init__(self) -> None:
         if self.stages > self.spec.layers:
@@ -82,7 +83,20 @@ class Deployment:
 
     @cached_property
     def base(self) -> BaseWeights:
-        return (RandomWeights if self.random_weights else BaseWeights)(self.spec, self.files)
+        return (RandomWeights if self.random_weights else BaseWeights)(
+            self.spec, self.files, self.quantize
+        )
+
+    @property
+    def quantization(self) -> str | None:
+        """The name of the form in which the weights are served, unless that is 16 or 32 bits."""
+        return self.spec.quantization.name if self.spec.quantization else self.quantize
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether FP8 weights are multiplied with FP8 activations, on a card that can."""
+        scheme = self.spec.quantization
+        return scheme.rounds_activations if scheme else self.quantize == "fp8"
 
     @property
     def tokenizer_folder(self) -> Path:

@@ -17,11 +17,6 @@ def check_family(config: dict[str, Any]) -> None:
         problem = f"Its family is not served. {_nearest(config)}"
     elif not set(_architectures(config)) <= set(family.architectures):
         problem = f"Of that family, lorafleet serves {' and '.join(family.architectures)}."
-    elif _quantisation(config):
-        problem = (
-            "Serve the float32, bfloat16 or float16 model that it was made from; adapters trained "
-            "on the quantised one are accepted there."
-        )
     else:
         return
     raise SetupError(f"{describe(config)} {problem}")
@@ -36,7 +31,7 @@ def describe(config: dict[str, Any]) -> str:
         facts.append(f"with {count} experts")
     if config.get("vision_config"):
         facts.append("with a vision tower")
-    if quantisation := _quantisation(config):
+    if quantisation := quantization_of(config):
         method = quantisation.get("quant_method")
         facts.append(f"quantised as {method}" if method else "quantised")
     return f"This model is {', '.join(facts)}."
@@ -59,7 +54,7 @@ def _architectures(config: dict[str, Any]) -> list[str]:
     return [str(name) for name in (names if isinstance(names, list) else [names])]
 
 
-def _quantisation(config: dict[str, Any]) -> dict[str, Any]:
+def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
     """MLX writes `quantization`, and some vision models mark only their language model."""
     found = (
         _section(holder, key)

@@ -70,6 +70,11 @@ class Site:
         return self.kind in ("embedding", "head") and self.name != PER_LAYER_TABLE
 
     @property
+    def stays_quantized(self) -> bool:
+        """Whether a GPU holds it quantised, if it comes so. Any other is dequantised at load."""
+        return self.kind in ("linear", "experts") and not self.tower
+
+    @property
     def weight_name(self) -> str:
         return self.path if self.experts else f"{self.path}.weight"
 

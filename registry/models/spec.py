@@ -22,7 +22,8 @@ from lorafleet.registry.models.blocks import (
     Shape,
 )
 from lorafleet.registry.models.families import FAMILIES
-from lorafleet.registry.models.refusal import check_family, describe
+from lorafleet.registry.models.quantization.schemes import Scheme, read_scheme
+from lorafleet.registry.models.refusal import check_family, describe, quantization_of
 from lorafleet.registry.models.rope import Rope, head_size, layer_config, no_rope, read_rope
 from lorafleet.registry.models.sites import NormStyle
 from lorafleet.registry.models.traits import Traits
@@ -67,6 +68,7 @@ class ModelSpec:
     own_layers: tuple[LayerSpec, ...] = ()  # of a family that departs from the standard layer
     audio: tuple[str, ...] = ()  # the modules that hear, which are neither read nor run
     stand_ins: tuple[tuple[int, int], ...] = ()  # tokens, each with the one that it is embedded as
+    quantization: Scheme | None = None  # of the checkpoint
 
     @property
     def embedding(self) -> str:
@@ -195,13 +197,15 @@ def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     try:
         raw = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+        if (folder / MODELOPT).exists():
+            own = json.loads((path := folder / MODELOPT).read_bytes()).get("quantization", {})
+            raw.setdefault("quantization_config", {"quant_method": "modelopt", **own})
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise SetupError(f"Cannot read the model's {path}: {error}") from error
-    if (folder / MODELOPT).exists():
-        raw.setdefault("quantization_config", {"quant_method": "modelopt"})
     check_family(raw)
     try:
-        return _read_model(_read_config(folder, raw))
+        scheme = read_scheme(declared) if (declared := quantization_of(raw)) else None
+        return replace(_read_model(_read_config(folder, raw)), quantization=scheme)
     except SetupError as error:
         raise SetupError(f"{describe(raw)} {error}") from error
 

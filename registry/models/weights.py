@@ -5,17 +5,20 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
-from lorafleet.registry.errors import SetupError, some
-from lorafleet.registry.models.checkpoint_names import Piece, split_expert, todays_path
-from lorafleet.registry.models.sites import HEAD, list_sites, sliced_modules, whole_module
+from lorafleet.kernels.layout import Code
+from lorafleet.registry.errors import SetupError
+from lorafleet.registry.models.checkpoint import Checkpoint
+from lorafleet.registry.models.quantization.quantized import Quantized
+from lorafleet.registry.models.quantization.recipes import Recipe, imitation, recipe_for
+from lorafleet.registry.models.sites import HEAD, Site, list_sites, sliced_modules
 from lorafleet.registry.models.spec import MODELOPT, ModelSpec
 
 CONFIG_FILES = ("config.json", "generation_config.json", MODELOPT)
@@ -107,9 +110,10 @@ class BaseWeights:
     Nothing is fetched or opened until one is read, since many processes need only the shapes.
     """
 
-    def __init__(self, spec: ModelSpec, files: ModelFiles) -> None:
+    def __init__(self, spec: ModelSpec, files: ModelFiles, quantize: str | None = None) -> None:
         self.spec = spec
         self.files = files
+        self.quantize = quantize  # how 16-bit weights are quantised as they are read
         self.on_read: Callable[[str], None] | None = None  # for progress bars
         self.shapes: dict[str, tuple[int, ...]] = {}
         for site in list_sites(spec):
@@ -124,136 +128,83 @@ class BaseWeights:
             del self.shapes[f"{HEAD}.weight"]
 
     def read(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
-        if self.spec.tied and name == f"{HEAD}.weight":
-            name = f"{self.spec.embedding}.weight"
+        """Returns the values that the model computes with, dequantised if need be."""
+        held = self.read_held(name, device)
+        return held.dequantize() if isinstance(held, Quantized) else held
+
+    def read_held(self, name: str, device: torch.device = _CPU) -> torch.Tensor | Quantized:
+        """Returns a weight in the form in which a GPU holds it."""
+        name = self._own_name(name)
         if self.on_read:
             self.on_read(name)
-        return self._read(name, device)
+        if self._recipe is None or name not in self._recipe.weights:
+            return self._read(name, device)
+        # bitsandbytes centres the scales on their mean over a whole module.
+        slices = self._modules.get(name, {name: slice(None)})
+        parts = [self._read(own, device) for own in slices]
+        whole = torch.cat([part for part in parts if isinstance(part, torch.Tensor)])
+        return self._recipe.quantize(whole).by_rows(lambda rows: rows[slices[name]])
+
+    def held_bytes(self, site: Site, itemsize: int) -> float:
+        """Returns the least that a site's weight takes on a GPU. Scales are not counted."""
+        code = self._code(site.weight_name) if site.stays_quantized else None
+        return math.prod(site.weight_shape) * {None: itemsize, "fp8": 1}.get(code, 0.5)
 
     def identity(self) -> str:
         """Hashes every tensor. The result does not depend on how the files are sharded."""
+        checkpoint = self._checkpoint  # this fetches the files, which the threads must not each do
 
-        def of_tensor(name: str) -> bytes:
-            return xxhash.xxh3_128_digest(self.read(name).flatten().view(torch.uint8).numpy().data)
+        def of_weight(name: str) -> bytes:
+            if self.on_read:
+                self.on_read(name)
+            plain = None if checkpoint.format_of(name) else checkpoint.read(name, _CPU)
+            tensors = [plain] if isinstance(plain, torch.Tensor) else checkpoint.tensors_of(name)
+            raw = (tensor.flatten().view(torch.uint8).numpy().data for tensor in tensors)
+            return b"".join(map(xxhash.xxh3_128_digest, raw))
 
-        # The first read fetches and checks the files, which the threads must not each do.
-        self.read(f"{self.spec.embedding}.weight")
         with ThreadPoolExecutor(8) as threads:
-            return xxhash.xxh3_128_hexdigest(b"".join(threads.map(of_tensor, sorted(self.shapes))))
+            digests = b"".join(threads.map(of_weight, sorted(self.shapes)))
+        return self._marked(xxhash.xxh3_128_hexdigest(digests))
 
-    def _read(self, name: str, device: torch.device) -> torch.Tensor:
-        pieces = self._stored[name]
-        if None in pieces:
-            return pieces[None].read().to(device)
-        in_order = sorted(piece for piece in pieces if piece)
-        return torch.cat([pieces[piece].read().to(device) for piece in in_order]).view(
-            self.shapes[name]
-        )
+    def _marked(self, identity: str) -> str:
+        """The same files under another quantisation are another base."""
+        return f"{identity}-{self.quantize}" if self._recipe and self.quantize else identity
+
+    def _own_name(self, name: str) -> str:
+        tied = self.spec.tied and name == f"{HEAD}.weight"
+        return f"{self.spec.embedding}.weight" if tied else name
+
+    def _read(self, name: str, device: torch.device) -> torch.Tensor | Quantized:
+        return self._checkpoint.read(name, device)
+
+    def _code(self, name: str) -> Code | None:
+        if self._recipe:
+            return self._recipe.code if name in self._recipe.weights else None
+        form = self._checkpoint.format_of(name) if self.spec.quantization else None
+        return form.code if form else None
 
     @cached_property
-    def _stored(self) -> dict[str, dict[Piece | None, "_Stored"]]:
-        """Says where each weight lies, whole or expert by expert, and checks all their shapes."""
-        stored: dict[str, dict[Piece | None, _Stored]] = {}
+    def _recipe(self) -> Recipe | None:
+        return recipe_for(self.quantize, self.spec, self.files.folder()) if self.quantize else None
+
+    @cached_property
+    def _modules(self) -> dict[str, dict[str, slice]]:
+        """For each weight that is some rows of a module: all of that module's, with their rows."""
+        return {
+            site.weight_name: {own.weight_name: rows for own, rows in slices.items()}
+            for slices in sliced_modules(list_sites(self.spec)).values()
+            for site in slices
+        }
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
         try:
-            for shard in _shards(self.files.folder(WEIGHT_FILES)):
-                with safe_open(shard, "pt", backend="pread") as file:
-                    for key in file.keys():  # noqa: SIM118 (not a mapping)
-                        if located := self._locate(key):
-                            shape = tuple(file.get_slice(key).get_shape())
-                            stored.setdefault(located[0], {})[located[1]] = _Stored(
-                                shard, key, shape
-                            )
+            shards = _shards(self.files.folder(WEIGHT_FILES))
+            return Checkpoint(self.spec, self.shapes, shards, self.files.name)
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise SetupError(
                 f"Cannot read the safetensors weights of {self.files.name}: {error}"
             ) from error
-        ends = f"{HEAD}.weight", f"{self.spec.embedding}.weight"
-        if self.spec.tied and stored.keys() >= set(ends):
-            if not torch.equal(*(stored[name][None].read() for name in ends)):
-                raise SetupError(
-                    "config.json ties the head to the embedding, but the checkpoint holds two "
-                    "different weights. Set tie_word_embeddings to false."
-                )
-            del stored[ends[0]]
-        self._orient_experts(stored)
-        self._slice(stored)
-        shapes = {name: _whole_shape(pieces) for name, pieces in stored.items()}
-        if odd := sorted({name for name, _ in shapes.items() ^ self.shapes.items()}):
-            raise SetupError(
-                f"The weights of {self.files.name} do not fit its config.json. Missing, "
-                f"unexpected or of another shape: {some(odd)}."
-            )
-        return stored
-
-    def _orient_experts(self, stored: dict[str, dict[Piece | None, "_Stored"]]) -> None:
-        """Has weights of [experts, inputs, outputs] read as [experts, outputs, inputs].
-
-        gpt-oss's files always hold them so. For Qwen3-VL's the shapes tell, as in transformers.
-        """
-        for site in list_sites(self.spec):
-            whole = stored.get(site.weight_name, {}).get(None) if site.experts else None
-            if whole is None or len(whole.shape) != 3:
-                continue
-            turned = (whole.shape[0], whole.shape[2], whole.shape[1])
-            by_shape = self.spec.family == "qwen3_vl_moe" and whole.shape != site.weight_shape
-            if site.interleaved or by_shape:
-                stored[site.weight_name][None] = replace(whole, shape=turned, transposed=True)
-            for name in (site.weight_name, site.bias_name) if site.interleaved else ():
-                if own := stored.get(name, {}).get(None):
-                    stored[name][None] = replace(own, halves=site.halves)
-
-    def _slice(self, stored: dict[str, dict[Piece | None, "_Stored"]]) -> None:
-        """Replaces the weight of a module that holds several sites by each site's rows of it."""
-        for slices in sliced_modules(list_sites(self.spec)).values():
-            module = whole_module(slices)
-            whole = stored.get(module.weight_name, {}).get(None)
-            if whole and whole.shape == module.weight_shape:
-                del stored[module.weight_name]
-                for site, rows in slices.items():
-                    own = replace(whole, shape=site.weight_shape, rows=rows)
-                    stored[site.weight_name] = {None: own}
-
-    def _locate(self, key: str) -> tuple[str, Piece | None] | None:
-        """Returns a checkpoint tensor's name and expert piece, or None if it is not used."""
-        module, _, leaf = key.rpartition(".")
-        path, piece = split_expert(todays_path(module, self.spec), self.spec.gated_experts)
-        if key.endswith("rotary_emb.inv_freq") or key.startswith(self.spec.unused):
-            return None  # frequencies follow from the config
-        if self.spec.why_idle(path):
-            return None
-        return path if leaf == "weight" and path in self.shapes else f"{path}.{leaf}", piece
-
-
-@dataclass(frozen=True)
-class _Stored:
-    shard: Path
-    key: str
-    shape: tuple[int, ...]
-    transposed: bool = False
-    rows: slice | None = None
-    halves: int = 1  # 2 if the outputs are gate and up by turns
-
-    def read(self) -> torch.Tensor:
-        with safe_open(self.shard, "pt", backend="pread") as file:
-            tensor: torch.Tensor = file.get_tensor(self.key)
-        tensor = tensor[self.rows] if self.rows else tensor
-        tensor = tensor.mT if self.transposed else tensor
-        return (side_by_side(tensor, 1) if self.halves == 2 else tensor).contiguous()
-
-
-def side_by_side(outputs: torch.Tensor, axis: int) -> torch.Tensor:
-    """Reorders an axis that has gate and up by turns, so that all of gate comes first."""
-    return outputs.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
-
-
-def _whole_shape(pieces: dict[Piece | None, _Stored]) -> tuple[int, ...]:
-    """Returns the shape of a weight once its pieces are joined, or () if they make no whole."""
-    (shape, *others), places = {piece.shape for piece in pieces.values()}, [p for p in pieces if p]
-    if not places:
-        return shape
-    experts, halves = (max(axis) + 1 for axis in zip(*places, strict=True))
-    complete = not others and len(pieces) == experts * halves
-    return (experts, halves * shape[0], *shape[1:]) if complete else ()
 
 
 class RandomWeights(BaseWeights):
@@ -266,7 +217,13 @@ class RandomWeights(BaseWeights):
     _PERIOD = 1_000_003
 
     def identity(self) -> str:
-        return "random-" + xxhash.xxh3_128_hexdigest(repr(sorted(self.shapes.items())).encode())
+        shapes = xxhash.xxh3_128_hexdigest(repr(sorted(self.shapes.items())).encode())
+        scheme = self.spec.quantization
+        return f"random-{shapes}-{scheme.name}" if scheme else self._marked(f"random-{shapes}")
+
+    @cached_property
+    def _recipe(self) -> Recipe | None:
+        return imitation(self.spec) if self.spec.quantization else super()._recipe
 
     def _read(self, name: str, device: torch.device) -> torch.Tensor:
         shape = self.shapes[name]

@@ -11,9 +11,9 @@ import re
 import torch
 
 from lorafleet.registry.errors import Refusal
+from lorafleet.registry.models.checkpoint import side_by_side
 from lorafleet.registry.models.checkpoint_names import BOTH
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.weights import side_by_side
 from lorafleet.registry.planning.placement import Placed, Stored
 
 _LAST_TRANSPOSED = (0, 19, 0)

@@ -4,7 +4,6 @@
 """
 
 import hashlib
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from lorafleet.registry.adapter.tokenizer_files import (
     read_text_files,
 )
 from lorafleet.registry.documents import read_object
-from lorafleet.registry.errors import Refusal, brief, foremost, some
+from lorafleet.registry.errors import Refusal, foremost, some
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import Site
 from lorafleet.registry.planning import packed
@@ -37,6 +36,7 @@ from lorafleet.registry.planning.plan import PLAN, Module, Notice, Plan, Refused
 from lorafleet.registry.planning.reduction import form_names, reduce_module
 from lorafleet.registry.planning.shapes import check_ranks, check_shapes
 from lorafleet.registry.planning.slices import divide_modules
+from lorafleet.registry.planning.trained_on import base_warnings
 
 Sink = Callable[[Site, dict[packed.Part, torch.Tensor]], None]
 
@@ -137,6 +137,7 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
             if applied:
                 sink(site, reduced.parts)
     plan.warnings = _warnings(modules, placement, selection, deployment)
+    plan.warnings += base_warnings(document, deployment)
     if text.unapplied:
         message = f"These settings are not applied: {some(text.unapplied, 32)}."
         plan.warnings.append(Notice("settings_not_applied", message))
@@ -208,13 +209,6 @@ def _warnings(
     if placement.training_only:
         message = f"{len(placement.training_only)} tensors serve only training, and are not used."
         warnings.append(Notice("training_tensors", message))
-    trained_on = selection.config.base_model_name_or_path
-    if trained_on and _last_part(trained_on) not in map(_last_part, deployment.names):
-        message = (
-            f"The config names the base {brief(trained_on)}, which is not this model's name. The "
-            "shapes fit; make sure that it is the same model."
-        )
-        warnings.append(Notice("base_model_name", message))
     return warnings
 
 
@@ -225,7 +219,3 @@ def _idle(reasons: Mapping[str, str]) -> str:
         for reason, why in _WHY_IDLE.items()
         if (paths := [path for path in reasons if reasons[path] == reason])
     )
-
-
-def _last_part(name: str) -> str:
-    return re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower()

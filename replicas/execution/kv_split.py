@@ -7,6 +7,8 @@ import bisect
 import math
 from collections.abc import Container
 
+import torch
+
 from lorafleet.kernels.layout import PAGE
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.replicas.options import EngineOptions, Window
@@ -29,6 +31,7 @@ class KvSplit:
         if 0 < spec.window < longest and not spec.recurrent:
             in_flight = (deployment.stages + 1) * options.step_tokens(on_gpu)
             self.window = Window(spec.window, in_flight)
+        self.dtype = torch.float8_e4m3fn if options.kv_cache_dtype == "fp8" else deployment.dtype
         self._whole = self._page_bytes(None)
 
     def window_pages(self, pages: int) -> int:
@@ -59,5 +62,5 @@ class KvSplit:
         sizes = [0, 0]
         for block in self._deployment.spec.paged(layers).values():
             values = math.prod(block.cache_shape(PAGE))
-            sizes[block.window > 0] += values * self._deployment.dtype.itemsize
+            sizes[block.window > 0] += values * self.dtype.itemsize
         return sizes[0], sizes[1]

@@ -61,8 +61,11 @@ class StageMemory:
         sites = {path: site for path, site in deployment.sites.items() if site.layer in layers}
         if spec.tied and spec.embedding in sites:
             sites.pop(HEAD, None)
-        values = sum(math.prod(site.weight_shape) for site in sites.values())
-        self._weights = values * deployment.dtype.itemsize
+        size, held = deployment.dtype.itemsize, deployment.base.held_bytes
+        self._weights = sum(
+            held(site, size) if self._on_gpu else size * math.prod(site.weight_shape)
+            for site in sites.values()
+        )
         self._slots = slot_sizes(deployment, layers, options.max_loras)
         self._state = state_bytes(spec.blocks(layers))
         self._overhead = _CUDA_OVERHEAD if self._on_gpu else 0

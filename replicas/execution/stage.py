@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lorafleet.kernels.layout import BASE_SLOT
-from lorafleet.kernels.ops import Ops, ops_for
+from lorafleet.kernels.ops import Ops, has_fp8, ops_for
+from lorafleet.registry.errors import SetupError
 from lorafleet.registry.limits import GIB
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
@@ -53,6 +54,11 @@ class Stage:
         self.has_graphs = on_gpu and not options.enforce_eager
         if on_gpu:
             _report_compiles(False)
+        if options.kv_cache_dtype == "fp8" and not has_fp8(device):
+            raise SetupError(
+                f"--kv-cache-dtype fp8 needs a card of compute capability 8.9 or more, which a "
+                f"{torch.cuda.get_device_name(device)} is not."
+            )
         before = rehearsal.reserved_bytes(device) if on_gpu else 0
         budget = memory.StageMemory(deployment, index, options, device)
         self.most_pages = budget.count_pages()  # this refuses before any weight is read
@@ -62,7 +68,9 @@ class Stage:
         self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
         cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
         self.loader = Loader(deployment, index, store, self.pool, cache, options.lora_load_timeout)
-        self.decoder = Decoder(deployment, self.pool, ops or ops_for(device), self.positions)
+        self.decoder = Decoder(
+            deployment, self.pool, ops or ops_for(device), self.positions, self.split.dtype
+        )
         self.snapshots = memory.count_snapshots(deployment, options)
         self.decoder.allocate_states(options.max_num_seqs, self.snapshots)
         self.runner = Runner(self.decoder, self.pool, options, self.positions)

@@ -1,6 +1,7 @@
 """The one decoder that serves every family. A stage runs it with some layers left out."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,7 +47,10 @@ class _Stream:
         if own is None and self.added[0] is None:
             return self.residual
         pending = self.gain, self.after, self.scalar
-        x = run.ops.add_norm(self.residual, *self.added, own, run.rows, run.pool, *pending)
+        add = partial(
+            run.ops.add_norm, self.residual, *self.added, own, run.rows, run.pool, *pending
+        )
+        x = run.rounding(self.residual, self.residual.shape[1], add) if own else add()
         self.added, self.after, self.scalar = (None, None), None, None
         return x
 
@@ -59,12 +63,20 @@ def cache_shape(spec: ModelSpec, pages: int) -> tuple[int, ...]:
 class Decoder:
     """A stage's layers with their weights, caches and states. The slot pool's sites say which."""
 
-    def __init__(self, deployment: Deployment, pool: SlotPool, ops: Ops, positions: int) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        pool: SlotPool,
+        ops: Ops,
+        positions: int,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         self.spec, self.ops, self._pool = deployment.spec, ops, pool.view
         self.device, self.dtype = pool.view.table.device, deployment.dtype
         self.layers = sorted({s.layer for s in pool.sites} & set(range(self.spec.layers)))
-        self.weights = Weights(deployment, pool)
+        self.weights = Weights(deployment, pool, ops)
         self.caches: dict[int, Tensor] = {}
+        self._cache_dtype = cache_dtype or self.dtype
         self._side = (
             torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
         )
@@ -97,7 +109,7 @@ class Decoder:
             if block.kv_from is None:
                 own = window_pages if block.window and window_pages else pages
                 shape = block.cache_shape(own * PAGE)
-                self.caches[i] = torch.empty(shape, dtype=self.dtype, device=self.device)
+                self.caches[i] = torch.empty(shape, dtype=self._cache_dtype, device=self.device)
             source = self.spec.borrowers.get(i, i)
             self._cache_at[block.path(self.spec.layer_path(i))] = self.caches[source]
 

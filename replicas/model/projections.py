@@ -3,16 +3,18 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lorafleet.kernels.layout import FEW_TOKENS, Activation, Norm, Pool, Routes, Rows
-from lorafleet.kernels.ops import Ops
+from lorafleet.kernels.layout import FEW_TOKENS, Activation, Norm, Pool, Rounded, Routes, Rows
+from lorafleet.kernels.ops import Ops, has_fp8, ops_for
+from lorafleet.registry.errors import SetupError
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import PER_LAYER_TABLE, Site
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
-from lorafleet.replicas.model.formats import DenseWeight, Weight
+from lorafleet.replicas.model.formats import DenseWeight, Weight, hold
 
 Sum = tuple[Tensor, Tensor | None]  # the base's product, and a delta that the next kernel adds
 
@@ -35,16 +37,19 @@ class Projection:
         if isinstance(self.weight, Tensor):
             object.__setattr__(self, "weight", DenseWeight(self.weight))
 
-    def product(self, x: Tensor, exact: bool = False) -> Tensor:
+    def product(self, x: Tensor, exact: bool = False, rounded: Rounded | None = None) -> Tensor:
         """Returns x · weightᵀ + bias. With `exact` it is not rounded to the serving dtype."""
-        return self.weight.apply(x, self.bias, exact)
+        weight = self.weight
+        return weight.apply_exact(x, self.bias) if exact else weight.apply(x, self.bias, rounded)
 
 
 class Weights:
     """The base weights of a stage, on its device, keyed by the group of each site."""
 
-    def __init__(self, deployment: Deployment, pool: SlotPool) -> None:
+    def __init__(self, deployment: Deployment, pool: SlotPool, ops: Ops | None = None) -> None:
         spec, base, device = deployment.spec, deployment.base, pool.view.table.device
+        kernels, dtype = ops or ops_for(device), deployment.dtype
+        rounds = deployment.rounds_activations and dtype.itemsize == 2 and has_fp8(device)
         self.embedding: Tensor | None = None
         self.per_layer_table: Tensor | None = None
         self.head: Tensor | None = None
@@ -58,6 +63,15 @@ class Weights:
         def read(names: list[str]) -> Tensor:
             parts = [base.read(name, device) for name in names]
             return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(deployment.dtype)
+
+        def matrix(names: list[str]) -> Weight:
+            parts = [
+                (base.read_held if kernels.keeps_codes() else base.read)(n, device) for n in names
+            ]
+            try:
+                return hold(parts, dtype, kernels, rounds)
+            except ValueError as error:
+                raise SetupError(f"A GPU cannot hold {names[0]}: {error}.") from error
 
         def group_of(site: Site) -> str:
             return site.path if site.experts else site.group
@@ -83,7 +97,8 @@ class Weights:
             else:
                 bias = read([site.bias_name for site in sites]) if first.bias else None
                 widths = tuple(site.outputs for site in sites)
-                self.projections[group] = Projection(DenseWeight(read(names)), bias, widths, place)
+                self.projections[group] = Projection(matrix(names), bias, widths, place)
+        self.rounds = any(projection.weight.rounds for projection in self.projections.values())
 
     @property
     def nbytes(self) -> int:
@@ -110,6 +125,27 @@ class ForwardPass:
     per_layer: Tensor | None = None  # [tokens, layers * width]: each layer's own embeddings
     ahead: Tensor | None = None  # [tokens]: how many later tokens of its image each may see
     _gains: dict[tuple[float, int], Tensor] = field(default_factory=dict)
+    _latest: list[tuple[Tensor, Rounded]] = field(default_factory=list)  # at most one
+
+    def rounding(
+        self, like: Tensor, width: int, make: Callable[[Rounded | None], Tensor]
+    ) -> Tensor:
+        """Runs a kernel that can also leave its result in FP8, for the projections that follow."""
+        if not self.weights.rounds:
+            return make(None)
+        rounded = _room_to_round(like, width)
+        self._latest[:] = [(x := make(rounded), rounded)]
+        return x
+
+    def _product(self, projection: Projection, x: Tensor, exact: bool = False) -> Tensor:
+        if exact or not projection.weight.rounds:
+            return projection.product(x, exact)
+        if (
+            not self._latest or self._latest[0][0] is not x
+        ):  # no program of its kernel saw a whole row
+            self._latest[:] = [(x, _room_to_round(x, x.shape[1]))]
+            self.ops.round_rows(*self._latest[0])
+        return projection.product(x, rounded=self._latest[0][1])
 
     def query_gains(self, beta: float, length: int) -> Tensor:
         """Returns 1 + β · ln(1 + ⌊position / length⌋) as [tokens, 1, 1], computed once a step."""
@@ -144,7 +180,7 @@ class ForwardPass:
         """Returns the base's product and the adapters' delta. `exact` keeps float32."""
         projection, ops, rows, pool = self.weights.projections[path], self.ops, self.rows, self.pool
         if (site := self.site(path)) is None:
-            return projection.product(x, exact), None
+            return self._product(projection, x, exact), None
         partials = ops.lora_partials(x, rows, pool, len(projection.widths))
         delta = x.new_empty((len(x), sum(projection.widths)))
 
@@ -152,7 +188,7 @@ class ForwardPass:
             ops.shrink(x, partials, rows, pool, site)
             ops.expand(partials, delta, rows, pool, site, projection.widths)
 
-        y = self._beside(lora, lambda: projection.product(x, exact))
+        y = self._beside(lora, lambda: self._product(projection, x, exact))
         if self.mode == Mode.EXTENDED:
             ops.rescale(y, delta, rows, pool, site, projection.widths)
             return y, None
@@ -167,11 +203,12 @@ class ForwardPass:
         ops, rows, pool = self.ops, self.rows, self.pool
         site, fused = self.site(path), len(self.weights.projections[path].widths) == 1
         if site is None or fused or self.mode == Mode.EXTENDED or len(x) <= FEW_TOKENS:
-            return ops.silu_mul(*self.project(path, x), activation)
+            y, delta = self.project(path, x)
+            return self.rounding(y, y.shape[1] // 2, partial(ops.silu_mul, y, delta, activation))
         partials = ops.lora_partials(x, rows, pool, 2)
         y = self._beside(
             lambda: ops.shrink(x, partials, rows, pool, site),
-            lambda: self.weights.projections[path].product(x),
+            lambda: self._product(self.weights.projections[path], x),
         )
         return ops.expand_silu(partials, y, rows, pool, site, activation)
 
@@ -202,3 +239,8 @@ class ForwardPass:
         y = product()
         main.wait_stream(self.side)
         return y
+
+
+def _room_to_round(like: Tensor, width: int) -> Rounded:
+    codes = like.new_empty((len(like), width), dtype=torch.float8_e4m3fn)
+    return Rounded(codes, like.new_empty(len(like), dtype=torch.float32))

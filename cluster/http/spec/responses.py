@@ -207,6 +207,9 @@ class Deployment(Answer):
     model: str
     family: str
     dtype: str
+    quantization: str | None = None
+    """The form in which the base's weights are served, unless that is 16 or 32 bits."""
+    kv_cache_dtype: str = "auto"
     stages: list[StageLayers]
     pipelines: int
     max_model_len: int | None

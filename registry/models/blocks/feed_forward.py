@@ -68,6 +68,10 @@ class Mixture(Block):
         if self.shared_gate:
             sites.linear(self.shared_gate, hidden, 1)
 
+    @property
+    def gates(self) -> tuple[str, ...]:
+        return self.experts.router, *filter(None, [self.shared_gate])
+
     def constants(self) -> dict[str, Shape]:
         experts = self.experts
         return {f"{experts.router}.{ROUTER_BIAS}": (experts.count,)} if experts.sigmoid else {}
@@ -95,6 +99,10 @@ class MlpBesideExperts(Block):
         sites.norm("pre_feedforward_layernorm_2", hidden, self.norm)
         sites.experts(self.experts, hidden)
         sites.norm("post_feedforward_layernorm_2", hidden, self.norm)
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        return ("router.proj",)
 
     def constants(self) -> dict[str, Shape]:
         return {"router.scale": (self.hidden,), "router.per_expert_scale": (self.experts.count,)}

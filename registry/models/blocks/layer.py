@@ -25,6 +25,11 @@ class Block(ABC):
     def declare(self, sites: SiteList, hidden: int) -> None:
         """Adds its sites in the order in which it computes them."""
 
+    @property
+    def gates(self) -> tuple[str, ...]:
+        """The names of its projections whose few outputs steer the others, as a router's do."""
+        return ()
+
     def constants(self) -> dict[str, Shape]:
         """Returns its tensors that no adapter can change, by name. They are kept in float32."""
         return {}

@@ -35,6 +35,10 @@ class DeltaNet(Block):
         sites.norm("norm", self.value_dim, self.norm)
         sites.linear("out_proj", values, hidden)
 
+    @property
+    def gates(self) -> tuple[str, ...]:
+        return "in_proj_b", "in_proj_a"
+
     def constants(self) -> dict[str, Shape]:
         each_head, taps = (self.value_heads,), (self.channels, 1, self.conv_width)
         return {"conv1d.weight": taps, "A_log": each_head, "dt_bias": each_head}

@@ -44,7 +44,7 @@ def test_entry_that_matches_nothing_stops_the_start(base, entry, words):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quantised"),
         ({"model_type": "gpt2"}, "lorafleet serves"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "lorafleet serves"),
         ({"hidden_act": "gelu"}, "only silu"),
