@@ -75,12 +75,14 @@ def decode(
     """Returns (value(codes) - zero) · scale, of the high or the low nibbles where there are two."""
     if PROGRAM == "":
         own = codes if CODE == "fp8" else (codes >> 4 if HIGH else codes & 15)
-        weights = ((tl.load(table + own.to(tl.int32)) - zero) * scale.to(tl.float32)).to(DTYPE)
+        weights = ((tl.load(table + own.to(tl.int32)) - zero) * scale).to(DTYPE)
     else:
         if CODE == "int4":
             zero += 128.0 if tl.bfloat16 == DTYPE else 1024.0
         if CODE == "fp8":
             scale *= _FP8_FOLD
-        given = [codes, (-zero).to(DTYPE), scale.to(DTYPE)]
-        weights = tl.inline_asm_elementwise(PROGRAM, "=r,=r,r,r,r,r,r", given, DTYPE, True, 4)
+        shift, scale = (-zero).to(DTYPE), scale.to(DTYPE)
+        weights = tl.inline_asm_elementwise(
+            PROGRAM, "=r,=r,r,r,r,r,r", [codes, shift, scale], scale.dtype, True, 4
+        )
     return weights

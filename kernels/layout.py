@@ -179,7 +179,7 @@ class QuantizedMatrix:
 
     code: Code
     codes: Tensor  # uint8 [experts, blocks, outputs, run]; for FP8, [experts, outputs, inputs]
-    scales: Tensor  # [experts, groups, outputs]
+    scales: Tensor  # [experts, blocks, outputs, 2]; for FP8, float32 [experts, groups, outputs]
     zeros: Tensor | None  # likewise
     order: Tensor | None  # [experts, inputs]: the input that each column stands for
     values: Tensor  # of the codes, in float32

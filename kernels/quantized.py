@@ -64,17 +64,30 @@ def quantized_matmul(
 
 
 @triton.jit
-def _scales(
-    scales: tl.tensor, zeros: tl.tensor, expert: tl.tensor, first: tl.tensor, n: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Loads the scales and zeros of the run that starts at input `first`."""
-    GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
-    place = (expert * GROUPS + tl.minimum(first // GROUP, GROUPS - 1)) * N + n
-    zero = tl.zeros(n.shape, tl.float32)
-    if zeros is not None:
-        zero = tl.load(zeros + place, n < N, 0).to(tl.float32)
-    return tl.load(scales + place, n < N, 0.0), zero
+def _scale(
+    scales: tl.tensor, expert: tl.tensor, block: tl.tensor, n: tl.tensor, HIGH: tl.constexpr,
+    CODE: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Loads the scales, or the zeros, of one of a block's runs, in float32.
+
+    Triton reads ahead only what has 32 bits. With any other load in the loop, it would also pass
+    the weights through shared memory, one by one.
+    """
+    if scales is None:
+        found = tl.zeros(n.shape, tl.float32)
+    elif CODE == "fp8":
+        GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
+        group = tl.minimum((2 * block + HIGH) * RUN // GROUP, GROUPS - 1)
+        found = tl.load(scales + (expert * GROUPS + group) * N + n, n < N, 0.0)
+    else:
+        pair = (expert * tl.cdiv(K, 2 * RUN) + block) * N + n
+        if scales.dtype.element_ty == tl.float32:
+            found = tl.load(scales + 2 * pair + HIGH, n < N, 0.0)
+        else:
+            both = tl.load(scales.to(tl.pointer_type(tl.int32)) + pair, n < N, 0)
+            own = (both >> 16 * HIGH).to(tl.int16)
+            found = own.to(scales.dtype.element_ty, bitcast=True).to(tl.float32)
+    return found
 
 
 @triton.jit
@@ -131,7 +144,8 @@ def _matmul(
         both = _codes(codes, expert, block, k[:, None], n[None, :], CODE, N, K, RUN)
         for half in tl.static_range(2):
             first = (2 * block + half) * RUN
-            scale, zero = _scales(scales, zeros, expert, first, n[None, :], N, K, GROUP)
+            scale = _scale(scales, expert, block, n[None, :], half, CODE, N, K, GROUP, RUN)
+            zero = _scale(zeros, expert, block, n[None, :], half, CODE, N, K, GROUP, RUN)
             weights = decode(
                 both[half], scale, zero, table, CODE, half, HIGH if half else LOW, DTYPE
             )
@@ -167,6 +181,7 @@ def _dequantize(
     both = _codes(codes, expert, block, k, n, CODE, N, K, RUN)
     for half in tl.static_range(2):
         first = (2 * block + half) * RUN
-        scale, zero = _scales(scales, zeros, expert, first, n, N, K, GROUP)
+        scale = _scale(scales, expert, block, n, half, CODE, N, K, GROUP, RUN)
+        zero = _scale(zeros, expert, block, n, half, CODE, N, K, GROUP, RUN)
         weights = decode(both[half], scale, zero, table, CODE, half, HIGH if half else LOW, DTYPE)
         tl.store(out + (expert * N + n) * K + first + k, weights, (n < N) & (first + k < K))

@@ -65,15 +65,26 @@ def arrange(
     if group < inputs and run < LEAST_GROUP:
         raise ValueError(f"its groups of {group} inputs are no multiple of {LEAST_GROUP}")
     run, codes = max(LEAST_GROUP, min(run, 128)), codes.reshape(-1, outputs, inputs)
+
+    def by_pairs(rows: Tensor, size: int) -> Tensor:
+        return (
+            functional.pad(rows, (0, -rows.shape[2] % (2 * size)))
+            .unflatten(2, (-1, 2, size))
+            .transpose(1, 2)
+        )
+
+    def laid_out(by_group: Tensor) -> Tensor:
+        rows = by_group.reshape(len(codes), outputs, -1)
+        if code == "fp8":
+            return rows.mT.contiguous()
+        by_run = rows[..., torch.arange(0, inputs, run, device=rows.device) // group]
+        return by_pairs(by_run.to(dtype), 1).squeeze(4).contiguous()
+
     if code != "fp8":
-        pairs = functional.pad(codes, (0, -inputs % (2 * run))).unflatten(2, (-1, 2, run))
-        codes, scales = (pairs[..., 0, :] | pairs[..., 1, :] << 4).transpose(1, 2), scales.to(dtype)
-
-    def by_group(rows: Tensor) -> Tensor:
-        return rows.reshape(len(codes), outputs, -1).mT.contiguous()
-
+        low, high = by_pairs(codes, run).unbind(3)
+        codes = low | high << 4
     return QuantizedMatrix(
-        code, codes.contiguous(), by_group(scales), None if zeros is None else by_group(zeros),
+        code, codes.contiguous(), laid_out(scales), None if zeros is None else laid_out(zeros),
         None if order is None else order.view(-1, inputs).int(), values_of(code, codes.device),
         codes.new_zeros(cdiv(outputs, 4), dtype=torch.int32), inputs, group, run,
     )  # fmt: skip
@@ -81,11 +92,16 @@ def arrange(
 
 def dequantize(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
     """[experts, outputs, inputs], with the columns in the order in which they are held"""
-    codes, zeros = matrix.codes, None if matrix.zeros is None else matrix.zeros.mT
-    if matrix.code != "fp8":
-        pairs = codes.transpose(1, 2)
-        codes = torch.stack([pairs & 15, pairs >> 4], 3).flatten(2)[..., : matrix.inputs]
-    return decode(matrix.code, codes, matrix.scales.mT, zeros, matrix.group, None).to(dtype)
+    if matrix.code == "fp8":
+        return decode("fp8", matrix.codes, matrix.scales.mT, None, matrix.group, None).to(dtype)
+
+    def by_rows(blocks: Tensor) -> Tensor:
+        return blocks.transpose(1, 2).flatten(2)
+
+    codes = by_rows(torch.stack([matrix.codes & 15, matrix.codes >> 4], 3))
+    zeros = None if matrix.zeros is None else by_rows(matrix.zeros)
+    values = decode(matrix.code, codes, by_rows(matrix.scales), zeros, matrix.run, None)
+    return values[..., : matrix.inputs].to(dtype)
 
 
 def quantized_matmul(

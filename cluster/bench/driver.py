@@ -145,7 +145,8 @@ class Driver:
             for outputs in self.run(requests).outputs.values()
         )
         self.settle()
-        return reference.check(zip([ref and adapters[ref] for ref in load], scores, strict=True))
+        contents = [None if ref is None else adapters[ref] for ref in load]
+        return reference.check(zip(contents, scores, strict=True))
 
 
 def in_turns(loads: Sequence[tuple[Driver, Load]], tokens: int, repeats: int) -> list[float]:

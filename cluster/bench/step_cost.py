@@ -60,6 +60,6 @@ def count_chosen(ops: Ops, batch: int, decode: Callable[[], object], skip: float
     try:
         decode()
     finally:
-        ops.route = route  # type: ignore[method-assign]
+        ops.route = route
     counts = [routes.counts for routes in seen if len(routes.experts) == batch]
     return (torch.stack(counts[int(skip * len(counts)) :]) > 0).sum(1).float().mean().item()

@@ -139,7 +139,7 @@ class Gemma3(ImageProcessor):
     def __init__(self, deployment: Deployment) -> None:
         super().__init__(deployment)
         tokens = self._token("boi_token"), self._vision.image_token, self._token("eoi_token")
-        self._marks = [self._tokenizer.tokenizer.id_to_token(token) for token in tokens]
+        self._marks = [str(self._tokenizer.tokenizer.id_to_token(token)) for token in tokens]
 
     def frame(self, text: str) -> str:
         """The blank lines go in as text, since they merge with the line ends beside them."""

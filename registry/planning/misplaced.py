@@ -50,8 +50,8 @@ def explain(name: str, key: TensorKey | None, deployment: Deployment) -> str:
     tensor, vision = f"{todays_path(module, deployment.spec)}.{leaf}", deployment.spec.vision
     if tensor in deployment.spec.constants() or (vision and tensor in vision.tensors):
         return "is a tensor of the base that no adapter can change here. Train with it frozen."
-    if vision and key and (cause := _in_tower(key.path, vision)):
-        return cause
+    if vision and key and (in_tower := _in_tower(key.path, vision)):
+        return in_tower
     sites, layers = deployment.sites, deployment.spec.layers
     example = next(s for s in sites.values() if s.kind == "linear" and not s.tower)
     usual = f"keys look like base_model.model.{example.path}.lora_A.weight"

@@ -46,10 +46,8 @@ class _Stream:
         run, own = self.run, self.run.norm(norm) if norm else None
         if own is None and self.added[0] is None:
             return self.residual
-        pending = self.gain, self.after, self.scalar
-        add = partial(
-            run.ops.add_norm, self.residual, *self.added, own, run.rows, run.pool, *pending
-        )
+        given = self.residual, *self.added, own, run.rows, run.pool
+        add = partial(run.ops.add_norm, *given, self.gain, self.after, self.scalar)
         x = run.rounding(self.residual, self.residual.shape[1], add) if own else add()
         self.added, self.after, self.scalar = (None, None), None, None
         return x

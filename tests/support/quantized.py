@@ -18,7 +18,7 @@ INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
 FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 
 
-def compressed(layout, weights, inputs=None):
+def compressed(layout, weights, inputs=None, dtype=torch.float32):
     """compressed-tensors both writes the tensors and reads them back."""
 
     def write(weight):
@@ -26,7 +26,7 @@ def compressed(layout, weights, inputs=None):
         from compressed_tensors.quantization import QuantizationScheme
         from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-        scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+        scheme, weight = QuantizationScheme(targets=["Linear"], weights=weights), weight.to(dtype)
         arguments, state = scheme.weights, {"weight": weight}
         height, width = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
         height = len(weight) if arguments.strategy == "tensor" else height
@@ -81,9 +81,7 @@ def awq(weight):
     codes, scales, zeros = AutoAWQConverter(group_size=32)._convert_gemm_module(
         stored["qweight"], scales, stored["qzeros"]
     )
-    return stored, (codes - zeros.repeat_interleave(32, 1)) * scales.float().repeat_interleave(
-        32, 1
-    )
+    return stored, (codes - zeros.repeat_interleave(32, 1)) * scales.repeat_interleave(32, 1)
 
 
 def gptq(version, reordered):
@@ -102,7 +100,7 @@ def gptq(version, reordered):
             "scales": scales,
             "g_idx": group_of.int(),
         }
-        return stored, ((codes - zeros[group_of]) * scales.float()[group_of]).T
+        return stored, ((codes - zeros[group_of]).half() * scales[group_of]).T
 
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": reordered}
     return config | {"checkpoint_format": version, "sym": False, "damp_percent": 0.01}, write
@@ -143,6 +141,7 @@ FORMATS = {
     "fp8-channel": compressed("float-quantized", FP8 | {"strategy": "channel"}, BY_TOKEN),
     "fp8-tensor": compressed("float-quantized", FP8 | {"strategy": "tensor"}),
     "w4a16": compressed("pack-quantized", INT4),
+    "w4a16-bfloat16": compressed("pack-quantized", INT4, dtype=torch.bfloat16),
     "w4a16-zeros": compressed("pack-quantized", INT4 | {"symmetric": False}),
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, awq),
     "gptq": gptq("gptq", reordered=True),

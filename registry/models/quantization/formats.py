@@ -64,13 +64,15 @@ class Fp8(Format):
         if "_zero_point" in parts and parts["_zero_point"].float().any():
             raise ValueError("it has zero points, which FP8 does not take")
         scales = _floats(parts["_scale_inv" if "_scale_inv" in parts else "_scale"])
+        precision = parts["_scale"].dtype if "_scale" in parts else torch.float32
+        precision = precision if precision.itemsize > 1 else torch.float32
         *experts, outputs, inputs = (codes := parts[""].view(torch.uint8)).shape
         group = self.group or inputs
         if scales.shape == (*experts, cdiv(outputs, self.height), cdiv(inputs, group)):
             scales = scales.repeat_interleave(self.height, -2)[..., :outputs, :]
-            return Quantized("fp8", codes, scales, group)
+            return Quantized("fp8", codes, scales, group, precision=precision)
         by_row = scales.reshape(*experts, -1, 1).expand(*experts, outputs, 1)
-        return Quantized("fp8", codes, by_row, inputs)
+        return Quantized("fp8", codes, by_row, inputs, precision=precision)
 
 
 class PackedInt4(Format):
@@ -84,7 +86,7 @@ class PackedInt4(Format):
 
     def read(self, parts: Tensors) -> Quantized:
         *_, outputs, inputs = parts["_shape"].tolist()
-        scales = parts["_scale"].float()
+        scales = parts["_scale"]
         zeros = torch.full_like(scales, 8, dtype=torch.uint8)
         if "_zero_point" in parts:
             zeros = _nibbles(parts["_zero_point"].mT).mT[..., :outputs, :]
@@ -106,7 +108,7 @@ class Awq(Format):
             _nibbles(parts[name]).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
             for name in ("qweight", "qzeros")
         )
-        return _int4(codes, parts["scales"].T.float(), zeros, self.group)
+        return _int4(codes, parts["scales"].T, zeros, self.group)
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class Gptq(Format):
         return parts["qweight"].shape[1], 8 * parts["qweight"].shape[0]
 
     def read(self, parts: Tensors) -> Quantized:
-        codes, scales = _nibbles(parts["qweight"].T), parts["scales"].T.float()
+        codes, scales = _nibbles(parts["qweight"].T), parts["scales"].T
         zeros = _nibbles(parts["qzeros"] + (0x11111111 if self.version == 1 else 0)).T
         return _int4(codes, scales, zeros[: len(codes)], self.group, parts.get("g_idx"))
 
@@ -178,7 +180,9 @@ class PackedFp4(Format):
         scales = _floats(parts["_scale"])
         if parts["_scale"].is_floating_point():
             scales = scales / parts["_global_scale"].float()
-        return Quantized("e2m1", _nibbles(parts["_packed"]), scales, self.group)
+        return Quantized(
+            "e2m1", _nibbles(parts["_packed"]), scales, self.group, precision=torch.bfloat16
+        )
 
 
 class ModelOptFp4(PackedFp4):
@@ -188,7 +192,7 @@ class ModelOptFp4(PackedFp4):
 
     def read(self, parts: Tensors) -> Quantized:
         scales = parts["_scale"].float() * parts["_scale_2"].float()
-        return Quantized("e2m1", _nibbles(parts[""]), scales, self.group)
+        return Quantized("e2m1", _nibbles(parts[""]), scales, self.group, precision=torch.bfloat16)
 
 
 def nf4_blocks(codes: Tensor, absmax: Tensor, shape: Shape, size: int) -> Quantized:
@@ -210,7 +214,7 @@ def _int4(
         if not torch.equal(ranked, plain):
             raise ValueError(f"its g_idx does not make groups of {group}")
         codes = codes[..., order]
-    return Quantized("int4", codes, scales, group, zeros, order)
+    return Quantized("int4", codes, scales.float(), group, zeros, order, scales.dtype)
 
 
 def _nibbles(words: Tensor) -> Tensor:
