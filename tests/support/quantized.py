@@ -66,7 +66,8 @@ def words(nibbles):
 def asymmetric(weight):
     """Returns codes, zeros and float16 scales for groups of 32, each with the inputs first."""
     groups = weight.T.unflatten(0, (-1, 32))
-    scales = ((groups.amax(1) - groups.amin(1)) / 15).half()
+    # With few bits in a scale, float16 holds each weight exactly, and float32 kernels can equal it.
+    scales = ((groups.amax(1) - groups.amin(1)) / 15 * 64).to(torch.float8_e4m3fn).half() / 64
     zeros = (-groups.amin(1) / scales).round().clamp(0, 15)
     codes = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15)
     return codes.flatten(0, 1), zeros, scales
