@@ -234,5 +234,7 @@ class RandomWeights(BaseWeights):
             values += 1
         if name.endswith("k_norm.weight") and self.spec.traits.scales.attention == 1:
             values /= 8  # as in Gemma 4's own; or unscaled attention makes rounding chaotic
+        if name.endswith("experts.down_proj") and self.spec.family == "gpt_oss":
+            values /= 8  # or one change of expert, which rounding alone causes, sets off many more
         values = values.bfloat16().to(device)
         return values.repeat(math.ceil(count / len(values)))[:count].view(shape)
