@@ -28,7 +28,7 @@ class Launch(NamedTuple):
 def launch_for(rows: int) -> Launch:
     if rows > 64:
         return Launch(128, 128, 128, 8, 4, 132)
-    return Launch(max(16, next_power_of_2(rows)), 64, 256, 4, 4, 264)
+    return Launch(max(16, next_power_of_2(rows)), 64, 256, 4, 4, 132)
 
 
 def row_warps(padded: int) -> int:

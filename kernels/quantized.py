@@ -15,7 +15,7 @@ from lorafleet.kernels.split_sum import Splits, store_sum
 from lorafleet.kernels.tuning import HOPPER_SHARED_BYTES, shared_bytes
 
 # Past this, dequantising the whole weight once for cuBLAS beats doing so for each tile of rows.
-MOST_ROWS = 192
+MOST_ROWS = 160
 
 
 class Launch(NamedTuple):
@@ -31,7 +31,7 @@ def keeps_codes() -> bool:
 
 
 def launch_for(rows: int) -> Launch:
-    return Launch(16, 128, 4, 4, 264) if rows <= 16 else Launch(32, 128, 4, 3, 264)
+    return Launch(16 if rows <= 16 else 32, 128, 4, 3, 400)
 
 
 def quantized_matmul(

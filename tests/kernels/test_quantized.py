@@ -106,7 +106,7 @@ def test_fp8_product(dtype, group, rows):
     bias = random(144, dtype=dtype)
     for _ in range(2):
         found, expected = (ops.fp8_matmul(rounded, matrix, bias, dtype) for ops in (TRITON, TWINS))
-        assert (found - expected).abs().max() < 0.03
+        torch.testing.assert_close(found, expected, rtol=0.01, atol=0.01)
 
 
 def test_a_row_is_rounded_alike_by_each_kernel_and_whatever_its_neighbours_hold(dtype):

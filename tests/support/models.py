@@ -261,6 +261,9 @@ def randomise(model):
             values = torch.linspace(-5, 1, len(weight))
         if key.endswith(("scale", "sinks", ".D")):
             values = 1 + 3 * values
+        # Gemma 4 scales its scores through this norm alone. Without that, float32 itself errs by 1e-3.
+        if key.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+            values /= 4
         weight.data.copy_(values.bfloat16())  # so that every serving dtype has the same base
     for key, bias in model.named_buffers():
         if key.endswith("e_score_correction_bias"):

@@ -30,9 +30,7 @@ def _no_variables(monkeypatch):
 
 
 def test_a_vllm_line_is_honoured_and_each_flag_without_effect_gets_a_line():
-    idle = (
-        "--seed 0 --trust-remote-code --swap-space 4 --task auto --disable-log-requests"
-    )
+    idle = "--seed 0 --trust-remote-code --swap-space 4 --task auto --disable-log-requests"
     line = "org/m --dtype half --max_model_len=8k --served-model-name a b -tp 1 -pp 2 --enable-lora"
     assert chosen(f"{line} {idle}") == {
         "model": "org/m",

@@ -170,7 +170,11 @@ def test_other_base_name_and_missing_tensors_are_only_warnings(deployment, plain
     )
     plan = plan_of(plain, deployment)
     assert plan.is_full
-    assert [notice.code for notice in plan.warnings] == ["missing_tensors", "base_model_name"]
+    assert [notice.code for notice in plan.warnings] == [
+        "missing_tensors",
+        "base_model_name",
+        "base_quantization",
+    ]
 
 
 def test_plain_adapter_is_planned_without_the_bases_weights(base, plain, tmp_path):
