@@ -12,8 +12,8 @@ import triton.language as tl
 
 from lorafleet.kernels.layout import NF4, Code, QuantizedMatrix
 
-# In these programs $2 holds four bytes, $3 and $4 what is added to their values, and $5 and $6 their
-# scales. Each leaves two values in `a` and two in `b`, which `gain` makes true.
+# In these programs $2 holds four bytes, $3 and $4 what is added to their values, and $5 and $6
+# their scales. Each leaves two values in `a` and two in `b`, which `gain` makes true.
 _FINISH = """
 fma.rn.{kind} a, a, gain, $3; fma.rn.{kind} $0, a, $5, none;
 fma.rn.{kind} b, b, gain, $4; fma.rn.{kind} $1, b, $6, none;"""

@@ -80,7 +80,7 @@ def fp8_matmul(
     step = tuned.step if by_row else min(tuned.step, matrix.run)
     tiles = cdiv(rows, tuned.height), cdiv(outputs, tuned.wide)
     splits = Splits.of(out, matrix, tiles, cdiv(inputs, step), tuned.programs)
-    _matmul[(*tiles, splits.count)](
+    _matmul[(*tiles, splits.number)](
         out, x.codes, x.scales, weight, matrix.scales, bias, splits.partials, matrix.arrivals, rows,
         splits.blocks, outputs, inputs, matrix.group, tuned.height, tuned.wide, step,
         num_warps=tuned.warps, num_stages=tuned.stages if roomy else 2,

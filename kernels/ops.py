@@ -61,5 +61,5 @@ def ops_for(device: torch.device) -> Ops:
 
 
 def has_fp8(device: torch.device) -> bool:
-    """Whether the device converts and multiplies FP8, as cards do from Ada on. A CPU imitates it."""
+    """Whether the device converts and multiplies FP8, as cards from Ada on do. A CPU imitates."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)

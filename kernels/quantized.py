@@ -1,4 +1,7 @@
-"""Products with quantised weights, a dequantised tile at a time. quantized_twins.py has the equations."""
+"""Products with quantised weights, a dequantised tile at a time.
+
+quantized_twins.py has the equations.
+"""
 
 from typing import NamedTuple
 
@@ -53,7 +56,7 @@ def quantized_matmul(
     )
     out, blocks = x.new_empty((rows, outputs)), cdiv(matrix.inputs, 2 * matrix.run)
     splits = Splits.of(out, matrix, tiles, blocks, 0 if routes else tuned.programs)
-    _matmul[(*tiles, splits.count)](
+    _matmul[(*tiles, splits.number)](
         out, x.contiguous(), bias, splits.partials, matrix.arrivals, rows, splits.blocks,
         routes and routes.order, routes and routes.counts, order, rows // len(x),
         matrix.codes, matrix.scales, matrix.zeros, matrix.values, matrix.code,
@@ -112,7 +115,8 @@ def _codes(
 
 @triton.jit
 def _inputs(
-    x: tl.tensor, live: tl.tensor, order: tl.tensor, expert: tl.tensor, k: tl.tensor, K: tl.constexpr
+    x: tl.tensor, live: tl.tensor, order: tl.tensor, expert: tl.tensor, k: tl.tensor,
+    K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     columns = k if order is None else tl.load(order + expert * K + k, k < K, 0)
     return tl.load(x + columns, live & (k < K), 0.0)

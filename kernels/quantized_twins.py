@@ -46,7 +46,7 @@ def decode(
     """out[…, order[k]] = (value(codes[…, k]) - zeros[…, k // group]) · scales[…, k // group]"""
     inputs = codes.shape[-1]
     values = values_of(code, codes.device)[functional.pad(codes, (0, -inputs % group)).int()]
-    grouped = values.unflatten(-1, (-1, group))
+    grouped = torch.unflatten(values, -1, (-1, group))
     if zeros is not None:
         grouped -= zeros[..., None]
     values = grouped.mul_(scales[..., None]).flatten(-2)[..., :inputs]
@@ -67,11 +67,8 @@ def arrange(
     run, codes = max(LEAST_GROUP, min(run, 128)), codes.reshape(-1, outputs, inputs)
 
     def by_pairs(rows: Tensor, size: int) -> Tensor:
-        return (
-            functional.pad(rows, (0, -rows.shape[2] % (2 * size)))
-            .unflatten(2, (-1, 2, size))
-            .transpose(1, 2)
-        )
+        padded = functional.pad(rows, (0, -rows.shape[2] % (2 * size)))
+        return torch.unflatten(padded, 2, (-1, 2, size)).transpose(1, 2)
 
     def laid_out(by_group: Tensor) -> Tensor:
         rows = by_group.reshape(len(codes), outputs, -1)

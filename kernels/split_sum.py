@@ -1,4 +1,4 @@
-"""Lets several programs share the inputs of one tile, where the tiles alone would not fill the card.
+"""Lets several programs share the inputs of one tile, where tiles alone would not fill the card.
 
 Each stores its sum, and the last to arrive adds them up in a fixed order. So no second launch is
 needed, and the result is the same every time.
@@ -17,7 +17,7 @@ _MOST = tl.constexpr(8)
 
 
 class Splits(NamedTuple):
-    count: int
+    number: int
     blocks: int  # of the inputs, for each
     partials: Tensor
 

@@ -38,6 +38,8 @@ _TUNING = {
     "RAY_NUM_REDIS_GET_RETRIES": START_SECONDS,
     "RAY_agent_register_timeout_ms": 1000 * START_SECONDS,
     "RAY_worker_register_timeout_seconds": START_SECONDS,
+    "RAY_raylet_client_num_connect_attempts": START_SECONDS,  # a second apart
+    "RAY_health_check_failure_threshold": START_SECONDS // 10,  # each waits 10 s for the raylet
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": 0.5,  # a failed replica is replaced up to 1 s later
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": 60_000,  # nothing reads Ray's own metrics
     "RAY_enable_metrics_collection": 0,

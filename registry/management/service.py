@@ -89,8 +89,8 @@ class Registry:
             if meta.get("base", base) != base and not allow_base_change:
                 raise SetupError(
                     "The catalogue's adapters were registered on other base weights, or under "
-                    "another --quantization. Serve that "
-                    "model, use another --state-dir, or pass --allow-base-change."
+                    "another --quantization. Serve that model, use another --state-dir, or pass "
+                    "--allow-base-change."
                 )
             identity = stored or uuid.uuid4().hex
             if stored is None:

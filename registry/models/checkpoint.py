@@ -214,7 +214,8 @@ class Checkpoint:
 
 def side_by_side(outputs: Tensor, axis: int) -> Tensor:
     """Reorders an axis that has gate and up by turns, so that all of gate comes first."""
-    return outputs.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
+    pairs = torch.unflatten(outputs, axis, (-1, 2))
+    return pairs.transpose(axis, axis + 1).flatten(axis, axis + 1)
 
 
 def _headers(shards: Iterable[Path]) -> Iterator[tuple[str, _Header]]:

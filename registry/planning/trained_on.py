@@ -30,8 +30,8 @@ def base_warnings(config: dict[str, Any], deployment: Deployment) -> list[Notice
             "shapes fit; make sure that it is the same model."
         )
         warnings.append(Notice("base_model_name", message))
-    if message := _other_quantization(config, name, deployment):
-        warnings.append(Notice("base_quantization", message))
+    if difference := _other_quantization(config, name, deployment):
+        warnings.append(Notice("base_quantization", difference))
     return warnings
 
 
@@ -56,8 +56,9 @@ def _other_quantization(config: dict[str, Any], name: str, deployment: Deploymen
     if trained:
         by_flag = trained == "nf4" and not chosen
         match = "--quantization nf4" if by_flag else f"{brief(name)} as the model"
+        otherwise = ", quantised otherwise" if served == trained else ""
         return (
-            f"The adapter was trained on {trained} weights, and {here}{', quantised otherwise' * (served == trained)}. "
+            f"The adapter was trained on {trained} weights, and {here}{otherwise}. "
             f"So it meets weights that it never saw. To match its training, ask for {match}."
         )
     qlora = " If it was trained with load_in_4bit, those are the right weights."

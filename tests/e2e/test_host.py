@@ -70,7 +70,7 @@ def test_an_idle_server_takes_under_a_tenth_of_a_core_and_its_logs_are_bounded(b
         grown = {file: size for file, size in large.items() if size != small.get(file)}
         print(grown, sum(large.values()) - sum(small.values()))
         assert all(file.name.startswith("gcs_server") for file in grown)
-        rotated = [size for file, size in large.items() if file.name.startswith("gcs_server")]
+        rotated = [size for file, size in large.items() if file.name.startswith("gcs_server.")]
         assert len([*filter(None, rotated)]) == 2 and max(rotated) < 2 * most
 
         # Ray does not rotate what a process prints, so the launcher empties it.

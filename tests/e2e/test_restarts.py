@@ -30,6 +30,7 @@ def answers(cluster, model):
         return cluster.complete(model, PROMPT).ok
 
 
+@pytest.mark.long
 def test_adapters_outlive_kill_9_and_follow_the_flags_there_and_back(base, adapter, tmp_path):
     folders = {
         "down": adapter(base, target_modules=["down_proj"]),

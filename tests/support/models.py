@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -261,7 +262,7 @@ def randomise(model):
             values = torch.linspace(-5, 1, len(weight))
         if key.endswith(("scale", "sinks", ".D")):
             values = 1 + 3 * values
-        # Gemma 4 scales its scores through this norm alone. Without that, float32 itself errs by 1e-3.
+        # Gemma 4 scales its scores through this norm alone. Unscaled, float32 errs by 1e-3.
         if key.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
             values /= 4
         weight.data.copy_(values.bfloat16())  # so that every serving dtype has the same base
@@ -286,7 +287,7 @@ def save_model(name, folder, seed=0, **changes):
 
 def deploy(folder, dtype="float32", **options):
     options.setdefault("names", (str(folder),))
-    return Deployment(ModelFiles(str(folder)), read_spec(folder), dtype, **options)
+    return Deployment(ModelFiles(str(folder)), read_spec(Path(folder)), dtype, **options)
 
 
 def prompt(length, seed=0, vocab=VOCAB):

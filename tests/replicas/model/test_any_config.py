@@ -3,6 +3,7 @@
 import collections
 import random
 
+import pytest
 import torch
 
 from support import oracle
@@ -89,9 +90,10 @@ def changed_modules(peft, base):
     return changed
 
 
-def test_only_three_outcomes(model, tmp_path):
+@pytest.mark.parametrize("draws", [60, pytest.param(DRAWS, marks=pytest.mark.long)])
+def test_only_three_outcomes(model, tmp_path, draws):
     outcomes = collections.Counter()
-    for seed in range(DRAWS):
+    for seed in range(draws):
         draw = random.Random(seed)
         base, (options, unsupported) = (
             model(draw.choice(["llama", "qwen2", "qwen3"])),
@@ -113,7 +115,7 @@ def test_only_three_outcomes(model, tmp_path):
             error.add_note(f"seed {seed}: {base.name}, {options}, targets {targets}")
             raise
     print(dict(outcomes))
-    assert min(outcomes[kind] for kind in ("full", "partial")) >= DRAWS // 6
+    assert min(outcomes[kind] for kind in ("full", "partial")) >= draws // 6
     assert min(outcomes[code] for code in ("unsupported", "rank_too_high", "applies_nowhere")) > 0
 
 

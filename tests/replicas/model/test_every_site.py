@@ -85,16 +85,14 @@ class Walk:
         return {kind: torch.cat(each, 1) for kind, each in errors.items()}
 
 
+QUICK = {"llama", "qwen2", "qwen3", "qwen3-moe", "granite", "deepseek-v3", "qwen3_vl"}
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        "llama",
-        "mistral",
-        "qwen2",
-        "qwen3",
-        *EXPERT_MODELS,
-        *VISION_MODELS,
-        *(pytest.param(name, marks=pytest.mark.long) for name in MORE),
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.long)
+        for name in ("llama", "mistral", "qwen2", "qwen3", *EXPERT_MODELS, *VISION_MODELS, *MORE)
     ],
 )
 def test_each_kind_of_site_in_prefill_and_decode(model, tmp_path, name):
@@ -141,9 +139,9 @@ REAL_SIZES = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", REAL_SIZES)
 def test_heads_of_the_real_sizes_in_bfloat16(tmp_path, name):
-    """By medians for each kind, as above."""
+    """By medians over several texts, since another expert early in one text moves all of it."""
     base = save_model(name, tmp_path / "base", hidden_size=256, **REAL_SIZES[name])
-    errors = Walk(base, tmp_path, 300).bfloat16_errors(1, "cuda")
+    errors = Walk(base, tmp_path, 300, texts=4).bfloat16_errors(1, "cuda")
     ours, theirs = torch.cat([*errors.values()], 1).mean(1)
     worst = max((both[0].median() / both[1].median()).item() for both in errors.values())
     print(f"{name}, real sizes: mean {ours / theirs:.2f}, worst median {worst:.2f}")
