@@ -14,6 +14,7 @@ Code = Literal[
     "shape_mismatch",
     "rank_too_high",
     "non_finite",
+    "other_base",
     "applies_nowhere",
     "partial_coverage",
     "no_effect",

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 LATEST = -1  # in place of a token that was sampled on the device and has not come back yet
+COLDEST = 1e-5  # below this temperature, sampling is greedy
 
 
 class AdapterRef(Struct, frozen=True, array_like=True):
@@ -15,6 +16,7 @@ class AdapterRef(Struct, frozen=True, array_like=True):
     counts: tuple[int, ...]  # the modules that the plan gives each stage
     wide: bool = False
     pinned: bool = False  # it keeps its slot while idle
+    label: str = ""  # its name, version and tenant, for logs
 
 
 class Task(enum.Enum):
@@ -46,6 +48,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     probe: bool = False  # the older way to ask for Task.PROBE, which only `task_of` reads
     grammar: str | None = None  # each token must reach the host before the next is sampled
+    processed: bool = False  # `logprobs` are of the distribution that was sampled
+    support: bool = False  # each token's score comes with its draw's support
+    allowed: tuple[int, ...] = ()  # if any, the only tokens that may be chosen
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output may not have
 
     @property
     def penalised(self) -> bool:
@@ -88,13 +94,16 @@ class Request(Struct, array_like=True):
     coordinates: list[Coordinates] = []  # of the prompt, if it has images
     weight: float = 1.0  # the tenant's weight, by which a busy pipeline divides its tokens
     task: Task = Task.GENERATE
+    cache_salt: str = ""  # only requests with the same one share cached prefixes
 
 
 class Scored(Struct, array_like=True):
-    """A token's raw log-probability, and the likeliest tokens at its position."""
+    """A token's log-probability, and the likeliest tokens at its position."""
 
     logprob: float
     top: list[tuple[int, float]]
+    rank: int = 0  # of a prompt's token, from 1 for the likeliest
+    support: bytes = b""  # see sampling/support.py
 
 
 class Failure(Struct, frozen=True, array_like=True):
@@ -122,10 +131,12 @@ class Output(Struct, omit_defaults=True):
     token: int | None = None
     scored: Scored | None = None
     prompt_scores: list[Scored] = []  # of the next prompt tokens, starting from the second
-    finish: Literal["stop", "length"] | None = None
+    finish: Literal["stop", "length", "abort"] | None = None
     failure: Failure | None = None
     cached_tokens: int = 0
     logits: bytes | None = None  # float32, for a probe
+    # With the first token: the seconds that it waited for its adapter, and then for a lane.
+    waits: tuple[float, float] | None = None
 
 
 class Sample(Struct, array_like=True):
@@ -135,6 +146,7 @@ class Sample(Struct, array_like=True):
     index: int  # how many tokens the request has been given before
     history: tuple[list[int], list[int]] | None  # prompt and output, when a lane starts anew
     task: Task = Task.GENERATE
+    barred: tuple[int, ...] = ()  # tokens that would complete a banned run
 
 
 def task_of(asked: Request | Sample) -> Task:

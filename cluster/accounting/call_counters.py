@@ -69,12 +69,12 @@ class CallCounters:
         counts["prompt_tokens"] += tally.prompt_tokens
         counts["cached_tokens"] += tally.cached_tokens
         counts["completion_tokens"] += tally.completion_tokens
-        if tally.first_token is not None and tally.last_token is not None:
-            self._durations["time_to_first_token"].add(tally.first_token - tally.arrived)
+        if (first := tally.first_token_seconds) is not None and tally.last_token is not None:
+            self._durations["time_to_first_token"].add(first)
             self._durations["request_duration"].add(tally.last_token - tally.arrived)
-            if (gaps := tally.completion_tokens / tally.choices - 1) >= 1:
-                gap = (tally.last_token - tally.first_token) / gaps
-                self._durations["time_per_output_token"].add(gap)
+            note(first_token_seconds=round(first, 4))
+        if (gap := tally.seconds_per_token) is not None:
+            self._durations["time_per_output_token"].add(gap)
         note(tenant=name_of(tally.tenant), adapter=tally.adapter, version=tally.version)
         note(prompt_tokens=tally.prompt_tokens, completion_tokens=tally.completion_tokens)
         note(outcome=tally.outcome)

@@ -24,6 +24,18 @@ class UsageTally:
     outcome: str = CANCELLED  # until it ends as OK, or with an error's code
 
     @property
+    def first_token_seconds(self) -> float | None:
+        return None if self.first_token is None else self.first_token - self.arrived
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        """Returns the mean gap between a choice's tokens, if there was a whole one."""
+        gaps = self.completion_tokens / self.choices - 1
+        if self.first_token is None or self.last_token is None or gaps < 1:
+            return None
+        return (self.last_token - self.first_token) / gaps
+
+    @property
     def was_refused(self) -> bool:
         """Says whether the call ended in an error before any of it was computed."""
         return self.first_token is None and self.outcome not in _MAY_HAVE_RUN

@@ -1,6 +1,7 @@
 """`lorafleet adapters` registers, lists, verifies and changes adapters through the REST API."""
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +20,13 @@ from lorafleet.cluster.commands.client import (
     subcommands,
 )
 from lorafleet.cluster.commands.output import answer, percent, printable, table, when
-from lorafleet.cluster.commands.upload import register
 from lorafleet.cluster.commands.verdict_map import picture
 from lorafleet.cluster.common.progress_bars import byte_bars
+from lorafleet.cluster.http.spec.responses import VersionStats
 from lorafleet.registry.errors import SetupError, brief
 
 _Arguments = argparse.Namespace
+_PLACES = {"slot": "in a slot", "host": "in the host cache"}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,6 +42,10 @@ def main(argv: Sequence[str]) -> int:
         action=argparse.BooleanOptionalAction,
         help="Give it all traffic, or none; by default all, unless it would displace a fuller one",
     )
+    flag("--require-base", action="store_true", help="Refuse it if its config names another base")
+    flag("--keep-versions", type=int, metavar="N", help="Delete older ones that have no traffic")
+    flag("--wait", action="store_const", const="resident", help="Until a pipeline holds it")
+    add("pull", _pull, "Download a version's files into a new folder", "NAME[@VERSION]", "DIR")
     flag = add("import", import_adapters.command, "Register a whole folder of adapters")
     flag("prefix", metavar="PREFIX", help="A folder, or an s3:// or hf:// prefix")
     flag("--dry-run", action="store_true", help="Give the verdicts, and store nothing")
@@ -47,6 +53,8 @@ def main(argv: Sequence[str]) -> int:
     flag("--jobs", type=int, default=4, metavar="N", help="Adapters sent at once (default: 4)")
     add("list", _list, "List adapters")
     add("show", _show, "Show an adapter's verdict, versions and traffic", "NAME[@VERSION]")
+    flag = add("stats", _stats, "Compare the versions' errors and latencies", "NAME[@VERSION]")
+    flag("--minutes", type=int, default=60, metavar="N", help="How far back (default: 60)")
     flag = add("verify", _verify, "See on a live pipeline that it acts", "NAME[@VERSION]")
     flag("--prompt", help="The text to compare it with the base on")
     flag = add("rollback", _rollback, "Give all traffic to an earlier version", "NAME[@VERSION]")
@@ -63,6 +71,7 @@ def main(argv: Sequence[str]) -> int:
         action="store_true",
         help="Serve NAME@VERSION without the modules that today's flags leave out",
     )
+    flag("--metadata", nargs="*", metavar="KEY=VALUE", help="Replace the notes on NAME@VERSION")
     flag = add("delete", _delete, "Delete an adapter, or one version", "NAME[@VERSION]")
     flag("--yes", "-y", action="store_true", help="Do not ask first")
     arguments = parser.parse_args(argv)
@@ -74,19 +83,19 @@ def push(client: Client, arguments: _Arguments, nameless: bool = False) -> int:
 
     `nameless` is for `check --url`, whose dry run has a made-up name that the output leaves out.
     """
-    query = {key: True for key in ("dry_run", "strict") if getattr(arguments, key)}
-    if arguments.activate is not None:
-        query["activate"] = arguments.activate
+    flags = ("dry_run", "strict", "activate", "require_base", "keep_versions", "wait")
+    wishes = {flag: value for flag, value in vars(arguments).items() if flag in flags}
     hidden = {"name": None, "version": None, "active": False} if nameless else {}
     try:
         with byte_bars() as bars:
-            created, report = register(client, arguments.name, arguments.source, query, bars)
+            pushed = client.push(arguments.name, arguments.source, **wishes, progress=bars)
     except Declined as error:
         if "report" not in (refusal := error.body["error"]):
             raise
         refusal["report"] |= hidden
         answer(arguments, error.body, picture(refusal["report"], refusal))
         return error.exit_status
+    created, report = pushed.created, pushed.as_sent()
     if arguments.dry_run:
         ending = [] if nameless else ["\nThis was a dry run: nothing is stored."]
         return answer(arguments, report | hidden, picture(report), *ending)
@@ -102,8 +111,27 @@ def push(client: Client, arguments: _Arguments, nameless: bool = False) -> int:
     return answer(arguments, report, picture(report), Text(f"\n{state} {traffic}", "bold"))
 
 
+def _pull(client: Client, arguments: _Arguments) -> int:
+    pulled = client.pull(arguments.name, arguments.dir)
+    line = printable(f"Wrote {pulled} to {arguments.dir}.")
+    return answer(arguments, {"pulled": pulled, "folder": arguments.dir}, line)
+
+
+def _stats(client: Client, arguments: _Arguments) -> int:
+    def row(one: VersionStats) -> list[object]:
+        first, each = one.first_token_seconds, one.seconds_per_token
+        times = first.p50, first.p95, each.p50, each.p95
+        shown = ("" if seconds is None else f"{1000 * seconds:,.1f} ms" for seconds in times)
+        return [one.version, one.requests, one.errors, *shown]
+
+    found = client.stats(arguments.name, arguments.minutes)
+    rows = map(row, reversed(found))
+    headings = "version", "calls", "errors", "first token p50", "p95", "each token p50", "p95"
+    return answer(arguments, {"data": [one.as_sent() for one in found]}, table(headings, rows, ""))
+
+
 def _list(client: Client, arguments: _Arguments) -> int:
-    entries = list(client.pages("/v1/adapters"))
+    entries = [entry.as_sent() for entry in client.adapters()]
     rows = (
         (
             entry["name"],
@@ -120,7 +148,7 @@ def _list(client: Client, arguments: _Arguments) -> int:
 
 
 def _show(client: Client, arguments: _Arguments) -> int:
-    body = client.call("GET", adapter_path(arguments.name), slow=True)
+    body = client.show(arguments.name).as_sent()
     rows = (
         (
             version["version"],
@@ -128,11 +156,13 @@ def _show(client: Client, arguments: _Arguments) -> int:
             when(version["created"]),
             decimal(version["bytes"]),
             version["digest"][:19],
+            " ".join(f"{key}={text}" for key, text in version.get("metadata", {}).items()),
         )
         for version in reversed(body["versions"])
     )
-    places = [f"{place['where']} of {place['pipeline']}" for place in body["resident"]]
-    facts = [f"Resident: {', '.join(places) or 'nowhere; it loads on first use'}."]
+    held = Counter(place["where"] for place in body["resident"])
+    places = [f"{_PLACES[where]} of {n} pipeline{'s' * (n > 1)}" for where, n in held.items()]
+    facts = [f"Resident: {', and '.join(places) or 'nowhere; it loads on first use'}."]
     facts += ["Pinned."] * body["pinned"]
     facts += [f"Keeps {body['keep_versions']} versions."] * bool(body["keep_versions"])
     if earlier := earlier_version(body):
@@ -143,15 +173,14 @@ def _show(client: Client, arguments: _Arguments) -> int:
         Text(printable(f"{body['name']}@{body['version']}"), "bold"),
         picture(body, body["refused"]),
         "",
-        table(("version", "traffic", "created", "size", "digest"), rows, ""),
+        table(("version", "traffic", "created", "size", "digest", "metadata"), rows, ""),
         printable(" ".join(facts)),
         *standing.barred_lines(client, body, body["version"]),
     )
 
 
 def _verify(client: Client, arguments: _Arguments) -> int:
-    path = f"{adapter_path(arguments.name)}:verify"
-    body = client.call("POST", path, slow=True, json={"prompt": arguments.prompt})
+    body = client.verify(arguments.name, arguments.prompt).as_sent()
     difference = body["max_logit_difference"]
     line = (
         Text(f"Applied: logits differ from the base's by up to {difference:.4g}.", "green")
@@ -168,8 +197,7 @@ def _rollback(client: Client, arguments: _Arguments) -> int:
     given = {version for version in (number, arguments.version, arguments.to) if version}
     if len(given) > 1:
         raise SetupError("Name one version to roll back to.")
-    path = adapter_path("@".join([name, *given]))
-    return _changed(client, arguments, client.call("POST", f"{path}:rollback", slow=True))
+    return _changed(client, arguments, client.rollback("@".join([name, *given])).as_sent())
 
 
 def earlier_version(entry: dict[str, Any]) -> str | None:
@@ -197,22 +225,29 @@ def _set(client: Client, arguments: _Arguments) -> int:
         if keep != "all" and not keep.isdecimal():
             raise SetupError("--keep-versions takes a number, or all.")
         changes["keep_versions"] = None if keep == "all" else int(keep)
-    if arguments.accept_coverage:
+    if arguments.accept_coverage or arguments.metadata is not None:
         if changes or "@" not in arguments.name:
-            raise SetupError("--accept-coverage takes NAME@VERSION, and no other change.")
-        return _accept_coverage(client, arguments)
+            flag = "--accept-coverage" if arguments.accept_coverage else "--metadata"
+            raise SetupError(f"{flag} takes NAME@VERSION, and no change to the name.")
+        return _set_version(client, arguments)
     if not changes:
         raise SetupError(
-            "Give --traffic, --pinned, --no-pinned, --keep-versions or --accept-coverage."
+            "Give --traffic, --pinned, --no-pinned, --keep-versions, --accept-coverage or "
+            "--metadata."
         )
-    path = adapter_path(arguments.name, versioned=False)
-    return _changed(client, arguments, client.call("PATCH", path, slow=True, json=changes))
+    adapter_path(arguments.name, versioned=False)
+    return _changed(client, arguments, client.set(arguments.name, **changes).as_sent())
 
 
-def _accept_coverage(client: Client, arguments: _Arguments) -> int:
-    path = adapter_path(arguments.name)
-    body = client.call("PATCH", path, slow=True, json={"accept_coverage": True})
-    return _changed(client, arguments, body, f"The coverage of {arguments.name} is accepted. ")
+def _set_version(client: Client, arguments: _Arguments) -> int:
+    name, accepts, pairs = arguments.name, arguments.accept_coverage or None, arguments.metadata
+    notes = None if pairs is None else dict(pair.partition("=")[::2] for pair in pairs)
+    if pairs and (len(notes or ()) < len(pairs) or not all("=" in pair for pair in pairs)):
+        raise SetupError("--metadata takes KEY=VALUE, once for a key.")
+    done = f"The coverage of {name} is accepted. " if accepts else ""
+    done += "" if notes is None else f"The metadata of {name} is replaced. "
+    entry = client.set(name, accept_coverage=accepts, metadata=notes)
+    return _changed(client, arguments, entry.as_sent(), done)
 
 
 def _changed(client: Client, arguments: _Arguments, body: dict[str, Any], done: str = "") -> int:
@@ -225,10 +260,10 @@ def _changed(client: Client, arguments: _Arguments, body: dict[str, Any], done: 
 
 
 def _delete(client: Client, arguments: _Arguments) -> int:
-    path = adapter_path(arguments.name)
+    adapter_path(arguments.name)
     what = arguments.name if "@" in arguments.name else f"every version of {arguments.name}"
     if not confirm(arguments, f"Delete {what}? This cannot be undone."):
         complain("Nothing is deleted.")
         return REFUSED
-    client.call("DELETE", path)
+    client.delete(arguments.name)
     return answer(arguments, {"deleted": arguments.name}, f"Deleted {what}.")

@@ -60,8 +60,11 @@ def main(argv: Sequence[str]) -> int:
             raise SetupError("Give --model MODEL, or the --url of a deployment.")
         return check(arguments.adapter, read_settings(arguments), arguments.json)
     strict = flags.pop("lora_strict_loading") if flags.get("lora_strict_loading") else False
+    if flags.get("require_base") == []:
+        del flags["require_base"]
     if extra := [*flags, *["config"] * bool(arguments.config)]:
         raise SetupError(f"The deployment's own flags count, so {as_flag(extra[0])} cannot.")
+    arguments.require_base = arguments.require_base is not None
     vars(arguments).update(
         name=_DRY_RUN_NAME, source=arguments.adapter, dry_run=True, strict=strict, activate=None
     )
@@ -74,6 +77,7 @@ def check(adapter: str, settings: Settings, as_json: bool) -> int:
     from lorafleet.cluster.config.blueprint import describe, wants_gpu
     from lorafleet.registry.management.intake import take_in
     from lorafleet.registry.planning.report import refusal_body, report
+    from lorafleet.registry.planning.trained_on import verdict_on
     from lorafleet.registry.uploads.sandbox import Sandbox
     from lorafleet.registry.uploads.sources import resolve
 
@@ -93,7 +97,8 @@ def check(adapter: str, settings: Settings, as_json: bool) -> int:
             task = bars.add_task(f"Fetching {source.location}", total=None)
             stack.enter_context(polling(lambda: bars.update(task, completed=_fetched(space))))
         plan = take_in(sandbox, source, space, deployment, pack=False)
-    verdict, body = plan.verdict(deployment.strict), report(plan, deployment, None)
+    verdict = verdict_on(plan, deployment, False, settings.require_base)
+    body = report(plan, deployment, None)
     shown = refusal_body(verdict, body) if verdict else body
     answer(argparse.Namespace(json=as_json), shown, picture(body, shown.get("error")))
     return 1 if verdict else 0

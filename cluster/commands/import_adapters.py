@@ -21,7 +21,6 @@ from lorafleet.cluster.commands.client import (
     complain,
 )
 from lorafleet.cluster.commands.output import answer, printable, show
-from lorafleet.cluster.commands.upload import register
 from lorafleet.cluster.common.progress_bars import bars
 from lorafleet.registry.adapter.file_names import CONFIG, weights_among
 from lorafleet.registry.errors import SetupError, brief
@@ -44,7 +43,7 @@ def command(client: Client, arguments: argparse.Namespace) -> int:
         raise SetupError(f"{brief(arguments.prefix)} holds no folders and no archives.")
     if found[0][1] == ".":
         raise SetupError(f"{brief(arguments.prefix)} is one adapter. Register it with push.")
-    known = {entry["name"] for entry in client.pages("/v1/adapters")}
+    known = {entry.name for entry in client.adapters()}
     times_named = Counter(name for name, _ in found)
 
     def take(adapter: tuple[str, str]) -> dict[str, Any]:
@@ -83,23 +82,22 @@ def _register(
     client: Client, name: str, source: str, known: bool, arguments: argparse.Namespace
 ) -> dict[str, Any]:
     """Registers one adapter and returns its result. An error that would hit them all is raised."""
-    query = {"strict": arguments.strict}
     try:
         # Known content is not sent for good: that would give it all traffic, and undo a rollback.
         if known or arguments.dry_run:
-            _, report = register(client, name, source, query | {"dry_run": True})
-            if report["version"] is not None:
-                return {"result": "unchanged", "report": report}
+            tried = client.push(name, source, strict=arguments.strict, dry_run=True)
+            if tried.version is not None:
+                return {"result": "unchanged", "report": tried.as_sent()}
             if arguments.dry_run:
-                return {"result": "accepted", "report": report}
-        created, report = register(client, name, source, query)
+                return {"result": "accepted", "report": tried.as_sent()}
+        pushed = client.push(name, source, strict=arguments.strict)
     except Declined as error:
         if error.exit_status != REFUSED and error.code not in _OWN_FAULTS:
             raise
         return {"result": "refused", "error": error.body["error"]}
     except SetupError as error:
         return _refused("invalid_adapter", str(error))
-    return {"result": "registered" if created else "unchanged", "report": report}
+    return {"result": "registered" if pushed.created else "unchanged", "report": pushed.as_sent()}
 
 
 def _refused(code: str, message: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`lorafleet tenants` manages tenants, their API keys and quotas, and shows usage and audits."""
 
 import argparse
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,10 +60,6 @@ def main(argv: Sequence[str]) -> int:
     return run(arguments.command, arguments, as_admin=getattr(arguments, "name", "") is not None)
 
 
-def _path(arguments: _Arguments) -> str:
-    return f"/admin/tenants/{tenant_name(arguments.name)}"
-
-
 def _given(arguments: _Arguments, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
@@ -86,19 +81,19 @@ def _terms(arguments: _Arguments) -> dict[str, Any]:
 
 
 def _create(client: Client, arguments: _Arguments) -> int:
-    body = client.call("POST", "/admin/tenants", json={"name": arguments.name} | _terms(arguments))
+    body = client.create_tenant(arguments.name, **_terms(arguments)).as_sent()
     return _new_key(arguments, body, f"Made the tenant {arguments.name}. Its key")
 
 
 def _set(client: Client, arguments: _Arguments) -> int:
     if not (terms := _terms(arguments)):
         raise SetupError("Give --weight or a quota.")
-    body = client.call("PATCH", _path(arguments), json=terms)
+    body = client.set_tenant(arguments.name, **terms).as_sent()
     return answer(arguments, body, _tenants([body]))
 
 
 def _list(client: Client, arguments: _Arguments) -> int:
-    tenants = list(client.pages("/admin/tenants"))
+    tenants = [tenant.as_sent() for tenant in client.tenants()]
     return answer(arguments, {"data": tenants, "has_more": False}, _tenants(tenants))
 
 
@@ -119,40 +114,33 @@ def _tenants(tenants: list[dict[str, Any]]) -> Any:
 
 
 def _show(client: Client, arguments: _Arguments) -> int:
-    body = client.call("GET", _path(arguments))
+    body = client.show_tenant(arguments.name).as_sent()
     keys = ((k["id"], k["scope"], when(k["created"]), k["label"] or "") for k in body["keys"])
     listed = table(("key id", "scope", "created", "label"), keys, "It has no stored keys.")
     return answer(arguments, body, _tenants([body]), "", listed)
 
 
 def _delete(client: Client, arguments: _Arguments) -> int:
-    path, what = _path(arguments), f"{arguments.name} and all its adapters"
+    what = f"{tenant_name(arguments.name)} and all its adapters"
     if not confirm(arguments, f"Delete {what}? This cannot be undone."):
         complain("Nothing is deleted.")
         return REFUSED
-    client.call("DELETE", path, slow=True)
+    client.delete_tenant(arguments.name)
     return answer(arguments, {"deleted": arguments.name}, f"Deleted {what}.")
 
 
 def _add_key(client: Client, arguments: _Arguments) -> int:
-    wishes = _given(arguments, "scope", "label")
-    body = client.call("POST", f"{_path(arguments)}/keys", json=wishes)
+    body = client.add_key(arguments.name, arguments.scope, arguments.label).as_sent()
     return _new_key(arguments, body, f"The {body['scope']} key {body['id']}")
 
 
-def _key_path(arguments: _Arguments) -> str:
-    if not (arguments.key_id.isascii() and re.sub("[-_]", "", arguments.key_id).isalnum()):
-        raise SetupError("That is no key's id. `lorafleet tenants show NAME` lists them.")
-    return f"{_path(arguments)}/keys/{arguments.key_id}"
-
-
 def _rotate_key(client: Client, arguments: _Arguments) -> int:
-    body = client.call("POST", f"{_key_path(arguments)}:rotate")
+    body = client.rotate_key(arguments.name, arguments.key_id).as_sent()
     return _new_key(arguments, body, f"Revoked {arguments.key_id}. The new key {body['id']}")
 
 
 def _revoke_key(client: Client, arguments: _Arguments) -> int:
-    client.call("DELETE", _key_path(arguments))
+    client.revoke_key(arguments.name, arguments.key_id)
     return answer(arguments, {"deleted": arguments.key_id}, f"Revoked {arguments.key_id}.")
 
 
@@ -161,14 +149,9 @@ def _new_key(arguments: _Arguments, body: dict[str, Any], what: str) -> int:
     return answer(arguments, body, printable(f"{what} is shown only this once:"), key)
 
 
-def _tenant_root(arguments: _Arguments) -> str:
-    """Returns the path above `usage` and `audit`: the named tenant's, or the caller's own."""
-    return "/v1" if arguments.name is None else _path(arguments)
-
-
 def _usage(client: Client, arguments: _Arguments) -> int:
     period = _given(arguments, "start", "end", "generation")
-    body = client.call("GET", f"{_tenant_root(arguments)}/usage", params=period)
+    body = client.usage(arguments.name, **period).as_sent()
     rows = [
         [
             row["day"],
@@ -183,9 +166,8 @@ def _usage(client: Client, arguments: _Arguments) -> int:
 
 
 def _audit(client: Client, arguments: _Arguments) -> int:
-    events = list(
-        client.pages(f"{_tenant_root(arguments)}/audit", "id", **_given(arguments, "generation"))
-    )
+    trail = client.audit(arguments.name, generation=arguments.generation)
+    events = [entry.as_sent() for entry in trail]
 
     def row(event: dict[str, Any]) -> list[object]:
         rest = {k: v for k, v in event.items() if k not in ("id", "time", "actor", "action")}

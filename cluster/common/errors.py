@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from lorafleet.cluster.common.logs import note
 from lorafleet.registry.errors import Denied, Refusal, StoreAway, StoreDamage
 from lorafleet.registry.storage.store import is_full
 from lorafleet.registry.uploads.sources import Forbidden
@@ -32,6 +33,13 @@ _FAILURE_STATUS = {
 # Redis's words for a full memory or disk. From within a script they come under no class of error.
 _REDIS_IS_FULL = re.compile("used memory > 'maxmemory'|No space left on device|Disk quota exceeded")
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -46,11 +54,18 @@ class ApiError(Exception):
         report: dict[str, Any] | None = None,
         retry_after: int = 1,
     ) -> None:
+        message = message.encode(errors="backslashreplace").decode()  # it may quote a surrogate
         super().__init__(message)
         self.status, self.code, self.retry_after = status, code, retry_after
         kind = "server_error" if status >= 500 else _KINDS.get(status, "invalid_request_error")
         error: dict[str, Any] = {"message": message, "type": kind, "param": param, "code": code}
         self.body = {"error": error if report is None else error | {"report": report}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        """The same error with Anthropic's types. It keeps our `code` and `param`."""
+        kind = _ANTHROPIC_KINDS.get(self.status, self.body["error"]["type"])
+        return {"type": "error", "error": self.body["error"] | {"type": kind}}
 
 
 def failure_error(failure: Failure) -> ApiError:
@@ -61,8 +76,17 @@ def failure_error(failure: Failure) -> ApiError:
 def as_api_error(error: Exception, logged: bool = True) -> ApiError:
     """Returns the error that a caller is shown. An unexpected one is a plain 500.
 
-    The server's own failures are also logged, unless `logged` is False.
+    Unless `logged` is False, the request's log line gets its cause, and a failure of the server's
+    own gets a line too. A 400's message is left out, since it may quote a prompt.
     """
+    found = _translate(error, logged)
+    if logged:
+        reason = None if found.status == 400 else str(found)[:300]
+        note(error=found.code, param=found.body["error"]["param"], reason=reason)
+    return found
+
+
+def _translate(error: Exception, logged: bool) -> ApiError:
     match error:
         case ApiError():
             return error
@@ -103,8 +127,9 @@ async def respond_with_error(request: Request, error: Exception) -> Response:
         headers["WWW-Authenticate"] = "Bearer"
     elif found.status in (429, 503):
         headers["Retry-After"] = str(found.retry_after)
-    # Escaped to ASCII, since a message may quote text that UTF-8 cannot carry.
-    return Response(json.dumps(found.body), found.status, headers, "application/json")
+    body = found.anthropic_body if request.scope["path"].startswith("/v1/messages") else found.body
+    # Escaped to ASCII, since a report may quote text that UTF-8 cannot carry.
+    return Response(json.dumps(body), found.status, headers, "application/json")
 
 
 EXPECTED = (

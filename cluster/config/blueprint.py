@@ -84,4 +84,5 @@ class Blueprint:
     def registry(self) -> Registry:
         """Opens a new registry, with its own connections to Redis. The caller closes it."""
         catalogue, slots = Catalogue(self.redis_url), self.settings.max_loras
-        return Registry(self.deployment, catalogue, self.store, self.scratch_root, slots)
+        bases = self.settings.require_base
+        return Registry(self.deployment, catalogue, self.store, self.scratch_root, slots, bases)

@@ -15,7 +15,7 @@ from lorafleet.registry.errors import SetupError
 VERDICT_FLAGS = (
     "model", "revision", "tokenizer", "served_model_name", "load_format", "dtype", "device",
     "lora_target_modules", "max_lora_rank", "lora_strict_loading", "lora_extra_vocab_size",
-    "saved_module_slots", "pipeline_parallel_size", "quantization",
+    "saved_module_slots", "pipeline_parallel_size", "quantization", "require_base",
 )  # fmt: skip
 
 
@@ -58,6 +58,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             options = {"help": field.description, "action": argparse.BooleanOptionalAction}
         elif name == "served_model_name":
             options |= {"nargs": "+", "action": "append"}  # see take_positional
+        elif name == "require_base":
+            options |= {"nargs": "*", "action": "extend", "metavar": "NAME"}
         elif isinstance(field.default, list | dict):
             options |= {"nargs": "+", "action": "extend"}
         elif field.default is not None and not field.is_required():

@@ -174,7 +174,9 @@ _ROWS: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("enable-prompt-tokens-details enable-cache-report", _ANY, "usage always has cached_tokens"),
     ("enable-request-id-headers", _ANY, "every reply has X-Request-Id"),
     ("enable-metrics disable-log-stats", _ANY, "figures are always at /metrics, and not logged"),
-    ("otlp-traces-endpoint=", (), "use /metrics, and the request_id in the log"),
+    ("return-sampling-mask enable-scale-out", _ANY, "/inference/v1/generate is always served, with "
+     "sampling masks"),
+    ("weight-transfer-config=", _ANY, "trainers push adapters, and never whole weights"),
     ("disable-log-requests enable-log-requests log-requests max-log-len= log-level= "
      "log-level-http= uvicorn-log-level= disable-uvicorn-access-log decode-log-interval=", _ANY,
      "each request logs one line, without its prompt, to standard error or --log-file"),

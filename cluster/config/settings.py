@@ -27,7 +27,9 @@ from lorafleet.cluster.config.values import (
     read_load_format,
     read_names,
     read_quantization,
+    read_required_bases,
     read_sources,
+    read_traces_url,
     read_words,
 )
 from lorafleet.registry.errors import SetupError
@@ -61,6 +63,9 @@ class Settings(BaseSettings):
     routers: int = _flag(1, "Router processes, which share the port", ge=1)
     log_format: Literal["text", "json"] = _flag("text", "json writes one object a line")
     log_file: Path | None = _flag(None, "Each process appends its log here, not to standard error")
+    otlp_traces_endpoint: Annotated[str | None, BeforeValidator(read_traces_url)] = _flag(
+        None, "The URL of an OpenTelemetry collector's HTTP port, which gets a trace of each call"
+    )
 
     served_model_name: _Names = _flag(None, "What requests may call the base; by default MODEL")
     tokenizer: str | None = _flag(None, "A hub id or a folder; by default MODEL")
@@ -77,6 +82,9 @@ class Settings(BaseSettings):
         "deepseek-v3", "glm45", "glm47", "nemotron_v3", "nemotron_3", "olmo3", "gemma4", "mistral",
         "openai_gptoss", "gpt-oss",
     ] = _flag("auto", "How reasoning is marked; auto reads the chat template")  # fmt: skip
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _flag(
+        "raw_logprobs", "The second gives those of the distribution that was sampled"
+    )
     allow_base_change: bool = _flag(False, "Start on other base weights than the catalogue's")
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(read_dtype)
@@ -133,6 +141,10 @@ class Settings(BaseSettings):
     lora_strict_loading: bool = _flag(False, "Refuse adapters that are partial or have no effect")
     lora_modules: Annotated[dict[str, str], NoDecode, BeforeValidator(read_sources)] = _flag(
         {}, "NAME=SOURCE, registered at start"
+    )
+    delete_on_unload: bool = _flag(False, "vLLM's and SGLang's unload routes delete the name")
+    require_base: Annotated[list[str] | None, NoDecode, BeforeValidator(read_required_bases)] = (
+        _flag(None, "Refuse adapters whose config names a base other than MODEL or these")
     )
     adapter_root: _Words = _flag([], "Folders, s3:// or hf:// prefixes that a source may name")
 

@@ -5,6 +5,7 @@ import json
 import re
 from decimal import Decimal
 from typing import Any
+from urllib.parse import urlsplit
 
 from lorafleet.registry.storage.record import NAME_RULE, is_name
 
@@ -55,6 +56,21 @@ def read_words(value: object) -> object:
     if isinstance(value, str):
         return json.loads(value) if value.startswith("[") else value.split()
     return value
+
+
+def read_required_bases(value: object) -> object:
+    """Reads --require-base, which a file or a variable may also just turn on or off."""
+    switch: dict[str, object] = {"true": [], "false": None}
+    return switch.get(str(value).lower(), read_words(value))
+
+
+def read_traces_url(value: object) -> object:
+    """Reads a collector's address, and adds OTLP's path for traces if it has none."""
+    if not isinstance(value, str):
+        return value
+    if (parts := urlsplit(value)).scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("give an http:// or https:// URL; a collector's HTTP port is usually 4318")
+    return value if parts.path.strip("/") else f"{value.rstrip('/')}/v1/traces"
 
 
 def read_sources(value: Any) -> dict[str, str]:

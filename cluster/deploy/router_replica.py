@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 from redis import RedisError
 
-from lorafleet.cluster.accounting import call_counters, usage
+from lorafleet.cluster.accounting import call_counters, usage, version_stats
 from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.common.periodic import repeat
 from lorafleet.cluster.common.turns import tune_process
@@ -21,6 +21,7 @@ from lorafleet.cluster.host.locks import bind
 from lorafleet.cluster.http.app import create_app
 from lorafleet.cluster.http.connection import BoundedConnection
 from lorafleet.cluster.http.middleware.request_log import RequestLog
+from lorafleet.cluster.monitoring.traces import Traces
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.management import maintenance
 from lorafleet.registry.management.maintainer import RENEW_SECONDS
@@ -53,6 +54,7 @@ def start_tasks(fleet: FleetContext) -> list[asyncio.Task[None]]:
         repeat("Settling quotas", 0, fleet.quotas.follow),
         repeat("Counting usage", usage.FLUSH_SECONDS, fleet.ledger.flush),
         repeat("Counting calls", call_counters.FLUSH_SECONDS, fleet.meters.flush),
+        repeat("Counting by version", version_stats.FLUSH_SECONDS, fleet.stats.flush),
         repeat("Looking for pipelines", 0.25, meet_pipelines),
         repeat("Keeping pins and freeing deleted adapters", 1, tidy_pipelines),
         repeat("Leasing files", 1, lease_files),
@@ -72,8 +74,10 @@ class Router:
         sweep(blueprint.scratch_root)
         self._fleet = fleet = FleetContext(blueprint, stages)
         self._tasks = start_tasks(fleet)
+        endpoint = blueprint.settings.otlp_traces_endpoint
+        self._traces = Traces(endpoint) if endpoint else None
         config = uvicorn.Config(
-            RequestLog(create_app(fleet)),
+            RequestLog(create_app(fleet), self._traces),
             http=BoundedConnection,
             log_config=None,
             access_log=False,
@@ -110,10 +114,13 @@ class Router:
             async with fleet.mirror.patience():
                 for flush in (fleet.ledger.flush, fleet.quotas.settle, fleet.meters.flush):
                     await flush()
+                await fleet.stats.flush()
                 await fleet.maintainer.release()
         except RedisError as error:
             log.error("Redis did not take the last counts: %r. %s", error, fleet.ledger.unwritten())
         await fleet.close()
+        if self._traces:
+            await asyncio.to_thread(self._traces.close)
 
     async def __del__(self) -> None:
         if hasattr(self, "_serving"):  # Serve calls this after a failed start too

@@ -14,6 +14,7 @@ import msgspec
 from lorafleet.cluster.dispatch import protocol, submission
 from lorafleet.cluster.dispatch.routing import PipelineLoad, route
 from lorafleet.replicas.messages import PIPELINE_DOWN, AdapterRef, Failure, Output, Request, Scored
+from lorafleet.replicas.sampling.support import ENTRY_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Pipeline(PipelineLoad):
     trusted_until: float = 0.0
     tickets: dict[str, "Ticket"] = field(default_factory=dict)  # by request
     dropped: set[str] = field(default_factory=set)  # adapter keys that it was told to forget
+    busy: set[str] = field(default_factory=set)  # tenants, as of its last beat
     _sending: asyncio.Lock = field(default_factory=asyncio.Lock)
     _senders: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -88,6 +90,7 @@ class Pipeline(PipelineLoad):
         self.load = news.others + len(self.tickets)
         self.trusted_until = 0.0 if news.stalled else time.monotonic() + _DOUBT_SECONDS
         self.counters, self.loss = news.counters or self.counters, news.loss
+        self.busy = self.busy if news.busy is None else news.busy
         if news.residency:
             self.residency = msgspec.structs.replace(news.residency, host=self.residency.host)
         for key, held in news.host.items():
@@ -145,6 +148,15 @@ class PipelineClient:
             if due := [k for k in keys if k not in pipeline.dropped or k in slots or k in host]:
                 pipeline.send(protocol.Drop(due))
             pipeline.dropped = keys - pipeline.expected.keys()
+
+    def demote(self, keys: set[str]) -> None:
+        """Has the pipelines evict these superseded adapters before any other."""
+        for pipeline in self.ready if keys else ():
+            pipeline.send(protocol.Demote([*keys]))
+
+    def is_busy(self, tenant: str) -> bool:
+        """Whether any pipeline, at its last beat, had a request of the tenant from any router."""
+        return any(tenant in pipeline.busy for pipeline in self._linked.values())
 
     async def keep_pinned(self, keys: set[str]) -> None:
         """Pins those of these adapters that are in a slot, and unpins all others."""
@@ -234,6 +246,7 @@ class Ticket:
         # Requests that may be sent again, with the prompt's scores, held back so none comes twice.
         self._unanswered: dict[str, list[Scored]] = {request.id: [] for request in requests}
         self._second: Pipeline | None = None
+        self.pipeline_id = ""  # of the one that it was last sent to
         self._send(pipeline, requests)
 
     async def outputs(self) -> list[Output]:
@@ -251,13 +264,20 @@ class Ticket:
     def close(self) -> None:
         self.abort(*self._open)
 
+    def cut_short(self) -> None:
+        """Ends each open request where it is, with the finish reason `abort`."""
+        self._arrived += [Output(request_id, finish="abort") for request_id in self._open]
+        self.close()
+        self._woken.set()
+
     def deliver(self, output: Output) -> None:
         if output.id in self._unanswered and self._withholds(output):
             return
         if output.finish or output.failure:
             self._let_go(output.id)
         self._arrived.append(output)
-        self._unread += 1 + len(output.scored.top if output.scored else ())
+        scored = output.scored
+        self._unread += 1 + (len(scored.top) + len(scored.support) // ENTRY_BYTES if scored else 0)
         if self._unread > _MOST_UNREAD and self._open:
             self._arrived += [Output(request_id, failure=_TOO_SLOW) for request_id in self._open]
             self.close()
@@ -281,6 +301,7 @@ class Ticket:
     def _send(self, pipeline: Pipeline | None, requests: Sequence[Request]) -> None:
         if pipeline:
             pipeline.take(self, requests)
+            self.pipeline_id = pipeline.id
             self._open |= {request.id: (request, pipeline) for request in requests}
         else:
             self._arrived += [Output(request.id, failure=PIPELINE_DOWN) for request in requests]

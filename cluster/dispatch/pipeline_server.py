@@ -115,6 +115,7 @@ class PipelineServer:
             engine.scheduler.limits.max_len, others, router.outputs, host=router.host
         )
         update.counters, update.loss, update.draining = counters, self._loss, self._draining
+        update.busy = set(self._unfinished) if counters else None
         update.stalled = engine.stalled_seconds > _STALLED_SECONDS
         if (residency := engine.residency) is not router.residency:
             update.residency = router.residency = residency
@@ -159,6 +160,9 @@ class PipelineServer:
                     case protocol.Pin():
                         for key, pinned in command.pinned.items():
                             self._engine.pin(key, pinned)
+                    case protocol.Demote():
+                        for key in command.keys:
+                            self._engine.demote(key)
         finally:
             self._routers.remove(router)
             self._abort(list(router.requests))

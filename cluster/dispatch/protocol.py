@@ -42,6 +42,7 @@ class PipelineUpdate(Struct, omit_defaults=True):
     loss: float | None = 0.0  # see SlotTable.loss
     stalled: bool = False
     draining: bool = False  # send it nothing new, and hang up when the rest is done
+    busy: set[str] | None = None  # with each beat: the tenants that have unfinished requests
 
 
 class Submit(Struct, tag=True, array_like=True):
@@ -88,7 +89,13 @@ class Pin(Struct, tag=True, array_like=True):
     pinned: dict[str, bool]  # by adapter key
 
 
-Command = Submit | Fragment | Discard | Abort | Drop | Pin
+class Demote(Struct, tag=True, array_like=True):
+    """This command names adapters that have lost their traffic, whose slots go first."""
+
+    keys: list[str]
+
+
+Command = Submit | Fragment | Discard | Abort | Drop | Pin | Demote
 
 
 def send(writer: asyncio.StreamWriter, message: PipelineUpdate | Command) -> None:

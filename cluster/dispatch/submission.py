@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from lorafleet.replicas.messages import Request
 
 _EMPTY: dict[str, Any] = {"prompt": [], "images": [], "coordinates": []}
-_EMPTY_SAMPLING: dict[str, Any] = {"logit_bias": {}, "grammar": None}
+_EMPTY_SAMPLING: dict[str, Any] = {"logit_bias": {}, "grammar": None, "allowed": (), "banned": ()}
 
 
 def pack(requests: Sequence[Request]) -> tuple[bytes, list[list[str]], list[bytes]]:

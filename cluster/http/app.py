@@ -21,11 +21,14 @@ from lorafleet.cluster.http.middleware.take_turns import TakeTurns
 from lorafleet.cluster.http.routes import (
     adapters,
     admin,
+    agents,
     completions,
     console,
     tokenize,
+    trainers,
     usage_audit,
     verify,
+    versions,
     vllm_sglang,
 )
 from lorafleet.cluster.http.spec.openapi import build_document
@@ -37,7 +40,11 @@ from lorafleet.registry.adapter.file_names import REPORTED, SHARD
 from lorafleet.registry.uploads.adapter_files import NEEDED
 
 routes = Routes("Operating")
-_MODULES = completions, adapters, verify, usage_audit, vllm_sglang, tokenize, admin
+# `versions` goes before `adapters`, whose names may hold anything and so would match its paths.
+_MODULES = (
+    *(completions, agents, versions, adapters, verify, usage_audit),
+    *(vllm_sglang, trainers, tokenize, admin),
+)
 _GROUPS = *(module.routes for module in _MODULES), routes, console.routes
 
 

@@ -141,5 +141,6 @@ async def _preload(registry: Registry, name: str, source: str) -> None:
                 )
             elif refusal := (await registry.register(DEFAULT_TENANT, name, plan, space)).refusal:
                 raise refusal
+            await registry.catalogue.remember(DEFAULT_TENANT, name, plan.digest)
     except Refusal as refusal:
         raise SetupError(f"--lora-modules: {name} is refused ({refusal.code}). {refusal}") from None

@@ -13,7 +13,7 @@ from redis import RedisError
 
 from lorafleet.cluster.common.turns import in_thread
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline
-from lorafleet.cluster.monitoring import call_metrics, pipeline_metrics
+from lorafleet.cluster.monitoring import call_metrics, pipeline_metrics, vllm_metrics
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.management.barred import Standing, survey
 from lorafleet.registry.planning.plan import Summary
@@ -65,7 +65,9 @@ async def exposition(fleet: FleetContext) -> bytes:
             "Stored versions past the limit on series.",
             len(versions) - len(listed),
         )
-        everything = _Families([*families, unlisted, _loaded(in_slots, pipelines)])
+        names = {key: name for _, name, _, key, _ in in_slots}
+        as_vllm = vllm_metrics.gauges(pipelines, settings.base_name, names)
+        everything = _Families([*families, unlisted, _loaded(in_slots, pipelines), *as_vllm])
         planned = "".join(plan_lines(listed, fleet.deployment.stage_layers))
         return generate_latest(everything) + planned.encode()
 

@@ -1,7 +1,7 @@
 """The bodies of the calls that generate. What could change the answer is honoured or refused."""
 
 import secrets
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
@@ -10,13 +10,15 @@ from lorafleet.cluster.params.conversation import ChosenTool, Conversation, Func
 from lorafleet.cluster.params.fields import Body, Token
 from lorafleet.cluster.params.response_format import Formats
 from lorafleet.cluster.text.tokenization import Dialect
-from lorafleet.replicas.messages import Sampling
+from lorafleet.replicas.messages import COLDEST, Sampling
 
 MOST_CHOICES = 1024
 
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Alternatives = Annotated[int, Field(ge=0, le=20)]
+_Word = Annotated[str, Field(pattern=r"\S", max_length=64)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+Salt = Annotated[str, Field(max_length=256)]
 
 # Parameters of OpenAI, vLLM and SGLang that are not served, with the values that ask for nothing.
 # Clients send those. An empty list asks for nothing either, whatever its name.
@@ -45,6 +47,9 @@ class StreamOptions(Body):
 class Options(Formats):
     """The parameters that completions and chat completions share."""
 
+    # Whether an answer that could pass the context's end stops there, where else it is refused.
+    stops_at_context_end: ClassVar[bool] = False
+
     model: str = ""
     lora_path: str | None = Field(None, min_length=1)  # SGLang's place for an adapter's name
     max_tokens: Token | None = None
@@ -60,6 +65,8 @@ class Options(Formats):
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=1024
     )
+    allowed_token_ids: list[Token] = Field([], max_length=1024)
+    bad_words: list[_Word] = Field([], max_length=64)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 63)
     stop: _Stop | Annotated[list[_Stop], Field(max_length=32)] = Field([])
     stop_token_ids: list[Token] = Field([], max_length=256)
@@ -70,6 +77,9 @@ class Options(Formats):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # only slow tokenizers would add any
+    prompt_logprobs: Alternatives | None = None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
+    cache_salt: Salt = ""
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     stream: bool = False
@@ -79,7 +89,8 @@ class Options(Formats):
     use_beam_search: Literal[False] = False
     length_penalty: float = Field(1, ge=1, le=1)
     priority: Literal[0] = 0
-    # These name the caller or the call, or hint at caching and speed. None can change the answer.
+    # These name the caller or the call, or hint at caching and speed. `user` and `prompt_cache_key`
+    # keep a caller on one version of a canary, and the others do nothing.
     user: str | None = None
     safety_identifier: str | None = None
     request_id: str | None = None
@@ -105,6 +116,12 @@ class Options(Formats):
             for name, value in given.items()
             if name in served or not (value == [] or value in _IDLE.get(name, ()))
         }
+
+    @model_validator(mode="after")
+    def _streamable(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs cannot be streamed")
+        return self
 
     def chosen_model(self, base: str, *other_names: str) -> str:
         """Returns the name of the model that the call asks for.
@@ -139,6 +156,17 @@ class Options(Formats):
     def echoes(self) -> bool:
         return False
 
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """The same for the prompt, which an echo and `prompt_logprobs` may both ask about."""
+        asked = self.alternatives if self.echoes else None, self.prompt_logprobs
+        return max((count for count in asked if count is not None), default=None)
+
+    @property
+    def shows_support(self) -> bool:
+        """Whether the reply lists the tokens that each draw could have chosen, if not all."""
+        return False
+
     def sampling(self, dialect: Dialect, room: int, copy: int, grammar: str | None) -> Sampling:
         """Returns the sampling options of choice number `copy`, which may take `room` tokens.
 
@@ -147,11 +175,12 @@ class Options(Formats):
         for name, tokens in (
             ("logit_bias", self.logit_bias),
             ("stop_token_ids", self.stop_token_ids),
+            ("allowed_token_ids", self.allowed_token_ids),
         ):
             if tokens and max(tokens) >= dialect.vocab:
                 message = f"{name} holds token {max(tokens)}, and this model has {dialect.vocab}."
                 raise ApiError(400, "invalid_request", message, name)
-        most = room if self.wanted_tokens is None else self.wanted_tokens
+        most = room if self.wanted_tokens is None else min(room, self.wanted_tokens)
         if self.min_tokens > most:
             raise ApiError(400, "invalid_request", f"min_tokens is over {most}.", "min_tokens")
         names = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -163,6 +192,7 @@ class Options(Formats):
         chosen["top_k"] = max(chosen.get("top_k", 0), 0)
         if chosen.get("top_p") == 0:  # as at OpenAI, the likeliest token is always kept
             chosen |= {"top_p": 1.0, "top_k": 1}
+        cuts = chosen["top_k"] or chosen.get("top_p", 1) < 1 or chosen.get("min_p")
         stop_ids = {*self.stop_token_ids, *(() if self.ignore_eos else dialect.stop_ids)}
         return Sampling(
             max_tokens=most,
@@ -173,8 +203,9 @@ class Options(Formats):
             logit_bias=self.logit_bias,
             stop_ids=tuple(token for token in stop_ids if token < dialect.vocab),
             logprobs=self.alternatives,
-            prompt_logprobs=self.alternatives if self.echoes else None,
+            prompt_logprobs=self.prompt_alternatives,
             grammar=grammar,
+            support=self.shows_support and bool(cuts) and chosen["temperature"] >= COLDEST,
             **chosen,
         )
 
@@ -185,7 +216,7 @@ class CompletionBody(Options):
     prompt: str | list[Token] | list[str] | list[list[Token]]
     max_tokens: Token | None = 16
     echo: bool = False
-    logprobs: _Alternatives | None = None
+    logprobs: Alternatives | None = None
     add_special_tokens: bool = True
 
     @property
@@ -202,7 +233,7 @@ class ChatBody(Options, Conversation):
 
     max_completion_tokens: Token | None = None
     logprobs: bool = False
-    top_logprobs: _Alternatives = 0
+    top_logprobs: Alternatives = 0
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True

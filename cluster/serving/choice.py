@@ -24,6 +24,7 @@ class Piece:
     offsets: list[int] = field(default_factory=list)  # of each token, in the choice's whole text
     finish: str | None = None
     stop_reason: str | int | None = None
+    prompt_scores: list[Scored] | None = None  # for `prompt_logprobs`, from the second token on
 
     def extend(self, other: "Piece") -> None:
         self.text += other.text
@@ -31,6 +32,8 @@ class Piece:
         self.scores += other.scores
         self.offsets += other.offsets
         self.finish, self.stop_reason = other.finish, other.stop_reason
+        if other.prompt_scores is not None:
+            self.prompt_scores = other.prompt_scores
 
 
 class Choice:
@@ -45,7 +48,7 @@ class Choice:
         markers: dict[int, str],
     ) -> None:
         self.index, self.prompt = index, prompt
-        self.generated = self._length = 0
+        self.generated = self.cached_tokens = self._length = 0
         self.finished, self.owes_echo = False, options.echoes
         self._dialect, self._options, self._markers = dialect, options, markers
         self._detokenizer = Detokenizer(
@@ -74,6 +77,8 @@ class Choice:
     def take(self, output: Output, piece: Piece) -> None:
         """Adds one output of the engine to `piece`."""
         text = ""
+        if self._options.prompt_logprobs is not None and output.waits:
+            piece.prompt_scores = output.prompt_scores
         if (token := output.token) is not None:
             self.generated += 1
             piece.tokens.append(token)

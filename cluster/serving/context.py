@@ -1,6 +1,5 @@
 """This module holds what a router's routes share, and finds what serves a model's name."""
 
-import random
 import re
 import time
 from collections import Counter
@@ -15,10 +14,13 @@ from lorafleet.cluster.accounting.call_counters import CallCounters
 from lorafleet.cluster.accounting.quotas import Quotas
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.accounting.usage import UsageLedger
+from lorafleet.cluster.accounting.version_stats import VersionStats
 from lorafleet.cluster.common.errors import ApiError, as_api_error
 from lorafleet.cluster.common.turns import CURRENT, current_call, in_thread
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline, PipelineClient
+from lorafleet.cluster.serving.canary import draw_version
+from lorafleet.cluster.serving.pauses import Pauses
 from lorafleet.cluster.text.images import Images
 from lorafleet.cluster.text.tokenization import Dialect, Dialects
 from lorafleet.registry.management.maintainer import Maintainer
@@ -28,7 +30,7 @@ from lorafleet.registry.storage.mirror import Mirror
 from lorafleet.registry.storage.record import Record, is_name
 from lorafleet.registry.storage.record_patch import no_adapter, no_version
 from lorafleet.registry.storage.store import adapter_key
-from lorafleet.registry.storage.tenant_record import Tenant
+from lorafleet.registry.storage.tenant_record import Tenant, name_of
 from lorafleet.replicas.messages import AdapterRef
 
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
@@ -45,6 +47,7 @@ class Target:
     name: str | None = None
     version: int | None = None
     weight: float = 1.0  # the tenant's, against other tenants on a busy pipeline
+    fingerprint: str | None = None  # a reply's `system_fingerprint`
 
 
 def _no_pipeline() -> ApiError:
@@ -63,7 +66,9 @@ class FleetContext:
         self.maintainer = Maintainer(self.registry, self.mirror)
         self.quotas, self.ledger = Quotas(redis, self.mirror), UsageLedger(redis)
         self.meters = CallCounters(redis, blueprint.cluster, retries=lambda: self.pipelines.retries)
+        self.stats, self.pauses = VersionStats(redis), Pauses(self.mirror)
         self.pipelines = PipelineClient(stages)
+        self.registry.catalogue.on_superseded = lambda keys: self.pipelines.demote(keys)
         self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)
         self.images = (
             Images(self.deployment, self.settings) if self.deployment.spec.vision else None
@@ -91,34 +96,42 @@ class FleetContext:
             raise no_version(name, digits, record, code, 404)
         return name, record, number
 
-    async def target(self, tenant: str, model: str, stack: ExitStack) -> Target:
+    async def target(
+        self, tenant: str, model: str, stack: ExitStack, session: str | None = None
+    ) -> Target:
         """Resolves a request's `model`: the base's name, an adapter's, or BASE:ADAPTER."""
         if model in self.settings.base_names:
             await self._enter(stack, tenant)
             weight = self.mirror.known(tenant).weight
             return Target(tenant, None, self.dialects.base, {}, weight=weight)
         reference = self.settings.without_base(model)
-        return await self.adapter_target(tenant, reference, stack, "model_not_found")
+        return await self.adapter_target(tenant, reference, stack, "model_not_found", session)
 
     async def adapter_target(
-        self, tenant: str, reference: str, stack: ExitStack, code: str
+        self,
+        tenant: str,
+        reference: str,
+        stack: ExitStack,
+        code: str,
+        session: str | None = None,
+        is_call: bool = True,
     ) -> Target:
         """Resolves an adapter's name to one version, drawn by the traffic split if none is given.
 
         A file lease keeps the version's files until `stack` closes, even if it is deleted
-        meanwhile.
+        meanwhile. Only what `is_call` comes under the quotas and is counted.
         """
         name, record, number = await self.find(tenant, reference, code)
         if number is None:
             if not record.traffic:
                 hint = f"Ask for {name}@{max(record.versions)}, or register it with activate=true."
                 raise ApiError(404, code, f"No version of {name} is active. {hint}")
-            (number,) = random.choices([*record.traffic], [*record.traffic.values()])
+            number = draw_version(record.traffic, name, session)
         version = record.versions[number]
         key = adapter_key(tenant, version.digest)
-        self.in_use[key] += 1
-        stack.callback(self._release, key)
-        await self._enter(stack, tenant, name, number)
+        self.lease_files(key, stack)
+        if is_call:
+            await self._enter(stack, tenant, name, number, key)
 
         plan, text = await self.registry.plan(key, version.stored)
         if objection := self.registry.objection(plan, version):
@@ -132,9 +145,16 @@ class FleetContext:
         quick = self.dialects.is_quick(text)
         dialect = await in_thread(self.dialects.of_adapter, text, plan.vocab, quick=quick)
         pinned = record.pinned and number == record.current
-        adapter = AdapterRef(key, counts, plan.wide, pinned=pinned)
+        label = f"{name}@{number} of {name_of(tenant)}"
+        adapter = AdapterRef(key, counts, plan.wide, pinned, label)
         weight = self.mirror.known(tenant).weight
-        return Target(tenant, adapter, dialect, headers, name, number, weight)
+        fingerprint = f"{name}@{number}+{version.digest.removeprefix('sha256:')[:12]}"
+        return Target(tenant, adapter, dialect, headers, name, number, weight, fingerprint)
+
+    def lease_files(self, key: str, stack: ExitStack) -> None:
+        """Keeps an adapter's files from the collector until `stack` closes."""
+        self.in_use[key] += 1
+        stack.callback(self._release, key)
 
     async def enter(self, tenant: str) -> None:
         """Gives the request a place among its tenant's running ones, or raises a 429.
@@ -179,7 +199,12 @@ class FleetContext:
         return replace(tenant, quota=replace(tenant.quota, **{limit: None}))
 
     async def _enter(
-        self, stack: ExitStack, tenant: str, name: str | None = None, version: int | None = None
+        self,
+        stack: ExitStack,
+        tenant: str,
+        name: str | None = None,
+        version: int | None = None,
+        key: str | None = None,
     ) -> None:
         """Does as `enter`, and has the metrics count any error that ends `stack` before `admit`."""
         tally = UsageTally(tenant, name, version, time.monotonic())
@@ -188,6 +213,8 @@ class FleetContext:
             if isinstance(error, Exception) and stack not in self._tallied:
                 tally.outcome = as_api_error(error, logged=False).code
                 self.meters.record(tally)
+                if key:
+                    self.stats.record(tally, key)
 
         stack.push(count_refusal)
         if (call := CURRENT.get()) and not call.admitted:
@@ -197,6 +224,8 @@ class FleetContext:
     def _count(self, target: Target, tally: UsageTally) -> None:
         self.ledger.add(target.tenant, tally)
         self.meters.record(tally, partial="X-Lorafleet-Coverage" in target.headers)
+        if target.adapter:
+            self.stats.record(tally, target.adapter.key)
 
     def _release(self, key: str) -> None:
         self.in_use[key] -= 1

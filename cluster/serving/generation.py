@@ -2,21 +2,26 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
-from lorafleet.cluster.accounting.tally import OK, UsageTally
+from msgspec import structs
+
+from lorafleet.cluster.accounting.tally import CANCELLED, OK, UsageTally
 from lorafleet.cluster.common.errors import ApiError, failure_error
+from lorafleet.cluster.common.logs import note
 from lorafleet.cluster.common.turns import ECHOES, pause, room
 from lorafleet.cluster.dispatch.pipeline_client import Ticket
 from lorafleet.cluster.params.generation import Options
 from lorafleet.cluster.serving.choice import Choice, Piece
 from lorafleet.cluster.serving.context import FleetContext, Target
 from lorafleet.cluster.serving.structured_output import grammar_for
+from lorafleet.cluster.serving.token_rules import token_rules
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
-from lorafleet.replicas.messages import Request
+from lorafleet.replicas.messages import Output, Request
 
 __all__ = ["Generation", "Piece", "check_prompt", "check_total"]
 
@@ -29,11 +34,19 @@ class Generation:
     """A generation is all the choices of one call: `n` for each prompt, on one pipeline."""
 
     def __init__(
-        self, choices: dict[str, Choice], ticket: Ticket, tally: UsageTally, n: int, size: int = 1
+        self,
+        choices: dict[str, Choice],
+        ticket: Ticket,
+        tally: UsageTally,
+        n: int,
+        size: int = 1,
+        unpaused: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """`choices` are by their requests' ids. A piece has about `size` tokens at most."""
+        self._unpaused, self._ending = unpaused, OK
+        self._in_order = [*choices.values()]
         self._choices, self._ticket, self.tally, self._size = choices, ticket, tally, size
-        self._firsts = set([*choices.values()][::n])
+        self._firsts = set(self._in_order[::n])
         self._unfinished = len(choices)
 
     @classmethod
@@ -55,30 +68,37 @@ class Generation:
             stop_ids = target.dialect.stop_ids.union(ends)
             target = replace(target, dialect=replace(target.dialect, stop_ids=stop_ids))
         dialect, longest, count = target.dialect, fleet.pipeline_for(target).max_len, options.n
-        wanted = options.wanted_tokens
+        wanted = None if options.stops_at_context_end else options.wanted_tokens
         rooms = []
         for prompt in prompts:
             _truncate(prompt, options.truncate_prompt_tokens, longest - (wanted or 1))
             rooms.append(check_prompt(prompt.tokens, wanted, dialect.vocab, longest))
             await pause()
         check_total(total := sum(len(prompt.tokens) for prompt in prompts))
-        if options.echoes:
-            await _make_room_for_echoes(total * count, options.alternatives)
+        if options.echoes or options.prompt_logprobs is not None:
+            name = "echo" if options.echoes else "prompt_logprobs"
+            await _make_room_for_echoes(total * count, options.prompt_alternatives, name)
         grammar = await grammar_for(fleet, target, options, expected, count * len(prompts))
+        allowed, banned = await token_rules(dialect, options, grammar is not None)
+        processed = (options.logprobs_mode or fleet.settings.logprobs_mode) == "processed_logprobs"
+        processed &= options.alternatives is not None
+        salt = f"{fleet.mirror.known(target.tenant).cache_epoch}:{options.cache_salt}"
         markers = {i: text for text, i in dialect.single_tokens(expected.markers).items()}
         choices: dict[str, Choice] = {}
         requests = []
         for prompt, left in zip(prompts, rooms, strict=True):
             for copy in range(count):
+                sampling = options.sampling(dialect, left, copy, grammar)
                 request = Request(
                     uuid.uuid4().hex,
                     target.tenant,
                     prompt.tokens,
-                    options.sampling(dialect, left, copy, grammar),
+                    structs.replace(sampling, processed=processed, allowed=allowed, banned=banned),
                     target.adapter,
                     prompt.images,
                     prompt.coordinates,
                     weight=target.weight,
+                    cache_salt=salt,
                 )
                 requests.append(request)
                 choices[request.id] = Choice(len(choices), prompt, dialect, options, markers)
@@ -94,9 +114,11 @@ class Generation:
             tally.outcome = error.code
             raise
         stack.callback(ticket.close)
-        return cls(
-            choices, ticket, tally, count, _PIECE_VALUES // (1 + (options.alternatives or 0))
-        )
+        fleet.pauses.watch(target.tenant, ticket, stack)
+        note(pipeline=ticket.pipeline_id, prepare_seconds=round(time.monotonic() - arrived, 4))
+        size = 1 if sampling.support else _PIECE_VALUES // (1 + (options.alternatives or 0))
+        unpaused = partial(fleet.pauses.wait, target.tenant, running=True)
+        return cls(choices, ticket, tally, count, size, unpaused)
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """Yields the choices' pieces as they come. Tokens that arrived together form one piece.
@@ -106,19 +128,17 @@ class Generation:
         while self._unfinished:
             pieces: dict[int, Piece] = {}
             failure = None
-            for output in await self._ticket.outputs():
+            outputs = await self._ticket.outputs()
+            if self._unpaused:
+                await self._unpaused()
+            for output in outputs:
                 if (choice := self._choices[output.id]).finished:
                     continue
                 if failure := output.failure:
                     self.tally.outcome = failure.code
                     break
-                if output.token is not None:
-                    self.tally.last_token = time.monotonic()
-                    self.tally.first_token = self.tally.first_token or self.tally.last_token
-                    self.tally.completion_tokens += 1
-                if output.cached_tokens and choice in self._firsts:
-                    self.tally.cached_tokens += output.cached_tokens
-                if choice.owes_echo:
+                self._count(choice, output)
+                if choice.owes_echo and output.finish != "abort":
                     for part in await choice.echo(output.prompt_scores, self._size):
                         if choice.index in pieces:
                             yield pieces[choice.index]
@@ -133,13 +153,32 @@ class Generation:
                     yield pieces.pop(choice.index)
                 await pause()
             if not self._unfinished:
-                self.tally.outcome = OK
+                self.tally.outcome = self._ending
             for piece in pieces.values():
                 if piece.tokens or piece.finish:
                     yield piece
                     await pause()
             if failure:
                 raise failure_error(failure)
+
+    def _count(self, choice: Choice, output: Output) -> None:
+        tally = self.tally
+        if output.waits and tally.first_token is None:
+            load, queue = (round(seconds, 4) for seconds in output.waits)
+            note(pipeline=self._ticket.pipeline_id, load_seconds=load, queue_seconds=queue)
+        if output.token is not None:
+            tally.last_token = time.monotonic()
+            tally.first_token = tally.first_token or tally.last_token
+            tally.completion_tokens += 1
+        elif output.finish == "abort":
+            self._ending = CANCELLED
+        if output.cached_tokens:
+            choice.cached_tokens = output.cached_tokens
+            tally.cached_tokens += output.cached_tokens * (choice in self._firsts)
+
+    def cached_tokens(self, index: int) -> int:
+        """Returns how much of one choice's prompt came from the prefix cache."""
+        return self._in_order[index].cached_tokens
 
     async def whole(self) -> list[Piece]:
         """Waits for the end, and returns each choice as one piece."""
@@ -163,16 +202,16 @@ class Generation:
         }
 
 
-async def _make_room_for_echoes(tokens: int, alternatives: int | None) -> None:
+async def _make_room_for_echoes(tokens: int, alternatives: int | None, name: str) -> None:
     """Refuses a call that would echo too much, or waits until the tenant's others leave room."""
     each = 1 if alternatives is None else _ECHOES_IN_A_SCORE * (1 + alternatives)
     if tokens * each > ECHOES.size:
         scored = "" if alternatives is None else f" with logprobs at {alternatives}"
         message = (
-            f"echo{scored} can repeat {ECHOES.size // each} tokens in a call, and n times the "
+            f"{name}{scored} can repeat {ECHOES.size // each} tokens in a call, and n times the "
             f"prompts is {tokens}. Ask for fewer at once."
         )
-        raise ApiError(400, "too_many_choices", message, "echo")
+        raise ApiError(400, "too_many_choices", message, name)
     async with room(ECHOES) as hold:
         hold(tokens * each)
 

@@ -101,6 +101,10 @@ def _reasoning_variables(effort: str | None, traits: Traits) -> Json | None:
         return {}
     if effort == "none" and effort not in traits.efforts and traits.thinking_switch:
         return {traits.thinking_switch: False}
+    if effort == "auto":  # it is to reason, as hard as it does by default
+        if traits.thinking_switch:
+            return {traits.thinking_switch: True}
+        return {} if tool_formats.reasoning_format(traits.signs) else None
     if traits.efforts:
         return {"reasoning_effort": effort}
     return {} if effort == "none" and not tool_formats.reasoning_format(traits.signs) else None

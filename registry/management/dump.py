@@ -31,8 +31,10 @@ async def dump(catalogue: Catalogue) -> bytes:
         if owner.id == tenant_id and not owner.deleted:
             rows.append(("record", place, record))
     # These are read after the records, so a digest that leaves one meanwhile is not missed.
-    past = await _places(redis, redis_keys.PAST)
-    for place in [redis_keys.REJECTIONS, *past, *await _places(redis, redis_keys.USAGE)]:
+    hashes = [redis_keys.REJECTIONS]
+    for prefix in (redis_keys.PAST, redis_keys.METADATA, redis_keys.USAGE):
+        hashes += await _places(redis, prefix)
+    for place in hashes:
         rows.append(("counts", place, await redis.hgetall(place)))
     for place in await _places(redis, redis_keys.DAYS):
         rows.append(("days", place, await redis.zrange(place, 0, -1)))

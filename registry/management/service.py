@@ -5,10 +5,12 @@ import functools
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import UNSET
 
 from lorafleet.registry.adapter.tokenizer_files import TextSettings
 from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreAway, StoreDamage
@@ -18,6 +20,7 @@ from lorafleet.registry.management.plan_cache import PlanCache
 from lorafleet.registry.management.workspaces import Workspaces
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.planning.plan import Plan, kinds
+from lorafleet.registry.planning.trained_on import verdict_on
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.record import Record, Version
@@ -25,7 +28,7 @@ from lorafleet.registry.storage.record_patch import RecordPatch, no_adapter, req
 from lorafleet.registry.storage.storage_quota import QUOTA_EXCEEDED, no_slot_to_pin
 from lorafleet.registry.storage.store import Store, adapter_key, is_full
 from lorafleet.registry.storage.stored_verdicts import StoredVerdict
-from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT
+from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, name_of
 from lorafleet.registry.uploads.sandbox import SandboxPool
 from lorafleet.registry.uploads.scratch import Scratch
 from lorafleet.registry.uploads.sources import Source, UploadedFiles
@@ -59,9 +62,11 @@ class Registry:
         store: Store,
         scratch_root: Path,
         slots: int = 1,
+        bases: Sequence[str] | None = None,
     ) -> None:
+        """`bases` is --require-base."""
         self.deployment, self.catalogue, self.store = deployment, catalogue, store
-        self.scratch_root, self.slots = scratch_root, slots
+        self.scratch_root, self.slots, self._bases = scratch_root, slots, bases
         self.sandboxes = GrowingPool(lambda: SandboxPool(1))
         self._spaces = Workspaces(scratch_root, catalogue)
         self.plans = PlanCache(deployment, catalogue, store, self.sandboxes, self._spaces.folder)
@@ -122,10 +127,14 @@ class Registry:
         actor: str = OPERATOR,
         replace: bool = True,
         pinned: bool | None = None,
+        keep_versions: int | None = None,
+        require_base: bool = False,
     ) -> Outcome:
         """Stores what `inspect` left in the workspace, unless the verdict is a refusal."""
-        refusal = plan.verdict(strict or self.deployment.strict)
-        change = functools.partial(self._add, tenant, name, plan, activate, replace, pinned)
+        bases = self._bases or () if require_base else self._bases
+        refusal = verdict_on(plan, self.deployment, strict, bases)
+        patch = RecordPatch(pinned=pinned, keep_versions=keep_versions or UNSET)
+        change = functools.partial(self._add, tenant, name, plan, activate, replace, patch)
         update = functools.partial(
             self.catalogue.update,
             tenant,
@@ -147,7 +156,7 @@ class Registry:
                 skipped = kinds([module.path for module in plan.modules if not module.applied])
                 log.info(
                     "Registered %s@%d of %s. Applied: %s. Skipped: %s.",
-                    *(name, outcome.version, tenant),
+                    *(name, outcome.version, name_of(tenant)),
                     *(kinds([module.path for module in plan.applied]), skipped or "nothing"),
                 )
                 return outcome
@@ -162,7 +171,7 @@ class Registry:
             plan = refused_plan(refusal)
         if not dry_run:
             await self.catalogue.count_rejection(tenant, refusal.code)
-            log.info("Refused %s of %s: %s: %r", name, tenant, refusal.code, refusal.message)
+            log.info("Refused %s of %s: %s: %r", name, name_of(tenant), refusal.code, str(refusal))
         return Outcome(plan, refusal)
 
     async def amend(self, tenant: str, name: str, amendment: RecordPatch, actor: str) -> Record:
@@ -194,6 +203,16 @@ class Registry:
                 raise Denied("version_in_use", 409, f"{name}@{number} has traffic. {advice}")
             for doomed in [n for n in record.versions if number in (None, n)]:
                 record.remove(doomed)
+
+        await self.catalogue.update(tenant, name, change, AuditedAction(actor, "delete"))
+
+    async def forget(self, tenant: str, name: str, actor: str) -> None:
+        """Deletes a name with its record, so that its next version would be number 1 again."""
+
+        async def change(record: Record) -> None:
+            if not record.versions:
+                raise no_adapter(name)
+            record.forget()
 
         await self.catalogue.update(tenant, name, change, AuditedAction(actor, "delete"))
 
@@ -245,7 +264,7 @@ class Registry:
         plan: Plan,
         activate: bool | None,
         replace: bool,
-        pinned: bool | None,
+        patch: RecordPatch,
         record: Record,
     ) -> Outcome:
         """Puts the content into `record` as a version, and decides whether it gets the traffic.
@@ -270,9 +289,9 @@ class Registry:
             and (plan.is_full or not await self._serves_in_full(tenant, record, digest))
         ):
             record.traffic = {number: 100}
-        if pinned and not record.pinned:
+        if patch.pinned and not record.pinned:
             await self._leave_a_wide_slot(plan)
-        RecordPatch(pinned=pinned).apply(name, record)
+        patch.apply(name, record)
         active = number in record.traffic and not objection
         return Outcome(plan, None, number, known is None, active, objection)
 

@@ -13,6 +13,7 @@ from lorafleet.registry.storage import redis_client, redis_keys
 from lorafleet.registry.storage.catalogue import Catalogue, keys_of
 from lorafleet.registry.storage.change_feed import AuditedAction, audit, publish
 from lorafleet.registry.storage.mirror import TRUST_SECONDS
+from lorafleet.registry.storage.storage_quota import check_actor
 from lorafleet.registry.storage.tenant_record import (
     DEFAULT_TENANT,
     TENANT_NAME,
@@ -20,6 +21,7 @@ from lorafleet.registry.storage.tenant_record import (
     Quota,
     Scope,
     Tenant,
+    name_of,
 )
 
 ADMIN = "admin"
@@ -94,6 +96,19 @@ class TenantAdmin:
 
         return await self._change(name, "rotate_key", change)
 
+    async def change_own(
+        self, tenant_id: str, deed: AuditedAction, change: Callable[[Tenant], None]
+    ) -> None:
+        """Makes a change that a tenant asks for itself. It does not wait for other routers."""
+
+        def apply(stored: str | None) -> tuple[Tenant, None]:
+            tenant = Tenant.decode(stored, name_of(tenant_id))
+            check_actor(tenant, tenant_id, deed.actor)
+            change(tenant)
+            return tenant, None
+
+        await self._write(name_of(tenant_id), deed.action, apply, deed.actor)
+
     async def purge(self) -> None:
         """Hands deleted tenants' files to the collector. Their usage and audit trail stay."""
         for tenant in await self._redis.smembers(redis_keys.PURGING):
@@ -107,7 +122,7 @@ class TenantAdmin:
             places = [
                 p async for p in self._redis.scan_iter(redis_keys.record(tenant, "*"), 10_000)
             ]
-            places += redis_keys.BYTES + tenant, redis_keys.PAST + tenant
+            places += (p + tenant for p in (redis_keys.BYTES, redis_keys.PAST, redis_keys.METADATA))
             batch = self._redis.pipeline().unlink(*places)
             await batch.srem(redis_keys.PURGING, tenant).execute()
 
@@ -130,7 +145,11 @@ class TenantAdmin:
         return result
 
     async def _write(
-        self, name: str, action: str, make: Callable[[str | None], tuple[Tenant, _T]]
+        self,
+        name: str,
+        action: str,
+        make: Callable[[str | None], tuple[Tenant, _T]],
+        actor: str = ADMIN,
     ) -> _T:
         """Commits the tenant that `make` builds from the stored one, with an audit entry.
 
@@ -152,7 +171,7 @@ class TenantAdmin:
                         if own := [field for field in rejections if field.startswith(f"{name}:")]:
                             transaction.hdel(redis_keys.REJECTIONS, *own)
                     facts = _difference(Tenant.decode(stored, name), tenant)
-                    audit(transaction, tenant.id, AuditedAction(ADMIN, action), facts)
+                    audit(transaction, tenant.id, AuditedAction(actor, action), facts)
                     await transaction.execute()
                     return result
 

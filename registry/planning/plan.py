@@ -72,6 +72,7 @@ class Plan(msgspec.Struct):
     refused: Refused | None = None
     why_no_effect: str = ""
     idle: dict[str, str] = {}  # by path, modules that can change no answer here, with the reason
+    base_name: str = ""  # as its config gives it
 
     @property
     def applied(self) -> list[Module]:

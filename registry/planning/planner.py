@@ -36,7 +36,7 @@ from lorafleet.registry.planning.plan import PLAN, Module, Notice, Plan, Refused
 from lorafleet.registry.planning.reduction import form_names, reduce_module
 from lorafleet.registry.planning.shapes import check_ranks, check_shapes
 from lorafleet.registry.planning.slices import divide_modules
-from lorafleet.registry.planning.trained_on import base_warnings
+from lorafleet.registry.planning.trained_on import base_warnings, named_base
 
 Sink = Callable[[Site, dict[packed.Part, torch.Tensor]], None]
 
@@ -138,6 +138,7 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
                 sink(site, reduced.parts)
     plan.warnings = _warnings(modules, placement, selection, deployment)
     plan.warnings += base_warnings(document, deployment)
+    plan.base_name = named_base(document)
     if text.unapplied:
         message = f"These settings are not applied: {some(text.unapplied, 32)}."
         plan.warnings.append(Notice("settings_not_applied", message))

@@ -1,11 +1,12 @@
 """Compares the base that an adapter's config names with the one that is served."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from lorafleet.registry.errors import brief
+from lorafleet.registry.errors import Refusal, brief
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.planning.plan import Notice
+from lorafleet.registry.planning.plan import Notice, Plan
 
 # How repositories say in their names that they are quantised, by our name for the form.
 _MARKS = {
@@ -20,10 +21,33 @@ _MARKS = {
 }
 _MARK = re.compile(f"[-_.]({'|'.join(f'(?P<{n}>{m})' for n, m in _MARKS.items())})(?![a-z0-9])")
 _SIXTEEN_BITS = re.compile(r"[-_.](bf16|fp16)(?![a-z0-9])")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def named_base(config: dict[str, Any]) -> str:
+    name = str(config.get("base_model_name_or_path") or "")
+    return name.encode(errors="backslashreplace").decode()[-1024:]
+
+
+def verdict_on(
+    plan: Plan, deployment: Deployment, strict: bool, bases: Sequence[str] | None
+) -> Refusal | None:
+    """Returns why a registration is refused. With `bases`, even none, it is for another base too.
+
+    Only a hub id is held against an adapter, since a trainer's folder can have any name.
+    """
+    known = model_name(plan.base_name) in map(model_name, (*deployment.names, *(bases or ())))
+    if bases is None or plan.refused or known or not _HUB_ID.fullmatch(plan.base_name):
+        return plan.verdict(strict or deployment.strict)
+    return Refusal(
+        "other_base",
+        f"The config names the base {brief(plan.base_name)}, which is not the one served. Train on "
+        "that one, or have the operator add yours to --require-base if it has the same weights.",
+    )
 
 
 def base_warnings(config: dict[str, Any], deployment: Deployment) -> list[Notice]:
-    name, warnings = str(config.get("base_model_name_or_path") or ""), []
+    name, warnings = named_base(config), []
     if name and model_name(name) not in map(model_name, deployment.names):
         message = (
             f"The config names the base {brief(name)}, which is not this model's name. The "

@@ -13,7 +13,7 @@ from redis.exceptions import ResponseError
 from lorafleet.registry import limits
 from lorafleet.registry.errors import SetupError, StoreDamage
 from lorafleet.registry.planning.plan import Summary
-from lorafleet.registry.storage import change_feed, long_records, redis_client, redis_keys
+from lorafleet.registry.storage import change_feed, long_records, metadata, redis_client, redis_keys
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
 from lorafleet.registry.storage.file_leases import FileLeases
 from lorafleet.registry.storage.record import PAST_DIGESTS_KEPT, Record
@@ -55,6 +55,8 @@ class Catalogue(FileLeases):
 
     def __init__(self, url: str) -> None:
         super().__init__(redis_client.connect(url))
+        # It is told the adapter keys of the versions that a change has left without traffic.
+        self.on_superseded: Callable[[set[str]], None] = lambda keys: None
 
     async def close(self) -> None:
         await self.redis.aclose()
@@ -88,11 +90,17 @@ class Catalogue(FileLeases):
         return Record.decode(await self.redis.get(redis_keys.record(tenant, name)))
 
     async def has_had(self, tenant: str, name: str, digest: str) -> bool:
-        """Says whether a name has a version with this content, or has ever had one."""
+        """Says whether a name has a version with this content, or has had one.
+
+        One that `keep_versions` has pruned may be forgotten, unless `remember` was told of it.
+        """
         record = await self.record(tenant, name)
         if record.find(digest) or digest in record.past_digests:
             return True
         return bool(await self.redis.hexists(redis_keys.PAST + tenant, f"{name}@{digest}"))
+
+    async def remember(self, tenant: str, name: str, digest: str) -> None:
+        await self.redis.hset(redis_keys.PAST + tenant, f"{name}@{digest}", 1)
 
     async def page(self, tenant: str, after: str = "", limit: int = 1000) -> dict[str, Record]:
         """Returns the records of a tenant's first `limit` names that sort after `after`."""
@@ -155,11 +163,13 @@ class Catalogue(FileLeases):
         deed: AuditedAction = _UNASKED,
         most_pins: int = 0,
         rehearse: bool = False,
+        also: Callable[[Any], dict[str, Any]] | None = None,
     ) -> _T:
         """Lets `change` edit a name's record, and commits it with its audit entry.
 
         The API key and the quotas are checked in the same transaction, and `change` runs again if
         another writer came between. A rehearsal raises what the change would, and writes nothing.
+        `also` queues more writes in that transaction, and returns more facts for the audit entry.
         """
         places = redis_keys.record(tenant, name), redis_keys.TENANT + name_of(tenant)
         await self._upload_bytes(tenant)
@@ -181,14 +191,16 @@ class Catalogue(FileLeases):
                         continue  # the version that it read was deleted and collected meanwhile
                     record.tidy()
                     await check_limits(transaction, owner, before, record, most_pins)
-                    if rehearse or record == before:
+                    if rehearse or (record == before and not also):
                         return result
                     now = await self.now()
                     transaction.multi()
                     write_record(transaction, tenant, name, before, record, now)
                     facts = {"adapter": name} | change_feed.difference(before, record)
+                    facts |= also(transaction) if also else {}
                     change_feed.audit(transaction, tenant, deed, facts)
                     await transaction.execute()
+                    self.on_superseded(_serving(tenant, before) - _serving(tenant, record))
                     return result
 
     async def set_summary(
@@ -237,7 +249,12 @@ def write_record(
     if earlier := after.past_digests[:-PAST_DIGESTS_KEPT]:
         transaction.hset(redis_keys.PAST + tenant, mapping={f"{name}@{one}": 1 for one in earlier})
         after = msgspec.structs.replace(after, past_digests=after.past_digests[len(earlier) :])
-    change_feed.publish(transaction, redis_keys.record(tenant, name), long_records.encode(after))
+    if after.last_version or after.versions:
+        encoded = long_records.encode(after)
+        change_feed.publish(transaction, redis_keys.record(tenant, name), encoded)
+    else:
+        change_feed.retract(transaction, redis_keys.record(tenant, name))
+    metadata.follow_record(transaction, tenant, name, before, after)
     transaction.incrby(redis_keys.BYTES + tenant, after.upload_bytes - before.upload_bytes)
     if after.versions:
         transaction.sadd(redis_keys.OWNERS, tenant).zadd(redis_keys.NAMES + tenant, {name: 0})
@@ -253,6 +270,11 @@ def write_record(
         transaction.sadd(redis_keys.USERS + key, name)
     for key in had - has:
         transaction.srem(redis_keys.USERS + key, name).zadd(redis_keys.GARBAGE, {key: now})
+        transaction.unlink(redis_keys.stats(key, name))
+
+
+def _serving(tenant: str, record: Record) -> set[str]:
+    return {adapter_key(tenant, record.versions[number].digest) for number in record.traffic}
 
 
 def keys_of(tenant: str, record: Record) -> set[str]:

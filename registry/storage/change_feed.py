@@ -33,6 +33,12 @@ def publish(transaction: Any, place: str, value: bytes) -> None:
     transaction.xadd(redis_keys.CHANGES, {"place": place, "value": told}, maxlen=CHANGES_KEPT)
 
 
+def retract(transaction: Any, place: str) -> None:
+    """Queues the removal of a Redis key that routers mirror."""
+    transaction.delete(place)
+    transaction.xadd(redis_keys.CHANGES, {"place": place, "value": b""}, maxlen=CHANGES_KEPT)
+
+
 def audit(transaction: Any, tenant_id: str, deed: AuditedAction, facts: dict[str, Any]) -> None:
     """Queues an entry in a tenant's audit trail."""
     entry = msgspec.json.encode({"actor": deed.actor, "action": deed.action} | facts)

@@ -45,6 +45,7 @@ class Mirror:
         self._whole_at = -math.inf  # it holds every change made before this time
         self._back_since: float | None = time.monotonic()  # None while Redis is away
         self._reloading = asyncio.Lock()
+        self.on_tenant: Callable[[str], None] = lambda name: None  # told of each that changes
 
     @property
     def usable(self) -> bool:
@@ -190,6 +191,7 @@ class Mirror:
         if value and not (tenant := Tenant.decode(value, name)).deleted:
             self._tenants[name] = tenant
             self._keys |= {key.hash: (tenant, key) for key in tenant.keys}
+        self.on_tenant(name)
 
 
 def _order(stream_id: str) -> tuple[int, ...]:

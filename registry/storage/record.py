@@ -17,7 +17,7 @@ def is_name(text: str) -> bool:
     return len(text) <= 128 and _NAME.fullmatch(text) is not None
 
 
-class Version(msgspec.Struct):
+class Version(msgspec.Struct, omit_defaults=True):
     """A version is one upload under a name. Its digest names its files in the store."""
 
     digest: str
@@ -27,6 +27,7 @@ class Version(msgspec.Struct):
     agreed: list[list[str]]
     # When its files were last written, in microseconds. A plan read before then may be stale.
     stored: int = 0
+    metadata_bytes: int = 0  # its metadata is kept apart, since every call reads the record
 
     def allows(self, lost: list[str]) -> bool:
         """Says whether the owner has agreed to serve this version without the modules in `lost`."""
@@ -36,13 +37,13 @@ class Version(msgspec.Struct):
 class Record(msgspec.Struct, omit_defaults=True):
     """A record holds a name's versions, and each one's weight in the traffic.
 
-    It outlives its versions, so that their numbers are never used again.
+    It outlives its versions, so that their numbers are never used again, unless it is forgotten.
     """
 
     last_version: int = 0
     versions: dict[int, Version] = {}
     traffic: dict[int, int] = {}
-    past_digests: list[str] = []  # of deleted versions; `Catalogue.has_had` knows them all
+    past_digests: list[str] = []  # of deleted versions; see `Catalogue.has_had`
     pinned: bool = False  # holds for the current version
     keep_versions: int | None = None
     # The versions that have had all traffic and were not rolled back, the latest last. It is None
@@ -101,15 +102,23 @@ class Record(msgspec.Struct, omit_defaults=True):
         if digest not in self.past_digests[-PAST_DIGESTS_KEPT:]:
             self.past_digests.append(digest)
 
+    def forget(self) -> None:
+        """Makes it the record of a name that has never been used, which is not stored."""
+        for field in self.__struct_fields__:
+            setattr(self, field, getattr(Record(), field))
+
     def tidy(self) -> None:
         """Ends every change: prunes to `keep_versions`, and clears settings that have no object.
 
-        Pruning spares the newest versions, and any that has traffic.
+        Pruning spares the newest versions, and any that has traffic. It adds to `past_digests` only
+        while that has room, so that a name which is pushed to all day leaves nothing behind.
         """
         if self.keep_versions:
+            room = max(len(self.past_digests), PAST_DIGESTS_KEPT)
             for number in sorted(self.versions)[: -self.keep_versions]:
                 if number not in self.traffic:
                     self.remove(number)
+            del self.past_digests[room:]
         self.note_traffic()
         if not self.traffic:
             self.pinned = False

@@ -14,7 +14,8 @@ OWNERS = "lorafleet:tenants"  # set: the ids of the tenants that have had adapte
 PURGING = "lorafleet:purging"  # set: the ids of deleted tenants that may still have adapters
 NAMES = "lorafleet:names:"  # TENANT, zset: its adapter names that have versions
 RECORD = "lorafleet:record:"  # TENANT:NAME, string: a Record, as JSON
-PAST = "lorafleet:past:"  # TENANT, hash: NAME@DIGEST → 1, for deleted versions that left a Record
+PAST = "lorafleet:past:"  # TENANT, hash: NAME@DIGEST → 1, for preloaded and deleted versions
+METADATA = "lorafleet:metadata:"  # TENANT, hash: NAME@VERSION → JSON, and "" → the size of all
 BYTES = "lorafleet:bytes:"  # TENANT, string: the size of the uploads of all its versions
 PINS = "lorafleet:pins"  # hash: TENANT:NAME → the ADAPTER of that name's current version
 SUMMARIES = "lorafleet:summaries:"  # ADAPTER, hash: fingerprint → its plan's Summary, as JSON
@@ -34,6 +35,8 @@ BUCKET = "lorafleet:bucket:"  # TENANT, hash: the tokens `left` of its minute's 
 QUOTA_BATCH = "lorafleet:settled:"  # ROUTER, string: the number of its last batch of charges
 DAYS = "lorafleet:days:"  # TENANT, zset: the days, in UTC, on which it used something
 USAGE = "lorafleet:usage:"  # TENANT:DAY, hash: NAME@VERSION:COUNT → number
+STATS = "lorafleet:stats:"  # ADAPTER:NAME, hash: a minute of the day → its calls' counts, as JSON
+STATS_BATCH = "lorafleet:stated:"  # ROUTER, string: the number of its last batch of those
 USAGE_BATCH = "lorafleet:ledger:"  # ROUTER, string: the number of its last batch of usage
 # The rest belong to one cluster, whose name `format` fills in, and expire.
 PIPELINES = "lorafleet:live:{}:pipelines"  # zset: pipeline → when it last announced itself
@@ -49,3 +52,7 @@ PIPELINE_COUNTERS = ":pipeline:"  # PIPELINE, zset: counter → the most that a 
 
 def record(tenant_id: str, name: str) -> str:
     return f"{RECORD}{tenant_id}:{name}"
+
+
+def stats(adapter_key: str, name: str) -> str:
+    return f"{STATS}{adapter_key}:{name}"

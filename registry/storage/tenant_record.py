@@ -45,6 +45,13 @@ class ApiKey(msgspec.Struct, frozen=True):
     created: int
 
 
+class Pause(msgspec.Struct, frozen=True):
+    """A pause holds a tenant's new calls until a Unix time, and with `keep` its answers too."""
+
+    until: float
+    keep: bool
+
+
 class Tenant(msgspec.Struct):
     """A tenant owns adapters and API keys.
 
@@ -59,6 +66,9 @@ class Tenant(msgspec.Struct):
     quota: Quota = Quota()
     keys: list[ApiKey] = []
     deleted: bool = False
+    pause: Pause | None = None
+    aborts: int = 0  # each time that this grows, its running calls end
+    cache_epoch: int = 0  # likewise, its cached prefixes are left unused
 
     @classmethod
     def decode(cls, stored: str | None, name: str) -> "Tenant":

@@ -139,19 +139,20 @@ class Loader:
 
     def _try(self, load: Load, job: Job, slot_lock: threading.Lock) -> Loaded:
         """Loads, and turns any error into a failure that the request can be told."""
+        name = _named(load)
         try:
             return self._load(load, job, slot_lock)
         except _TooLate:
-            log.warning("Stage %d has given up loading %s.", self._stage, job.key)
+            log.warning("Stage %d has given up loading %s.", self._stage, name)
             failure = load_timeout(self._stage, self._seconds)
         except BadShare as error:
             self.cache.drop(load.adapter.key)
-            log.error("Stage %d refuses %s: %s", self._stage, load.adapter.key, error)
+            log.error("Stage %d refuses %s: %s", self._stage, name, error)
             failure = Failure(
                 "adapter_damaged", f"The stored adapter is damaged: {error}. Upload it again."
             )
         except Exception as error:
-            log.exception("Stage %d cannot load %s", self._stage, load.adapter.key)
+            log.exception("Stage %d cannot load %s", self._stage, name)
             failure = Failure(
                 "adapter_unavailable", f"The adapter could not be loaded: {type(error).__name__}."
             )
@@ -178,7 +179,7 @@ class Loader:
         from_host, seconds = cached is not None, time.monotonic() - began
         log.info(
             "Stage %d loaded %s into slot %d from the %s in %.0f ms: %s",
-            *(self._stage, key, load.slot, "host cache" if from_host else "store"),
+            *(self._stage, _named(load), load.slot, "host cache" if from_host else "store"),
             *(1000 * seconds, share.description),
         )
         return Loaded(load.slot, self._stage, written, None, from_host, seconds, load.ticket)
@@ -207,3 +208,7 @@ class Loader:
         if written != planned:
             raise BadShare(f"{written} modules were written where the plan has {planned}")
         return written
+
+
+def _named(load: Load) -> str:
+    return load.adapter.label or load.adapter.key

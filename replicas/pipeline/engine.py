@@ -75,6 +75,9 @@ class Engine(Worker):
     def pin(self, key: str, pinned: bool) -> None:
         self._inbox.put(lambda: self.scheduler.pin(key, pinned))
 
+    def demote(self, key: str) -> None:
+        self._inbox.put(lambda: self.scheduler.slots.demote(key))
+
     def stop(self) -> None:
         self._stopping = True
         self._inbox.put(lambda: None)

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from torch.nn import functional
 
 from lorafleet.kernels.ops import ops_for
-from lorafleet.replicas.messages import Sample
+from lorafleet.replicas.messages import COLDEST, Sample
 from lorafleet.replicas.sampling.grammar_matcher import Mask
+from lorafleet.replicas.sampling.support import WORD_BITS
 from lorafleet.replicas.transfers import upload
-
-_COLDEST = 1e-5  # below this temperature, sampling is greedy
 
 
 class Sampler:
@@ -46,7 +46,8 @@ class Sampler:
     ) -> Tensor:
         """Returns a token for each row, and changes `logits` on the way.
 
-        A row that is not finite gets token 0, so that indices stay in range.
+        A row that is not finite gets token 0, so that indices stay in range. One that asks for
+        processed log-probabilities or its support is left with the logits that it was drawn from.
         """
         self._bias(logits, samples)
         penalised = [i for i, sample in enumerate(samples) if sample.sampling.penalised]
@@ -57,15 +58,18 @@ class Sampler:
             seen = self._seen[own_lanes, : logits.shape[1]]
             logits[rows] = self._penalise(logits[rows], seen, [samples[i] for i in penalised])
         tokens = logits.argmax(1)
-        if warm := [
-            i for i, sample in enumerate(samples) if sample.sampling.temperature >= _COLDEST
-        ]:
+        if warm := [i for i, own in enumerate(samples) if own.sampling.temperature >= COLDEST]:
             drawn = self._longs(warm)
-            tokens[drawn] = self._draw(logits[drawn], [samples[i] for i in warm])
+            tokens[drawn] = self._draw(logits, drawn, [samples[i] for i in warm])
         tokens = torch.where(finite, tokens, 0)
         if penalised:
             self._seen[own_lanes, tokens[rows]] += 2
         return tokens
+
+    def supports(self, logits: Tensor) -> Tensor:
+        """Returns a bit set for each row, of the tokens that are not ruled out."""
+        kept = functional.pad(logits > -torch.inf, (0, -logits.shape[1] % WORD_BITS))
+        return (kept.view(len(kept), -1, 8) * self._bits).sum(2, dtype=torch.uint8)
 
     def _bias(self, logits: Tensor, samples: Sequence[Sample]) -> None:
         changes: dict[tuple[int, int], float] = {}
@@ -74,6 +78,11 @@ class Sampler:
                 changes[row, token] = bias
             if sample.index < sample.sampling.min_tokens:
                 changes |= {(row, token): -torch.inf for token in sample.sampling.stop_ids}
+            if sample.barred:
+                changes |= {(row, token): -torch.inf for token in sample.barred}
+            if allowed := sample.sampling.allowed:
+                kept = logits[row, tokens := self._longs(allowed)]
+                logits[row].fill_(-torch.inf)[tokens] = kept
         if changes:
             rows, tokens = upload([*changes], torch.long, self._device).unbind(1)
             logits[rows, tokens] += upload([*changes.values()], torch.float32, self._device)
@@ -98,7 +107,7 @@ class Sampler:
             - presence * (generated > 0)
         )
 
-    def _draw(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+    def _draw(self, logits: Tensor, rows: Tensor, samples: Sequence[Sample]) -> Tensor:
         options, width = [sample.sampling for sample in samples], logits.shape[1]
         temperature, top_k, top_p, min_p, uniform = self._columns(
             [
@@ -106,9 +115,13 @@ class Sampler:
                 for o, sample in zip(options, samples, strict=True)
             ]
         )
-        weights = (logits - logits.amax(1, keepdim=True)).div_(temperature).exp_()  # at most 1
+        own, shown = logits[rows], any(o.processed or o.support for o in options)
+        own.sub_(own.amax(1, keepdim=True)).div_(temperature)
+        weights = own.exp() if shown else own.exp_()  # at most 1
         if any(o.top_k or o.top_p < 1 for o in options):
             min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
+        if shown:
+            logits[rows] = own.masked_fill_(weights < min_p, -torch.inf)
         return self._ops.draw(weights, min_p, uniform)
 
     def _longs(self, values: Sequence[int]) -> Tensor:

@@ -8,10 +8,20 @@ import torch
 from torch import Tensor
 
 from lorafleet.replicas.lora.slot_pool import SlotPool
-from lorafleet.replicas.messages import Chunk, ChunkResult, Scored, Step, StepResult, Task, task_of
+from lorafleet.replicas.messages import (
+    Chunk,
+    ChunkResult,
+    Sample,
+    Scored,
+    Step,
+    StepResult,
+    Task,
+    task_of,
+)
 from lorafleet.replicas.model.head import head_logits
 from lorafleet.replicas.sampling.grammar_masks import GrammarLane, GrammarMasks
 from lorafleet.replicas.sampling.sampler import Sampler
+from lorafleet.replicas.sampling.support import pack_support
 from lorafleet.replicas.transfers import Pending, download, upload
 
 SCORED_AT_ONCE = 256  # rows of a prompt whose logits exist together
@@ -105,13 +115,14 @@ class StepOutputs:
             hidden, [chunk.slot] * len(hidden), self._head, self._scale, self._pool, self._soft_cap
         )
         tokens = upload(targets, torch.long, self._device)
-        scores, all_finite = (
-            _scores(logits.log_softmax(1), tokens, chunk.alternatives),
-            download(finite.all()),
-        )
+        logprobs = logits.log_softmax(1)
+        scores, all_finite = _scores(logprobs, tokens, chunk.alternatives), download(finite.all())
+        ranks = download(logits.gt_(logits.gather(1, tokens[:, None])).sum(1))
 
         def fill(results: list[ChunkResult]) -> None:
-            results[index].prompt_scores += scores()
+            for scored, above in zip(scores(), ranks.tolist(), strict=True):
+                scored.rank = int(above) + 1
+                results[index].prompt_scores.append(scored)
             results[index].finite &= bool(all_finite)
 
         return fill
@@ -126,7 +137,7 @@ class StepOutputs:
             hidden, [c.slot for c in chunks], self._head, self._scale, self._pool, self._soft_cap
         )
         wanted = [s.sampling.logprobs for s in samples if s.sampling.logprobs is not None]
-        raw = logits.log_softmax(1) if wanted else None
+        logprobs = logits.log_softmax(1) if wanted else None
         probed = download(logits[0].clone()) if task_of(samples[0]) is Task.PROBE else None
         if confined:
             rows = {row: confined[i] for row, i in enumerate(indices) if i in confined}
@@ -135,7 +146,9 @@ class StepOutputs:
                 samples[row], lane.first = lane.first or samples[row], None
         tokens = self._sampler.choose(logits, finite, samples, lanes)
         self._latest[upload(lanes, torch.long, self._device)] = tokens.int()
-        scores = None if raw is None else _scores(raw, tokens, max(wanted))
+        scores = None
+        if logprobs is not None:
+            scores = self._drawn_scores(logprobs, logits, tokens, samples, max(wanted))
         chosen, are_finite = download(tokens), download(finite)
 
         def fill(results: list[ChunkResult]) -> None:
@@ -146,11 +159,31 @@ class StepOutputs:
                 own, samples, scores() if scores else (), strict=False
             ):
                 if (count := sample.sampling.logprobs) is not None:
-                    result.scored = Scored(scored.logprob, scored.top[:count])
+                    result.scored, scored.top = scored, scored.top[:count]
             if probed is not None:
                 own[0].logits = probed.numpy().tobytes()
 
         return fill
+
+    def _drawn_scores(
+        self, logprobs: Tensor, logits: Tensor, tokens: Tensor, samples: list[Sample], most: int
+    ) -> Callable[[], list[Scored]]:
+        """`logprobs` are the raw ones, and `logits` are as the sampler has left them."""
+        if processed := [i for i, sample in enumerate(samples) if sample.sampling.processed]:
+            rows = upload(processed, torch.long, self._device)
+            logprobs[rows] = logits[rows].log_softmax(1)
+        scores = _scores(logprobs, tokens, most)
+        if not (masked := [i for i, sample in enumerate(samples) if sample.sampling.support]):
+            return scores
+        bits = download(self._sampler.supports(logits[upload(masked, torch.long, self._device)]))
+
+        def with_supports() -> list[Scored]:
+            found = scores()
+            for row, own in zip(masked, bits.numpy(), strict=True):
+                found[row].support = pack_support(own)
+            return found
+
+        return with_supports
 
 
 def _check_rows(hidden: Tensor, ends: list[int]) -> _Fill:

@@ -134,7 +134,8 @@ class KvCache:
         prompt, hold, request = sequence.prompt, sequence.cache, sequence.request
         if not hold.hashes and (self._reuse_prefixes or prompt.shared):
             if not prompt.hashes:
-                root = root_hash(request.tenant, request.adapter.key if request.adapter else None)
+                key = request.adapter.key if request.adapter else None
+                root = root_hash(request.tenant, key, request.cache_salt)
                 prompt.hashes = [
                     root if self._reuse_prefixes else root + prompt.request.id.encode()
                 ]

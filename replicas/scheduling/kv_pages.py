@@ -9,12 +9,12 @@ from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.messages import Image
 
 
-def root_hash(tenant: str, adapter_key: str | None) -> bytes:
+def root_hash(tenant: str, adapter_key: str | None, salt: str = "") -> bytes:
     """Returns the hash from which a request's page hashes start.
 
-    It confines a cached prefix to one tenant's requests on the same weights.
+    It confines a cached prefix to one tenant's requests on the same weights, with the same salt.
     """
-    return hashlib.sha256(repr((tenant, adapter_key)).encode()).digest()
+    return hashlib.sha256(repr((tenant, adapter_key, salt)).encode()).digest()
 
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int], images: Sequence[Image]) -> None:

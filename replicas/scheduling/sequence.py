@@ -74,6 +74,8 @@ class Sequence:
         self.order, self.arrived = order, now  # `order` counts arrivals
         self.prompt = prompt or SharedPrompt(request)
         self.failed = False
+        # Whether its next token can be sampled before the host has seen the last.
+        self._runs_ahead = self.sampling.grammar is None and not self.sampling.banned
 
         self.tokens = list(request.prompt)  # and those that were sampled and have come back
         self._last = len(self.tokens) + (self.max_tokens or 1)  # its length when it is complete
@@ -82,6 +84,7 @@ class Sequence:
         self.sound = 0  # tokens whose keys and values are known to be written, and finite
         self.in_flight = 0
         self.cached_tokens = 0
+        self.waits = 0.0, 0.0  # as in Output
         # Positions before this one have been scored against the prompt, or need not be.
         self.scored = len(self.tokens) - 1 if self.sampling.prompt_logprobs is None else 0
 
@@ -105,8 +108,10 @@ class Sequence:
         counters.prompt_tokens += len(self.request.prompt)
         counters.cached_tokens += self.cached_tokens
         counters.queue_wait.add(now - self.arrived)
+        loaded = max(self.leased, self.slot.loaded_at) if self.slot else self.arrived
         if self.slot:
-            counters.slot_wait.add(max(self.leased, self.slot.loaded_at) - self.arrived)
+            counters.slot_wait.add(loaded - self.arrived)
+        self.waits = loaded - self.arrived, now - loaded
 
     @property
     def adapter(self) -> AdapterRef:
@@ -135,7 +140,7 @@ class Sequence:
         if self.state > RUNNING or length + self.pending >= self._last:
             return 0
         if self.pending:
-            return 1 if run_ahead and self.sampling.grammar is None else 0
+            return 1 if run_ahead and self._runs_ahead else 0
         count, state, window = length - self.scheduled, self.cache.state, self.cache.window
         if window and count > 1:
             return self.fit(min(count, window.reach - self.scheduled))
@@ -188,11 +193,22 @@ class Sequence:
             elif sampling.grammar:  # the last stage has its text; "" says that it still applies
                 sampling = replace(sampling, grammar="")
             chunk.sample = Sample(sampling, end - len(prompt), history, self.task)
+            if sampling.banned:
+                chunk.sample.barred = self._barred()
             self.pending += 1
         self.scheduled = end
         self.in_flight += 1
         self.account.served += count / self.account.weight
         return chunk
+
+    def _barred(self) -> tuple[int, ...]:
+        """Returns the last token of each banned run with whose others the output ends."""
+        tokens, generated = self.tokens, self.generated
+        return tuple(
+            last
+            for *others, last in self.sampling.banned
+            if len(others) <= generated and tokens[len(tokens) - len(others) :] == others
+        )
 
     def vouch(self, chunk: Chunk, result: ChunkResult) -> bool:
         """Notes what a finite result leaves for others, and returns whether a new page is sound.
@@ -219,7 +235,7 @@ class Sequence:
             return Output(self.request.id, prompt_scores=scores) if scores else None
         output = Output(self.request.id, prompt_scores=scores, logits=result.logits)
         if not chunk.sample.index:
-            output.cached_tokens = self.cached_tokens
+            output.cached_tokens, output.waits = self.cached_tokens, self.waits
         if self.max_tokens:
             self.tokens.append(token)
             output.token, output.scored = token, result.scored

@@ -59,4 +59,5 @@ def _uncut(coordinates: list[Coordinates]) -> list[tuple[int, int]]:
 def _identity(request: Request) -> tuple[object, ...]:
     key = request.adapter.key if request.adapter else None
     images = [(image.digest, image.positions[0]) for image in request.images]
-    return request.tenant, key, request.sampling.prompt_logprobs, images, request.prompt
+    scoring = request.sampling.prompt_logprobs
+    return request.tenant, key, request.cache_salt, scoring, images, request.prompt

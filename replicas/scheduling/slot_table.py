@@ -139,6 +139,10 @@ class SlotTable:
             slot.pinned = pinned
             self.changes += 1
 
+    def demote(self, key: str) -> None:
+        """Makes a superseded adapter the first to be evicted, unless it is used again."""
+        self._uses.pop(key, None)
+
     def expects(self, loaded: Loaded) -> bool:
         """Whether this answers the slot's present load, and not one that was given up."""
         slot = self.slots[loaded.slot - 1]
@@ -187,7 +191,8 @@ class SlotTable:
         self._uses[key] = self._uses.get(key, 0) + self._use
         self._use *= self._growth
         if self._use >= 4:
-            self._uses = {k: n / self._use for k, n in self._uses.items() if n >= 0.25}
+            kept = ((k, n) for k, n in self._uses.items() if n >= 0.25 or k in self._slot_of)
+            self._uses = {k: n / self._use for k, n in kept}
             self._use = 1.0
 
     def _settle(self, slot: Slot) -> None:

@@ -37,6 +37,15 @@ def test_each_json_answer_is_as_described(guarded, base, adapter, s3):
     call("POST /v1/completions", prompt="the user", echo=True, logprobs=1, **asked)
     messages = [{"role": "user", "content": "Hi"}]
     call("POST /v1/chat/completions", messages=messages, logprobs=True, top_logprobs=1, **asked)
+    call("POST /v1/responses", model="a", input="Hi", max_output_tokens=2)
+    call("POST /v1/messages", model="a", messages=messages, max_tokens=2)
+    call("POST /v1/messages/count_tokens", model="a", messages=messages)
+    scored = {"max_tokens": 2, "top_k": 3, "logprobs": 1, "prompt_logprobs": 1}
+    call("POST /inference/v1/generate", model="a", token_ids=[5, 6], sampling_params=scored)
+    call("POST /generate", lora_path="a", text="Hi", return_logprob=True)
+    for path in ("pause", "resume", "reset_prefix_cache"):
+        call(f"POST /{path}")
+    assert tenant.call("PATCH", "/v1/adapters/a@1", json={"metadata": {"step": "1"}}).ok
     call("POST /tokenize", prompt="the user", return_token_strs=True)
     call("POST /detokenize", tokens=[5])
     call("POST /admin/tenants", name=f"{tenant.name}-2")

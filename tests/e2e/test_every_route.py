@@ -15,6 +15,7 @@ from support.tenants import ADMIN_KEY, bearer, code
 ROUTES = [(method.upper(), path) for path, own in document()["paths"].items() for method in own]
 OPEN = ("/", "/health", "/ready", "/ui", "/ui/{file}", "/docs", "/openapi.json")
 ADAPTER = "hidden-name"
+CHAT, BRIEF = [{"role": "user", "content": "a"}], {"sampling_params": {"max_tokens": 1}}
 # What a key with the scope `generate` may call. Every other route must refuse it.
 GENERATING = {
     ("POST", "/v1/completions"): {"model": ADAPTER, "prompt": "a"},
@@ -22,6 +23,16 @@ GENERATING = {
         "model": ADAPTER,
         "messages": [{"role": "user", "content": "a"}],
         "max_tokens": 1,
+    },
+    ("POST", "/v1/responses"): {"model": ADAPTER, "input": "a", "max_output_tokens": 1},
+    ("POST", "/v1/messages"): {"model": ADAPTER, "messages": CHAT, "max_tokens": 1},
+    ("POST", "/v1/messages/count_tokens"): {"model": ADAPTER, "messages": CHAT},
+    ("POST", "/inference/v1/generate"): {"model": ADAPTER, "token_ids": [5]} | BRIEF,
+    ("POST", "/generate"): {"lora_path": ADAPTER, "input_ids": [5]} | BRIEF,
+    ("GET", "/v1/adapters/{name}:stats"): None,
+    **{
+        ("GET", path): None
+        for path in ("/is_paused", "/server_info", "/version", "/get_world_size")
     },
     ("POST", "/tokenize"): {"model": ADAPTER, "prompt": "a"},
     ("POST", "/detokenize"): {"model": ADAPTER, "tokens": [5]},
@@ -48,6 +59,7 @@ def test_every_route_with_no_key_a_lesser_one_and_another_tenants(lines, files, 
         ("PATCH", "/v1/adapters/{name}"): {"keep_versions": 1},
         ("POST", "/v1/load_lora_adapter"): load | {"load_inplace": True},
         ("POST", "/load_lora_adapter"): load,
+        ("POST", "/skyrl/v1/load_lora_adapter"): load,
         ("POST", "/v1/unload_lora_adapter"): {"lora_name": ADAPTER},
         ("POST", "/unload_lora_adapter"): {"lora_name": ADAPTER},
     }
@@ -79,6 +91,7 @@ def test_every_route_with_no_key_a_lesser_one_and_another_tenants(lines, files, 
             absent.text,
         ), route
         assert digest not in existing.text
+        assert line.call(key, "GET", "/is_paused").json() == {"is_paused": False}
         assert not existing.is_success or not (owner in existing.text or ADAPTER in existing.text)
     assert line.call(key, "GET", "/v1/audit").json() == trail
     assert line.served(key, ADAPTER) == f"{ADAPTER}@1"
@@ -132,6 +145,8 @@ def test_schemathesis_finds_no_500_and_no_undescribed_answer(guarded, lines, fil
             case.headers.pop("Authorization", None)
             response = case.call(guarded.url, guarded.http, bearer(own), allow_redirects=False)
             statuses[response.status_code] += 1
+            if case.path == "/pause":
+                assert lines[0].call(key, "POST", "/resume").is_success
             case.validate_response(response, checks=checks)
 
         call()

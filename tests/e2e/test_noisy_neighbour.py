@@ -150,6 +150,7 @@ def test_flood_of_a_route_does_not_hurt_a_neighbour(site, operation):
         )
         print(f"\n{figures}", end="")
         faults += [figures] * (found.chat > 3 * ordinary or found.health > 1)
+    assert site.lines[0].call(site.key, "POST", "/resume").is_success
     eventually(lambda: site.router.memory_info().rss < site.memory + 300 * MIB)
     print(
         f"\n{operation.route:44} kept +{(site.router.memory_info().rss - site.memory) // MIB} MiB"

@@ -85,17 +85,19 @@ class Caller:
         return whole
 
 
-def save_scripted(base, folder, template, script, special=()):
+def save_scripted(base, folder, template, script, special=(), cues=()):
     """An adapter whose greedy answer is `script`, each piece an added token, and then its end.
 
     Its embeddings are so large that the layers hardly move them, and its head maps each to the
-    next. Any token of the base leads to the first piece, so it may be talked to freely.
+    next. Any token of the base leads to the first piece, so it may be talked to freely. An answer
+    ends before a piece in `cues`, and a prompt that ends with that piece gets those after it.
     """
     own = tokenizer()
     for piece in script:
         own.add_tokens([AddedToken(piece, special=piece in special, normalized=False)])
     ids, ends = own.convert_tokens_to_ids(script), ["embed_tokens", "lm_head"]
     assert ids == list(range(VOCAB, len(own))), "a piece is in the vocabulary already"
+    said = [own.eos_token_id if piece in cues else i for piece, i in zip(script, ids, strict=True)]
     oracle.save_adapter(base, folder, vocab=len(own), modules_to_save=ends)
 
     def write(tensors):
@@ -106,7 +108,7 @@ def save_scripted(base, folder, template, script, special=()):
                 weight.zero_()[:VOCAB, 0] = 1000
                 weight[ids, range(1, len(ids) + 1)] = 1000
             elif "lm_head" in key:
-                weight.zero_()[[*ids, own.eos_token_id], range(len(ids) + 1)] = 5
+                weight.zero_()[[*said, own.eos_token_id], range(len(ids) + 1)] = 5
 
     own.chat_template = template + " "  # so that no prompt ends in one of the pieces
     own.save_pretrained(folder)

@@ -24,6 +24,7 @@ ROOM = JSON_BYTES - 1000
 CHAT = [{"role": "user", "content": "Hello!"}]
 # With these, a body's other fields are valid, so that validation reaches the one that is not.
 REQUIRED = {"model": BASE, "prompt": "a", "messages": CHAT, "tokens": [5]}
+REQUIRED |= {"input": "a", "token_ids": [5], "max_tokens": 1}
 
 
 def address(url):
@@ -99,7 +100,9 @@ def _widest_fields(fields):
         return own + sum(map(collections, typing.get_args(kind)))
 
     def rank(name):
-        return name not in ("prompt", "messages"), -collections(fields[name].annotation)
+        return name not in ("prompt", "messages", "input", "token_ids", "input_ids"), -collections(
+            fields[name].annotation
+        )
 
     return sorted(fields, key=rank) or ["any"]
 
@@ -161,6 +164,13 @@ def _completions(context):
     cases = {
         "echo, n 128": {"prompt": [500] * 12_000, "echo": True, "n": 128, "max_tokens": 1},
         "echo with scores": {"prompt": prose(2 * context), "echo": True, "logprobs": 20},
+        "prompt_logprobs": {"prompt": prose(2 * context), "prompt_logprobs": 20},
+        "bad words": {
+            "prompt": "a",
+            "n": 16,
+            "bad_words": [f"{i} " + prose(60) for i in range(64)],
+        },
+        "allowed tokens": {"prompt": "a", "n": 16, "allowed_token_ids": [*range(1024)]},
         "512 prompts of -100": {"prompt": [[-100] * 1000] * 512},
         "2 MiB": {"prompt": prose(2 << 20)},
         "15 MiB": {"prompt": prose(15 << 20)},
@@ -195,6 +205,50 @@ def _chats(context):
     return {name: {"model": BASE, "max_tokens": 1} | case for name, case in cases.items()}
 
 
+def _functions(key):
+    schema = {"properties": {f"p{i}": {} for i in range(300)}}
+    return [{"name": f"f{i}", key: schema} for i in range(128)]
+
+
+def _responses(context):
+    tools = [tool | {"type": "function"} for tool in _functions("parameters")]
+    cases = {
+        "15 MiB": {"input": prose(15 << 20) + "🙂"},
+        "most items": {"input": CHAT * MOST_MESSAGES},
+        "most tools": {"input": "a", "tools": tools, "tool_choice": "required", "stream": True},
+    }
+    return {name: {"model": BASE, "max_output_tokens": 1} | case for name, case in cases.items()}
+
+
+def _messages(context, **more):
+    blocks = [{"type": "tool_result", "tool_use_id": "a"}] * 19_000
+    tools = {"tools": _functions("input_schema"), "tool_choice": {"type": "any"}}
+    cases = _conversations() | {
+        "most tools": {"messages": CHAT} | tools,
+        "most blocks": {"messages": [{"role": "user", "content": blocks}]},
+    }
+    return {name: {"model": BASE} | more | case for name, case in cases.items()}
+
+
+def _tokens(context):
+    masks = {"n": 8, "top_p": 0.999, "logprobs": 20, "max_tokens": 8, "ignore_eos": True}
+    return {
+        "widest masks": {"token_ids": [5], "sampling_params": masks},
+        "most tokens": {"token_ids": [500] * (JSON_VALUES - 10)},
+    }
+
+
+def _sglang(context):
+    scores = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 20}
+    once = {"sampling_params": {"max_new_tokens": 1}}
+    return {
+        "scored prompt": {"text": prose(2 * context), "return_text_in_logprobs": True}
+        | scores
+        | once,
+        "1024 lists": {"input_ids": [[500] * 1000] * 1024} | once,
+    }
+
+
 def _names(context):
     return {"longest name": {"lora_name": "a/" * (ROOM // 2)}, "absent": {"lora_name": "absent"}}
 
@@ -207,6 +261,16 @@ def _loads(context):
 _BODIES = {
     "POST /v1/completions": _completions,
     "POST /v1/chat/completions": _chats,
+    "POST /v1/responses": _responses,
+    "POST /v1/messages": lambda context: _messages(context, max_tokens=1),
+    "POST /v1/messages/count_tokens": _messages,
+    "POST /inference/v1/generate": _tokens,
+    "POST /generate": _sglang,
+    **{
+        f"POST /{path}": lambda context: {"again": {}}
+        for path in ("pause", "resume", "reset_prefix_cache")
+    },
+    "POST /skyrl/v1/load_lora_adapter": _loads,
     "POST /tokenize": lambda context: (
         _conversations() | {"with names": {"prompt": prose(200_000), "return_token_strs": True}}
     ),

@@ -69,13 +69,12 @@ class _Router(router_replica.Router):
 
 
 @contextlib.contextmanager
-def local_router(base, state, **options):
+def local_router(base, state, flags=None, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    settings = Settings(
-        model=str(base), served_model_name=BASE, state_dir=state, port=port, admin_key=ADMIN_KEY
-    )
+    own = {"served_model_name": BASE, "state_dir": state, "port": port, "admin_key": ADMIN_KEY}
+    settings = Settings(model=str(base), **own | (flags or {}))
     deployment = describe(settings, False)
     with contextlib.ExitStack() as stack:
         patch, redis = stack.enter_context(pytest.MonkeyPatch.context()), OwnRedis()

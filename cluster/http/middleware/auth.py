@@ -128,8 +128,9 @@ def _admit_operator(request: Request, role: Literal["admin", "metrics"]) -> None
 
 
 def _bearer(headers: Headers) -> str:
+    """Returns the caller's secret, from where OpenAI's clients send it or else Anthropic's do."""
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    return given.strip() if scheme.lower() == "bearer" else ""
+    return given.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "").strip()
 
 
 def _is(secret: str, key: str | None) -> bool:

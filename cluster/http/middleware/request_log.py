@@ -6,9 +6,11 @@ import time
 import uuid
 from collections.abc import Awaitable
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet.cluster.common.logs import note, request_facts
+from lorafleet.cluster.monitoring.traces import Traces
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +25,14 @@ class RequestLog:
     It wraps the whole application, so that the reply to an unexpected error has the id too.
     """
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, traces: Traces | None = None) -> None:
+        self._app, self._traces = app, traces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
         request_id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex.encode()
         status, began = 499, time.monotonic()  # 499: the caller left before there was a reply
+        scope["arrived"] = began
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
@@ -38,7 +41,7 @@ class RequestLog:
                 message["headers"] = [*message.get("headers", ()), (_HEADER, request_id)]
             return send(message)
 
-        token = request_facts.set({"request_id": request_id.decode()})
+        token = request_facts.set(facts := {"request_id": request_id.decode()})
         try:
             await self._app(scope, receive, send_with_id)
         finally:
@@ -46,5 +49,9 @@ class RequestLog:
                 seconds = round(time.monotonic() - began, 4)
                 note(method=scope["method"], path=scope["path"][:256], status=status)
                 note(seconds=seconds)
+                if self._traces:
+                    name = f"{scope['method']} {getattr(scope.get('route'), 'path_format', '')}"
+                    headers, start = Headers(scope=scope), time.time() - seconds
+                    note(trace_id=self._traces.add(name.strip(), headers, start, facts))
                 log.info("Answered.")
             request_facts.reset(token)

@@ -4,12 +4,14 @@ from collections import defaultdict
 from itertools import islice
 from typing import Any
 
+from msgspec import Raw
 from redis import RedisError
 
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.management.barred import Standing, standings
 from lorafleet.registry.planning.report import report
+from lorafleet.registry.storage import metadata
 from lorafleet.registry.storage.record import Record
 from lorafleet.registry.storage.store import adapter_key
 
@@ -22,13 +24,18 @@ async def entries(
     """Returns each name's row in a listing. It reads no plan, so it is quick and needs no store."""
     found: defaultdict[str, dict[int, Standing]] = defaultdict(dict)
     versions = ((name, number) for name, record in records.items() for number in record.versions)
+    described: dict[tuple[str, int], Raw] = {}
     while some := list(islice(versions, _VERSIONS_AT_ONCE)):
         for one in await standings(fleet.registry, tenant, records, some):
             found[one.name][one.number] = one
-    return [_entry(name, record, found[name]) for name, record in records.items()]
+        having = [(name, n) for name, n in some if records[name].versions[n].metadata_bytes]
+        described |= await metadata.read(fleet.registry.catalogue.redis, tenant, having)
+    return [_entry(name, record, found[name], described) for name, record in records.items()]
 
 
-def _entry(name: str, record: Record, standing: dict[int, Standing]) -> dict[str, Any]:
+def _entry(
+    name: str, record: Record, standing: dict[int, Standing], described: dict[tuple[str, int], Raw]
+) -> dict[str, Any]:
     number = record.current or max(record.versions)
     return {
         "name": name,
@@ -39,6 +46,7 @@ def _entry(name: str, record: Record, standing: dict[int, Standing]) -> dict[str
         "versions": [
             {"version": n, "digest": v.digest, "created": v.created, "bytes": v.upload_bytes}
             | {"planned": standing[n].planned, "refused": notice(standing[n].objection)}
+            | {"metadata": described.get((name, n), metadata.NONE)}
             for n, v in record.versions.items()
         ],
         "traffic": record.traffic,
@@ -73,10 +81,10 @@ async def shown(
 
 
 async def entry_of(fleet: FleetContext, tenant: str, name: str, record: Record) -> dict[str, Any]:
-    """Returns one name's row. While Redis is away, it cannot say which versions are barred."""
+    """Returns one name's row. While Redis is away, it lacks metadata and what is barred."""
     try:
         async with fleet.mirror.patience():
             return (await entries(fleet, tenant, {name: record}))[0]
     except RedisError:
         unknown = Standing(tenant, name, 0, "", has_traffic=False, planned=False, objection=None)
-        return _entry(name, record, dict.fromkeys(record.versions, unknown))
+        return _entry(name, record, dict.fromkeys(record.versions, unknown), {})

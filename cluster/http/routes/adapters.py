@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import Path, Request
-from msgspec import UNSET
+from msgspec import UNSET, Raw
 from pydantic import BaseModel, ConfigDict, Field
 from redis import RedisError
 from starlette.responses import Response
@@ -16,13 +16,20 @@ from lorafleet.cluster.http.middleware.body_reader import read_json, read_query
 from lorafleet.cluster.http.middleware.json_reply import json_reply
 from lorafleet.cluster.http.middleware.multipart import receive_parts
 from lorafleet.cluster.http.routes import adapter_views as views
-from lorafleet.cluster.http.spec.error_codes import CHANGING, NO_ADAPTER, REGISTERING, ROLLING_BACK
+from lorafleet.cluster.http.spec.error_codes import (
+    CHANGING,
+    NO_ADAPTER,
+    REGISTERING,
+    ROLLING_BACK,
+    WAITING,
+)
 from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.http.spec.responses import Adapter, Entry, Page, Report
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.serving.context import FleetContext
+from lorafleet.cluster.serving.warm_up import make_resident
 from lorafleet.registry.errors import Refusal, StoreAway, StoreDamage, brief
-from lorafleet.registry.management import remedies
+from lorafleet.registry.management import remedies, versions
 from lorafleet.registry.management.intake import refused_plan
 from lorafleet.registry.planning.report import report
 from lorafleet.registry.storage.record import NAME_RULE, Record, is_name
@@ -33,10 +40,12 @@ from lorafleet.registry.uploads.scratch import Scratch
 from lorafleet.registry.uploads.sources import Source, UploadedFiles, keep_out_of, resolve
 
 routes = Routes("Adapters")
+_OF_A_VERSION = ("accept_coverage", "metadata")
 
 Reference = Annotated[str, Path(alias="name")]  # NAME or NAME@VERSION
 _Number = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,14}$")]
 _Weight = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
+_Text = Annotated[str, Field(max_length=1024)]
 
 
 SourceText = Annotated[str, Field(max_length=4096)]  # a path or a URL
@@ -52,6 +61,11 @@ class Registration(Body):
         description="Give it all traffic, or none. By default it gets all, unless it is partial or "
         "has no effect and would displace a full version.",
     )
+    keep_versions: int | None = Field(
+        None, ge=1, le=1_000_000, description="Set the name's `keep_versions` too."
+    )
+    require_base: bool = Field(False, description="Refuse it if its config names another base.")
+    wait: Literal["resident"] | None = Field(None, description="Answer once a pipeline holds it.")
 
 
 class SourceBody(Body):
@@ -65,7 +79,7 @@ class Patch(BaseModel):
 
     For `NAME`: `traffic` gives versions their weights, and a null `keep_versions` keeps all
     versions. For `NAME@VERSION`: `accept_coverage` serves it without the modules that today's flags
-    leave out.
+    leave out, and `metadata` replaces its owner's notes on it.
     """
 
     model_config = ConfigDict(extra="forbid")
@@ -74,6 +88,7 @@ class Patch(BaseModel):
     pinned: bool | None = Field(None, strict=True)
     keep_versions: int | None = Field(None, ge=1, le=1_000_000, strict=True)
     accept_coverage: bool | None = Field(None, strict=True)
+    metadata: dict[_Text, _Text] | None = Field(None, max_length=32)
 
 
 class Paging(Body):
@@ -107,7 +122,9 @@ def source_for(fleet: FleetContext, tenant: str, text: str) -> Source:
     return keep_out_of(private, resolve(text, roots))
 
 
-@routes.add("PUT /v1/adapters/{name:path}", "manage", {201: Report, 200: Report}, REGISTERING)
+@routes.add(
+    "PUT /v1/adapters/{name:path}", "manage", {201: Report, 200: Report}, REGISTERING | WAITING
+)
 @takes(SourceBody, query=Registration, example={"source": "/adapters/support"}, takes_files=True)
 async def register(request: Request, name: str) -> Response:
     """Register an adapter.
@@ -126,15 +143,28 @@ async def register(request: Request, name: str) -> Response:
             plan = await registry.inspect(source, space, not query.dry_run, tenant)
         except Refusal as refusal:
             plan = refused_plan(refusal)
+        wishes = query.model_dump(exclude={"wait"})
         outcome = await registry.register(
-            tenant, name, plan, space, **query.model_dump(), actor=actor_of(request)
+            tenant, name, plan, space, **wishes, actor=actor_of(request)
         )
     body = report(outcome.plan, fleet.deployment, name, outcome.version, outcome.active)
     if verdict := outcome.refusal:
         raise ApiError(verdict.status, verdict.code, verdict.message, report=body)
     if outcome.objection:
         body["refused"] = views.notice(outcome.objection)
-    return _json(body, 201 if outcome.created else 200)
+    elif query.wait and not query.dry_run:
+        await _wait_for_slot(fleet, tenant, f"{name}@{outcome.version}", body)
+    return await _json(body, 201 if outcome.created else 200)
+
+
+async def _wait_for_slot(
+    fleet: FleetContext, tenant: str, reference: str, body: dict[str, Any]
+) -> None:
+    try:
+        await make_resident(fleet, tenant, reference)
+    except ApiError as error:
+        message = f"{reference} is registered, but no pipeline holds it. {error}"
+        raise ApiError(error.status, error.code, message, "wait", body) from error
 
 
 async def _receive(
@@ -175,7 +205,9 @@ async def show(request: Request, reference: Reference) -> Response:
     where it is resident.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
-    return _json(await views.shown(fleet, tenant, *await fleet.find(tenant, reference, NOT_FOUND)))
+    return await _json(
+        await views.shown(fleet, tenant, *await fleet.find(tenant, reference, NOT_FOUND))
+    )
 
 
 @routes.add(
@@ -186,7 +218,7 @@ async def change(request: Request, name: str) -> Response:
     """Move traffic, pin, or limit versions.
 
     New requests on every router see the change once it has returned. For `NAME@VERSION` it takes
-    only `accept_coverage`, which serves a version that today's flags made partial.
+    only `metadata`, and `accept_coverage`, which serves a version that today's flags made partial.
     """
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
     read_query(request, Body)
@@ -195,9 +227,10 @@ async def change(request: Request, name: str) -> Response:
     body, traffic = await read_json(request, Patch), None
     if "@" in name:
         return await _change_version(request, tenant, name, body)
-    if body.accept_coverage is not None:
-        message = f"Coverage is accepted for one version. Send this to {name}@VERSION."
-        raise ApiError(400, "invalid_request", message, "accept_coverage")
+    for field in _OF_A_VERSION:
+        if getattr(body, field) is not None:
+            message = f"{field} is for one version. Send this to {name}@VERSION."
+            raise ApiError(400, "invalid_request", message, field)
     if body.traffic is not None:
         traffic = {int(number): weight for number, weight in body.traffic.items()}
         if not any(traffic.values()):
@@ -212,14 +245,18 @@ async def change(request: Request, name: str) -> Response:
 
 async def _change_version(request: Request, tenant: str, reference: str, body: Patch) -> Response:
     fleet = fleet_of(request)
-    if body.model_fields_set != {"accept_coverage"}:
-        message = "NAME@VERSION takes only accept_coverage. For the rest, leave out @VERSION."
+    if not body.model_fields_set or body.model_fields_set.difference(_OF_A_VERSION):
+        message = "NAME@VERSION takes only accept_coverage and metadata. Send the rest to NAME."
         raise ApiError(400, "invalid_name", message, "name")
     await fleet.mirror.catch_up()
     name, record, number = await fleet.find(tenant, reference, NOT_FOUND)
     if number and body.accept_coverage:
         record = await remedies.accept_coverage(
             fleet.registry, tenant, name, number, actor_of(request)
+        )
+    if number and body.metadata is not None:
+        record = await versions.set_metadata(
+            fleet.registry, tenant, name, number, body.metadata, actor_of(request)
         )
     return await _changed(fleet, tenant, name, record, number)
 
@@ -251,9 +288,9 @@ async def _changed(
     with contextlib.suppress(RedisError):  # a periodic task pins too
         await fleet.keep_pinned()
     try:
-        return _json(await views.shown(fleet, tenant, name, record, number))
+        return await _json(await views.shown(fleet, tenant, name, record, number))
     except (StoreDamage, StoreAway, Refusal):  # a GET says what ails the files
-        return _json(await views.entry_of(fleet, tenant, name, record))
+        return await _json(await views.entry_of(fleet, tenant, name, record))
 
 
 @routes.add(
@@ -273,5 +310,7 @@ async def delete(request: Request, reference: Reference) -> Response:
     return Response(status_code=204)
 
 
-def _json(body: dict[str, Any], status: int = 200) -> Response:
-    return Response(json.dumps(body), status, media_type="application/json")
+async def _json(body: dict[str, Any], status: int = 200) -> Response:
+    """A report may quote text that UTF-8 cannot carry, so all but the versions go as ASCII."""
+    fields = {k: v if k == "versions" else Raw(json.dumps(v)) for k, v in body.items()}
+    return await json_reply(fields, status)

@@ -74,7 +74,24 @@ async def load_as_vllm(request: Request) -> Response:
             raise
         message = f"{denied} To replace that, set load_inplace."
         raise ApiError(400, denied.code, message, "lora_name") from None
-    return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.", headers=headers)
+    return _loaded(body, headers)
+
+
+@routes.add("POST /skyrl/v1/load_lora_adapter", "manage", _TEXT, LOADING)
+@takes(VllmLoad, example=_LOAD)
+async def load_as_skyrl(request: Request) -> Response:
+    """Load, as SkyRL does.
+
+    Registers `lora_path` and gives it all traffic, whatever the name served before.
+    """
+    tenant = tenant_of(request, "manage")
+    body = await read_json(request, VllmLoad)
+    return _loaded(body, await _load(request, tenant, body.lora_name, body.lora_path, True, None))
+
+
+def _loaded(body: VllmLoad, headers: dict[str, str]) -> Response:
+    text = f"Success: LoRA adapter '{body.lora_name}' added successfully."
+    return PlainTextResponse(text, headers=headers)
 
 
 @routes.add("POST /v1/unload_lora_adapter", "manage", _TEXT, NO_ADAPTER)
@@ -82,7 +99,7 @@ async def load_as_vllm(request: Request) -> Response:
 async def unload_as_vllm(request: Request) -> Response:
     """Unload, as in vLLM.
 
-    The name then has no traffic. Its versions stay stored.
+    The name then has no traffic. Its versions stay stored, unless under --delete-on-unload.
     """
     tenant = tenant_of(request, "manage")
     body = await read_json(request, VllmUnload)
@@ -112,7 +129,7 @@ async def load_as_sglang(request: Request) -> Response:
 async def unload_as_sglang(request: Request) -> Response:
     """Unload, as in SGLang.
 
-    The name then has no traffic. Its versions stay stored.
+    The name then has no traffic. Its versions stay stored, unless under --delete-on-unload.
     """
     tenant = tenant_of(request, "manage")
 
@@ -157,7 +174,10 @@ async def _unload(request: Request, tenant: str, name: str) -> None:
         raise no_adapter(name)
     fleet = fleet_of(request)
     await fleet.mirror.catch_up()
-    await fleet.registry.amend(tenant, name, RecordPatch(traffic={}), actor_of(request))
+    if fleet.settings.delete_on_unload:
+        await fleet.registry.forget(tenant, name, actor_of(request))
+    else:
+        await fleet.registry.amend(tenant, name, RecordPatch(traffic={}), actor_of(request))
 
 
 async def _as_sglang(

@@ -2,7 +2,7 @@
 
 VERDICTS = (
     "invalid_adapter unsupported unknown_module shape_mismatch rank_too_high non_finite "
-    "applies_nowhere partial_coverage no_effect"
+    "other_base applies_nowhere partial_coverage no_effect"
 )
 BARRED = "applies_nowhere partial_coverage rank_too_high"
 NO_ADAPTER = {404: "adapter_not_found"}
@@ -20,6 +20,7 @@ RUNNING = {
 }
 STORING = {403: "source_forbidden quota_exceeded", 507: "no_space"}
 REGISTERING = STORING | {400: "invalid_name", 422: VERDICTS}
+WAITING = {429: "queue_full", 503: "no_pipeline pipeline_down adapter_unavailable overloaded"}
 LOADING = STORING | {400: f"name_in_use invalid_name {VERDICTS}"}
 CHANGING = {
     400: "unknown_version invalid_name",

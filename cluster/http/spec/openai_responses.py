@@ -15,11 +15,29 @@ class TokenCounts(Answer):
     """`cached_tokens` came from the prefix cache."""
 
 
+class Ranked(Answer):
+    """A token at one place of a prompt. The likeliest there has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, Ranked] | None]
+
+
+class FromAdapter(Answer):
+    """What every generated reply has."""
+
+    system_fingerprint: str | None = None
+    """From an adapter: `NAME@VERSION+`, and the first 12 hex digits of its digest."""
+
+
 class Choice(Answer):
     """What every choice has, of a completion or of a chat."""
 
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
     stop_reason: str | int | None
     """The stop string or token that ended it."""
     token_ids: list[int] | None = None
@@ -41,6 +59,7 @@ class TextChoice(Choice):
     text: str
     logprobs: TextLogprobs | None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Candidate(Answer):
@@ -97,7 +116,7 @@ class ChatChoice(Choice):
     logprobs: ChatLogprobs | None
 
 
-class Generated(Answer):
+class Generated(FromAdapter):
     """What every completion and chat completion has."""
 
     id: str
@@ -119,6 +138,7 @@ class ChatCompletion(Generated):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class ModelCard(Answer):

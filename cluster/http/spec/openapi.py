@@ -63,7 +63,7 @@ def build_document(operations: list[Operation]) -> dict[str, Any]:
         paths.setdefault(path, {})[method.lower()] = _describe(operation, references)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "lorafleet", "version": _version(), "description": _ABOUT},
+        "info": {"title": "lorafleet", "version": own_version(), "description": _ABOUT},
         "tags": [{"name": tag} for tag in dict.fromkeys(one.tag for one in operations)],
         "paths": paths,
         "components": {
@@ -73,7 +73,7 @@ def build_document(operations: list[Operation]) -> dict[str, Any]:
     }
 
 
-def _version() -> str:
+def own_version() -> str:
     try:
         return metadata.version("lorafleet")
     except metadata.PackageNotFoundError:  # run from a checkout

@@ -3,7 +3,7 @@
 Routes build their answers as plain data, and a test holds real answers to these schemas.
 """
 
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +14,10 @@ class Answer(BaseModel):
     """The base of every answer's schema. The text under a field is its description."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
+
+    def as_sent(self) -> dict[str, Any]:
+        """Returns the JSON that it was read from."""
+        return self.model_dump(by_alias=True, exclude_unset=True)
 
 
 class Listing(Answer, Generic[_Item]):
@@ -150,6 +154,25 @@ class Version(Answer):
     """False while it is not known whether today's flags bar it, as just after they changed."""
     refused: Notice | None = None
     """Why today's flags bar it, if they do."""
+    metadata: dict[str, str] = {}
+
+
+class Percentiles(Answer):
+    """Seconds, to within 3%. They are null if no call had that time."""
+
+    p50: float | None
+    p95: float | None
+
+
+class VersionStats(Answer):
+    """How one version has served lately."""
+
+    version: int
+    requests: int
+    errors: int
+    """Calls that ended in any error, a refusal too. A caller that left is none."""
+    first_token_seconds: Percentiles
+    seconds_per_token: Percentiles
 
 
 class Entry(Answer):

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
 
-from lorafleet.cluster.commands.upload import choose
+from lorafleet.cluster.client.upload import choose
 from lorafleet.registry.adapter.file_names import REPORTED, SHARD
 from lorafleet.registry.management.backup import back_up, restore
 from lorafleet.registry.planning.planner import make_plan

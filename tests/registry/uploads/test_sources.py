@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from lorafleet.cluster.commands.upload import CONFIG, WEIGHTS, choose
+from lorafleet.cluster.client.upload import CONFIG, WEIGHTS, choose
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES, read_text_files
 from lorafleet.registry.errors import Refusal

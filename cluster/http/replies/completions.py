@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -11,16 +12,18 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
-from lorafleet.cluster.common.errors import ApiError
-from lorafleet.cluster.common.turns import LOGPROBS, current_call, in_thread
+from lorafleet.cluster.common.errors import ApiError, as_api_error
+from lorafleet.cluster.common.turns import LOGPROBS, current_call, in_thread, pause
 from lorafleet.cluster.http.middleware.json_reply import EncodedList
+from lorafleet.cluster.http.replies.wording import event
 from lorafleet.cluster.params.generation import ChatBody, Options
 from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.cluster.text.detokenizer import token_bytes, token_text
 from lorafleet.cluster.text.output_parser import ExpectedOutput, OutputParser, ToolCall
 from lorafleet.cluster.text.tool_formats import CallFormat
+from lorafleet.replicas.messages import Scored
 
-_LOWEST = -9999.0  # JSON has no -inf
+LOWEST = -9999.0  # JSON has no -inf
 _QUICK = 2000  # characters of an answer that are parsed faster than a thread wakes
 
 
@@ -39,17 +42,19 @@ class Reply(ABC):
         tokenizer: Tokenizer,
         expected: ExpectedOutput,
         prompts: list[list[int]],
+        fingerprint: str | None = None,
     ) -> None:
         self._options, self._expected, self._prompts = options, expected, prompts
         self._text_of = cache(partial(token_text, tokenizer))
         self._bytes_of = cache(lambda token: list(token_bytes(tokenizer, token)))
         self._begun: set[int] = set()
+        self._fingerprint = fingerprint
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.kinds[options.stream],
             "created": int(time.time()),
             "model": options.model or options.lora_path,
-        }
+        } | ({"system_fingerprint": fingerprint} if fingerprint else {})
 
     def body(self, pieces: list[Piece], usage: dict[str, object] | None) -> dict[str, Any]:
         """Returns a reply, or a stream's chunk, that has one choice for each piece."""
@@ -79,6 +84,25 @@ class Reply(ABC):
             choices.append(await in_thread(self._choice, body, piece, own or None, quick=quick))
         return body | {"choices": iter(choices)}
 
+    async def events(
+        self, generation: Generation, pieces: AsyncIterator[Piece]
+    ) -> AsyncIterator[bytes]:
+        """Yields a generation as server-sent events, ending with `[DONE]` even after a failure."""
+        options, wanted = self._options, self._options.stream_options
+        try:
+            if isinstance(options, ChatBody) and options.n > 1:
+                for index in range(options.n):  # the `openai` package needs them to begin in order
+                    yield event(self.body([Piece(index)], None))
+                    await pause()
+            async for piece in pieces:
+                usage = generation.usage() if wanted.continuous_usage_stats else None
+                yield event(self.body([piece], usage))
+            if wanted.include_usage:
+                yield event(self.body([], generation.usage()))
+        except Exception as error:  # noqa: BLE001 (the status is sent, so it becomes an event)
+            yield event(as_api_error(error).body)
+        yield b"data: [DONE]\n\n"
+
     def _keep_scores(
         self, piece: Piece, kept: dict[str, bytearray], generation: Generation
     ) -> None:
@@ -103,12 +127,29 @@ class Reply(ABC):
         if self._options.return_token_ids:
             choice["token_ids"] = piece.tokens
             if piece.index not in self._begun:
-                self._add_prompt(body, choice, self._prompts[piece.index])
+                self._about_prompt(body, choice)["prompt_token_ids"] = self._prompts[piece.index]
+        if piece.prompt_scores is not None:
+            scores = self._prompt_logprobs(self._prompts[piece.index], piece.prompt_scores)
+            self._about_prompt(body, choice)["prompt_logprobs"] = scores
         self._begun.add(piece.index)
         return choice
 
-    def _add_prompt(self, body: dict[str, Any], choice: dict[str, Any], prompt: list[int]) -> None:
-        choice["prompt_token_ids"] = prompt
+    def _about_prompt(self, body: dict[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
+        """Returns where the fields about a choice's prompt go. Most calls have only one prompt."""
+        return body
+
+    def _prompt_logprobs(self, prompt: list[int], scores: list[Scored]) -> Iterator[object]:
+        """Yields vLLM's entry for each token: its own score first, and then the likeliest."""
+        yield None
+        for token, scored in zip(prompt[1:], scores, strict=True):
+            top = scored.top[: self._options.prompt_logprobs]
+            ranked = {token: (scored.logprob, scored.rank)}
+            ranked |= {other: (logprob, rank) for rank, (other, logprob) in enumerate(top, 1)}
+            entry = {
+                own: {"logprob": max(lp, LOWEST), "rank": rank, "decoded_token": self._name(own)}
+                for own, (lp, rank) in ranked.items()
+            }
+            yield msgspec.Raw(msgspec.json.encode(entry))
 
     def _name(self, token: int) -> str:
         if self._options.return_tokens_as_token_ids:
@@ -127,6 +168,9 @@ class CompletionReply(Reply):
 
     id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
+    def _about_prompt(self, body: dict[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
+        return choice
+
     def _content(self, piece: Piece) -> dict[str, Any]:
         return {"text": piece.text}
 
@@ -134,12 +178,13 @@ class CompletionReply(Reply):
         tops: list[dict[str, float] | None] = []
         for token, scored in zip(piece.tokens, piece.scores, strict=True):
             top: dict[str, float] = {}
-            for candidate, logprob in [*scored.top, (token, scored.logprob)] if scored else ():
-                top.setdefault(self._name(candidate), max(logprob, _LOWEST))
+            likeliest = scored.top[: self._options.alternatives] if scored else []
+            for candidate, logprob in [*likeliest, (token, scored.logprob)] if scored else ():
+                top.setdefault(self._name(candidate), max(logprob, LOWEST))
             tops.append(top or None)
         return {
             "tokens": [self._name(token) for token in piece.tokens],
-            "token_logprobs": [scored and max(scored.logprob, _LOWEST) for scored in piece.scores],
+            "token_logprobs": [scored and max(scored.logprob, LOWEST) for scored in piece.scores],
             "top_logprobs": tops,
             "text_offset": piece.offsets,
         }
@@ -158,9 +203,6 @@ class ChatReply(Reply):
         if not self._options.separate_reasoning:
             expected = replace(expected, thinking=None)
         return defaultdict(lambda: OutputParser(expected)) if expected.markers else None
-
-    def _add_prompt(self, body: dict[str, Any], choice: dict[str, Any], prompt: list[int]) -> None:
-        body["prompt_token_ids"] = prompt
 
     def _content(self, piece: Piece) -> dict[str, Any]:
         message: dict[str, Any] = {} if piece.index in self._begun else {"role": "assistant"}
@@ -194,7 +236,7 @@ class ChatReply(Reply):
     def _logprobs(self, piece: Piece) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             encoded = self._bytes_of(token)
-            return {"token": self._name(token), "logprob": max(logprob, _LOWEST), "bytes": encoded}
+            return {"token": self._name(token), "logprob": max(logprob, LOWEST), "bytes": encoded}
 
         content = [
             entry(token, scored.logprob) | {"top_logprobs": [entry(*top) for top in scored.top]}

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from rich.progress import Progress
 
-from lorafleet.cluster.commands.client import Client, adapter_path
+from lorafleet.cluster.client.connection import Connection, adapter_path
 from lorafleet.registry.adapter.file_names import CONFIG as CONFIG
 from lorafleet.registry.adapter.file_names import (
     NAMES_LISTED,
@@ -36,7 +36,7 @@ def is_remote(source: str) -> bool:
 
 
 def register(
-    client: Client, name: str, source: str, query: dict[str, bool], bars: Progress | None = None
+    client: Connection, name: str, source: str, query: dict[str, Any], bars: Progress | None = None
 ) -> tuple[bool, dict[str, Any]]:
     """Sends an adapter to the server, and returns whether its version is new, and its report."""
     path = adapter_path(name, versioned=False)
@@ -52,7 +52,7 @@ def register(
 
 
 def _multipart(
-    client: Client, source: str, stack: contextlib.ExitStack, bars: Progress | None
+    client: Connection, source: str, stack: contextlib.ExitStack, bars: Progress | None
 ) -> dict[str, Any]:
     top = Path(source).expanduser()
     if not source or not top.exists():

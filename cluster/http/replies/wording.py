@@ -1,0 +1,35 @@
+"""What every API's reply is made from, and what it must be able to do."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Protocol, TypeVar
+
+import msgspec
+from tokenizers import Tokenizer
+
+from lorafleet.cluster.serving.generation import Generation, Piece
+from lorafleet.cluster.text.output_parser import ExpectedOutput
+
+SSE = "text/event-stream"
+_Options = TypeVar("_Options")
+
+
+class Wording(Protocol):
+    """Writes one call's reply."""
+
+    async def whole(self, generation: Generation) -> object:
+        """Waits for the generation's end, and returns its reply as `json_reply` takes it."""
+
+    def events(self, generation: Generation, pieces: AsyncIterator[Piece]) -> AsyncIterator[bytes]:
+        """Yields server-sent events. The status has been sent, so a failure is an event too."""
+
+
+# Takes the call's options, tokenizer and expectation, each choice's prompt, and the fingerprint.
+MakeWording = Callable[[_Options, Tokenizer, ExpectedOutput, list[list[int]], str | None], Wording]
+
+
+def event(body: object, name: str | None = None) -> bytes:
+    """Returns a server-sent event. It escapes the characters at which some clients end a line."""
+    data = msgspec.json.encode(body)
+    for ending in () if data.isascii() else "\x85\u2028\u2029":
+        data = data.replace(ending.encode(), b"\\u%04x" % ord(ending))
+    return (f"event: {name}\n".encode() if name else b"") + b"data: %s\n\n" % data
