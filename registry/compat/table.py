@@ -45,7 +45,7 @@ MOVED = {
     "cluster.http.operation": "cluster.http.spec.operation",
     "cluster.http.operations": "cluster.compat.operations",
     "cluster.http.pages": "cluster.http.routes.console",
-    "cluster.http.replies": "cluster.http.replies.completions",
+    "cluster.http.replies": "cluster.http.wording.completions",
     "cluster.http.schemas": "cluster.params.generation",
     "cluster.http.tokens": "cluster.http.routes.tokenize",
     "cluster.http.verify": "cluster.http.routes.verify",

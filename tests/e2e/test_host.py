@@ -76,8 +76,8 @@ def test_an_idle_server_takes_under_a_tenth_of_a_core_and_its_logs_are_bounded(b
         # Ray does not rotate what a process prints, so the launcher empties it.
         (router,) = cluster.replicas("Router")
         (printed,) = [file for file in large if file.name.endswith(f"-{router.pid}.err")]
-        with open(f"/proc/{router.pid}/fdinfo/2") as facts:
-            assert int(re.search(r"flags:\s+(\d+)", facts.read())[1], 8) & os.O_APPEND
+        writers = [file for file in router.open_files() if file.path == str(printed)]
+        assert writers and all(file.flags & os.O_APPEND for file in writers)
         with printed.open("a") as file:
             file.write(f"{'A library talks. ' * 50}\n" * 7000)
         eventually(lambda: printed.stat().st_size == 0)

@@ -13,13 +13,13 @@ from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
 from lorafleet.cluster.http.middleware.json_body import validate
 from lorafleet.cluster.http.middleware.json_reply import json_reply
-from lorafleet.cluster.http.replies.messages_api import MessagesReply
-from lorafleet.cluster.http.replies.responses_api import ResponsesReply, echo_of
-from lorafleet.cluster.http.replies.wording import SSE
 from lorafleet.cluster.http.routes.answering import answer_chat
 from lorafleet.cluster.http.spec import other_responses as answers
 from lorafleet.cluster.http.spec.error_codes import MODEL, RUNNING
 from lorafleet.cluster.http.spec.operation import Routes, takes
+from lorafleet.cluster.http.wording.base import SSE
+from lorafleet.cluster.http.wording.messages_api import MessagesReply
+from lorafleet.cluster.http.wording.responses_api import ResponsesReply, echo_of
 from lorafleet.cluster.params.generation import ChatBody
 from lorafleet.cluster.params.messages_api import CountBody, MessagesBody, MessagesChat
 from lorafleet.cluster.params.responses_api import ResponsesBody

@@ -14,7 +14,7 @@ from lorafleet.cluster.common.turns import pause
 from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
 from lorafleet.cluster.http.middleware.json_reply import json_reply
-from lorafleet.cluster.http.replies.wording import SSE, MakeWording
+from lorafleet.cluster.http.wording.base import SSE, MakeWording
 from lorafleet.cluster.params.generation import MOST_CHOICES, ChatBody, Options
 from lorafleet.cluster.serving.chat import expectation, render
 from lorafleet.cluster.serving.context import Target

@@ -12,12 +12,12 @@ from lorafleet.cluster.common.turns import pause
 from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.json_reply import json_reply
-from lorafleet.cluster.http.replies.completions import ChatReply, CompletionReply
-from lorafleet.cluster.http.replies.wording import SSE
 from lorafleet.cluster.http.routes.answering import answer_chat, answer_prompts
 from lorafleet.cluster.http.spec import openai_responses as openai
 from lorafleet.cluster.http.spec.error_codes import MODEL, NO_MODEL, RUNNING
 from lorafleet.cluster.http.spec.operation import Routes, takes
+from lorafleet.cluster.http.wording.base import SSE
+from lorafleet.cluster.http.wording.completions import ChatReply, CompletionReply
 from lorafleet.cluster.params.generation import ChatBody, CompletionBody
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.management.barred import served_names, standings

@@ -15,13 +15,13 @@ from lorafleet.cluster.dispatch.protocol import BEAT_SECONDS
 from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json, read_query
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
-from lorafleet.cluster.http.replies.tokens import GenerateReply, SglangReply
-from lorafleet.cluster.http.replies.wording import SSE
 from lorafleet.cluster.http.routes.answering import answer_prompts, is_one_prompt
 from lorafleet.cluster.http.spec import other_responses as answers
 from lorafleet.cluster.http.spec.error_codes import MODEL, RUNNING
 from lorafleet.cluster.http.spec.openapi import own_version
 from lorafleet.cluster.http.spec.operation import Routes, takes
+from lorafleet.cluster.http.wording.base import SSE
+from lorafleet.cluster.http.wording.tokens import GenerateReply, SglangReply
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.params.tokens import GenerateBody, SglangBody
 from lorafleet.cluster.serving.pauses import PAUSE_SECONDS
@@ -110,7 +110,7 @@ async def pause(request: Request) -> Response:
         own.aborts += mode == "abort"
         own.cache_epoch += query.clear_cache
 
-    await _change(request, "pause", change)
+    await _change(request, tenant, "pause", change)
 
     async def work(stack: ExitStack) -> Response:
         if mode == "wait":
@@ -128,7 +128,8 @@ async def resume(request: Request) -> dict[str, str]:
 
     The calls that waited go on, with the versions that have traffic now.
     """
-    await _change(request, "resume", lambda own: setattr(own, "pause", None))
+    tenant = tenant_of(request, "manage")
+    await _change(request, tenant, "resume", lambda own: setattr(own, "pause", None))
     return {"status": "resumed"}
 
 
@@ -150,19 +151,21 @@ async def reset_prefix_cache(request: Request) -> dict[str, bool]:
 
     Its later calls reuse nothing from earlier ones. A push needs none: versions share no cache.
     """
-    tenant_of(request, "manage")
+    tenant = tenant_of(request, "manage")
     read_query(request, Resetting)
     await read_json(request, Resetting)
 
     def change(own: Tenant) -> None:
         own.cache_epoch += 1
 
-    await _change(request, "reset_prefix_cache", change)
+    await _change(request, tenant, "reset_prefix_cache", change)
     return {"success": True}
 
 
-async def _change(request: Request, action: str, change: Callable[[Tenant], None]) -> None:
-    fleet, tenant = fleet_of(request), tenant_of(request, "manage")
+async def _change(
+    request: Request, tenant: str, action: str, change: Callable[[Tenant], None]
+) -> None:
+    fleet = fleet_of(request)
     await fleet.accounts.change_own(tenant, AuditedAction(actor_of(request), action), change)
     await fleet.mirror.catch_up()
 

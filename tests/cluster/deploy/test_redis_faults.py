@@ -111,6 +111,12 @@ async def test_every_route_answers_within_two_seconds_of_a_freeze(model, tmp_pat
     bodies = {
         "/v1/completions": {"model": "a", "prompt": "a"},
         "/v1/chat/completions": {"model": "a", "messages": messages},
+        "/v1/responses": {"model": "a", "input": "a"},
+        "/v1/messages": {"model": "a", "messages": messages, "max_tokens": 1},
+        "/v1/messages/count_tokens": {"model": "a", "messages": messages},
+        "/inference/v1/generate": {"model": "a", "token_ids": [5]},
+        "/generate": {"lora_path": "a", "text": "a"},
+        "/skyrl/v1/load_lora_adapter": load,
         "/tokenize": {"model": "a", "prompt": "a"},
         "/detokenize": {"model": "a", "tokens": [5]},
         "/v1/load_lora_adapter": load,
@@ -119,7 +125,7 @@ async def test_every_route_answers_within_two_seconds_of_a_freeze(model, tmp_pat
         "/unload_lora_adapter": {"lora_name": "a"},
     }
     without_redis = {"/", "/health", "/ui", "/ui/{file}", "/docs", "/openapi.json", "/metrics"}
-    without_redis |= {"/ready", "/v1/deployment"}
+    without_redis |= {"/ready", "/v1/deployment", "/server_info", "/version", "/get_world_size"}
     routes = [(method.upper(), path) for path, own in document()["paths"].items() for method in own]
     with OwnRedis() as server:
         async with bare_router(model("llama"), server.url, tmp_path) as router:

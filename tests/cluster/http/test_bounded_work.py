@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, processors
 from lorafleet.cluster.common import turns
 from lorafleet.cluster.http.app import operations
 from lorafleet.cluster.http.middleware import body_reader, json_body
-from lorafleet.cluster.http.routes import replies
+from lorafleet.cluster.http.wording import completions
 from lorafleet.cluster.text import encoding
 from support import floods
 from support.cluster import BASE, eventually
@@ -217,7 +217,7 @@ def test_stream_of_a_long_echo_adds_up_to_the_whole_reply(post):
 
 
 def test_reply_that_is_not_streamed_has_a_limit(post, monkeypatch):
-    monkeypatch.setattr(replies, "LOGPROBS", turns.Room("bytes", 5000))
+    monkeypatch.setattr(completions, "LOGPROBS", turns.Room("bytes", 5000))
     options = {"prompt": [5], "logprobs": 20, "ignore_eos": True}
     assert code(post(max_tokens=100, **options)) == (400, "reply_too_large")
     assert post(max_tokens=2, **options).is_success

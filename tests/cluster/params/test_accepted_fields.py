@@ -49,7 +49,7 @@ NOT_SERVED = {
     "function_call": {"name": "f"},
     "verbosity": "low",
     "modalities": ["audio"],
-    "bad_words": ["a"],
+    "stop_regex": "a",
     "truncation_side": "right",
     "mm_processor_kwargs": {"max_pixels": 1},
     "chat_template": "{{ messages }}",

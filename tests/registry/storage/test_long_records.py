@@ -80,7 +80,7 @@ async def test_every_change_to_a_long_record_is_seen_at_once_and_in_an_outage(
         assert (await mirror.record("default", "a")).current == 10_002
 
 
-async def test_a_name_remembers_all_it_has_had_through_an_upgrade_and_a_backup(
+async def test_a_name_remembers_what_it_knew_or_preloaded_through_an_upgrade_and_a_backup(
     registry, redis, files
 ):
     tenants = TenantAdmin(registry.catalogue)
@@ -88,6 +88,9 @@ async def test_a_name_remembers_all_it_has_had_through_an_upgrade_and_a_backup(
     await after_10000_pushes(registry, redis, files, kept=False, tenant="t")
     released = await dump.dump(registry.catalogue)
     digests = [(await register(registry, "a", files(n), "t")).plan.digest for n in range(2, 14)]
+    assert not await registry.catalogue.has_had("t", "a", digests[1])  # it was pruned
+    await registry.catalogue.remember("t", "a", digests[0])
+    digests = [digests[0], digests[-1]]
     await registry.amend("t", "a", RecordPatch(keep_versions=None), "operator")
     await register(registry, "a", files(14), "t")
 

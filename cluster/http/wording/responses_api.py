@@ -1,6 +1,7 @@
 """Words a chat's answer as a response of OpenAI's Responses API."""
 
 import itertools
+import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
@@ -9,8 +10,8 @@ import msgspec
 from tokenizers import Tokenizer
 
 from lorafleet.cluster.common.errors import as_api_error
-from lorafleet.cluster.http.replies.blocks import Block, Blocks, Change
-from lorafleet.cluster.http.replies.wording import event
+from lorafleet.cluster.http.wording.base import event
+from lorafleet.cluster.http.wording.blocks import Block, Blocks, Change
 from lorafleet.cluster.params.generation import ChatBody
 from lorafleet.cluster.params.responses_api import ResponsesBody
 from lorafleet.cluster.params.translated import Json
@@ -30,9 +31,9 @@ _NAMES = {
 
 
 def echo_of(body: ResponsesBody) -> dict[str, msgspec.Raw]:
-    """Returns what a response repeats of its request, as JSON, since that may be large."""
+    """Returns what a response repeats of its request, encoded once, since that may be large."""
     fields = body.model_dump(include=_ECHOED, by_alias=True)
-    return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in fields.items()}
+    return {name: msgspec.Raw(json.dumps(value)) for name, value in fields.items()}
 
 
 class ResponsesReply:

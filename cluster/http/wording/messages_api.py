@@ -7,8 +7,8 @@ import msgspec
 from tokenizers import Tokenizer
 
 from lorafleet.cluster.common.errors import as_api_error
-from lorafleet.cluster.http.replies.blocks import Block, Blocks, Change
-from lorafleet.cluster.http.replies.wording import event
+from lorafleet.cluster.http.wording.base import event
+from lorafleet.cluster.http.wording.blocks import Block, Blocks, Change
 from lorafleet.cluster.params.generation import ChatBody
 from lorafleet.cluster.params.translated import Json
 from lorafleet.cluster.serving.generation import Generation, Piece

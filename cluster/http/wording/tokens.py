@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from lorafleet.cluster.http.middleware.json_reply import encoded_list
-from lorafleet.cluster.http.replies.completions import LOWEST, Reply
+from lorafleet.cluster.http.wording.completions import LOWEST, Reply
 from lorafleet.cluster.params.tokens import SglangBody
 from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.replicas.messages import Scored

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from lorafleet.cluster.common.errors import ApiError, as_api_error
 from lorafleet.cluster.common.turns import LOGPROBS, current_call, in_thread, pause
 from lorafleet.cluster.http.middleware.json_reply import EncodedList
-from lorafleet.cluster.http.replies.wording import event
+from lorafleet.cluster.http.wording.base import event
 from lorafleet.cluster.params.generation import ChatBody, Options
 from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.cluster.text.detokenizer import token_bytes, token_text

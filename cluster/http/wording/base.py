@@ -1,5 +1,7 @@
 """What every API's reply is made from, and what it must be able to do."""
 
+import json
+import re
 from collections.abc import AsyncIterator, Callable
 from typing import Protocol, TypeVar
 
@@ -10,6 +12,7 @@ from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.cluster.text.output_parser import ExpectedOutput
 
 SSE = "text/event-stream"
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _Options = TypeVar("_Options")
 
 
@@ -28,8 +31,7 @@ MakeWording = Callable[[_Options, Tokenizer, ExpectedOutput, list[list[int]], st
 
 
 def event(body: object, name: str | None = None) -> bytes:
-    """Returns a server-sent event. It escapes the characters at which some clients end a line."""
-    data = msgspec.json.encode(body)
-    for ending in () if data.isascii() else "\x85\u2028\u2029":
-        data = data.replace(ending.encode(), b"\\u%04x" % ord(ending))
+    """Returns a server-sent event in ASCII, since some clients also end a line at U+2028."""
+    if not (data := msgspec.json.encode(body)).isascii():
+        data = _NOT_ASCII.sub(lambda run: json.dumps(run[0].decode())[1:-1].encode(), data)
     return (f"event: {name}\n".encode() if name else b"") + b"data: %s\n\n" % data
