@@ -318,12 +318,14 @@ def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 
 def draw(weights: Tensor, bar: Tensor, uniform: Tensor) -> Tensor:
     """[rows]: where the running sum of the weights that reach `bar` passes uniform · total"""
-    kept = torch.where(weights >= bar, weights, 0)
+    kept = torch.where(weights >= bar, weights, 0) if bar.any() else weights
     mass = kept.cumsum(1)
     tokens = torch.searchsorted(mass, uniform * mass[:, -1:], right=True)
-    tokens = tokens.clamp(max=weights.shape[1] - 1)
+    tokens = tokens.clamp(max=weights.shape[1] - 1)[:, 0]
     # Rounding can land a draw on a token that was ruled out.
-    return torch.where(kept.gather(1, tokens)[:, 0] > 0, tokens[:, 0], kept.argmax(1))
+    stray = ~(kept.gather(1, tokens[:, None])[:, 0] > 0)
+    tokens[stray] = kept[stray].argmax(1)
+    return tokens
 
 
 def plus(x: Tensor, delta: Tensor | None) -> Tensor:

@@ -57,10 +57,14 @@ class Sampler:
                 self._recall(lanes[i], samples[i])
             seen = self._seen[own_lanes, : logits.shape[1]]
             logits[rows] = self._penalise(logits[rows], seen, [samples[i] for i in penalised])
-        tokens = logits.argmax(1)
-        if warm := [i for i, own in enumerate(samples) if own.sampling.temperature >= COLDEST]:
-            drawn = self._longs(warm)
-            tokens[drawn] = self._draw(logits, drawn, [samples[i] for i in warm])
+        warm = [i for i, own in enumerate(samples) if own.sampling.temperature >= COLDEST]
+        if len(warm) == len(samples):
+            tokens = self._draw(logits, slice(None), samples)
+        else:
+            tokens = logits.argmax(1)
+            if warm:
+                drawn = self._longs(warm)
+                tokens[drawn] = self._draw(logits, drawn, [samples[i] for i in warm])
         tokens = torch.where(finite, tokens, 0)
         if penalised:
             self._seen[own_lanes, tokens[rows]] += 2
@@ -107,7 +111,7 @@ class Sampler:
             - presence * (generated > 0)
         )
 
-    def _draw(self, logits: Tensor, rows: Tensor, samples: Sequence[Sample]) -> Tensor:
+    def _draw(self, logits: Tensor, rows: Tensor | slice, samples: Sequence[Sample]) -> Tensor:
         options, width = [sample.sampling for sample in samples], logits.shape[1]
         temperature, top_k, top_p, min_p, uniform = self._columns(
             [

@@ -342,7 +342,10 @@ class Scheduler:
         if not ready:
             return ready
         running, step = len(self.running) - len(probes), self._counters.steps
-        work, self._level = step_budget.divide(ready, running, self.limits, self._level, step)
+        shared = len(self._accounts) > 1 and len({s.account for s in self.running}) > 1
+        work, self._level = step_budget.divide(
+            ready, running, self.limits, self._level, step, shared
+        )
         return work
 
 

@@ -10,10 +10,11 @@ from lorafleet.replicas.scheduling.sequence import Sequence
 Work = list[tuple[Sequence, int]]  # each with a count of tokens
 
 _IMAGE_TURN = 8  # one in so many steps begins with the oldest request that waits at an image
+_HEAVIEST, _LIGHT_CONTEXT = 4, 4096  # see `_weight`
 
 
 def divide(
-    ready: Work, running: int, limits: Limits, level: float, step: int = 0
+    ready: Work, running: int, limits: Limits, level: float, step: int = 0, shared: bool = False
 ) -> tuple[Work, float]:
     """Returns the work of the next step, and the level at which tenants are now being served.
 
@@ -23,6 +24,8 @@ def divide(
 
     An image that may not be cut might never fit in what is left. It therefore has turns to go
     first, and a tenant who has had less may take every other step in place of half of each.
+
+    If the pipeline is `shared` by tenants, costly tokens count for more, so that no step is long.
     """
     budget, stages = limits.max_tokens, limits.stages
     prompts = [pair for pair in ready if pair[1] > 1]
@@ -51,9 +54,11 @@ def divide(
     budget -= len(work)
     for sequence, wanted in prompts:
         highest = max(highest, sequence.account.served)
-        if count := sequence.fit(min(wanted, budget)):
+        weight = _weight(sequence) if shared else 1
+        most = max(budget // weight, min(sequence.least(), budget)) if weight > 1 else budget
+        if count := sequence.fit(min(wanted, most)):
             work.append((sequence, count))
-            budget -= count
+            budget = max(0, budget - count * weight)
         if count < wanted:
             wanting.append((sequence, wanted))
             if not budget:
@@ -78,6 +83,16 @@ def first_probe(probes: Work, limits: Limits) -> Work:
     """Returns a probe's step. Its chunks are always whole, so that two probes round alike."""
     sequence, count = min(probes, key=_priority)
     return [(sequence, sequence.fit(min(count, limits.max_tokens)))]
+
+
+def _weight(sequence: Sequence) -> int:
+    """Returns for how many tokens each of its next ones counts.
+
+    A scored token needs the head and a pass over the vocabulary. Any token attends to all before.
+    """
+    if sequence.scored < len(sequence.request.prompt) - 1:
+        return _HEAVIEST
+    return min(_HEAVIEST, 1 + sequence.scheduled // _LIGHT_CONTEXT)
 
 
 def _split(work: Work, count: int) -> tuple[Work, Work]:

@@ -118,3 +118,24 @@ def test_pins_never_take_the_last_slot_nor_the_last_wide_one(slots, wide):
         rig.until_ended(rig.submit(key, pinned=True, wide=wide))
     assert rig.scheduler.counters().slots_pinned == (0 if wide else slots - 1)
     rig.until_ended(rig.submit("other", wide=True))
+
+
+@pytest.mark.parametrize("neighbour", ["same", "other"])
+@pytest.mark.parametrize("scored", [False, True])
+def test_costly_prompt_tokens_shorten_only_the_steps_that_another_tenant_shares(neighbour, scored):
+    rig, sizes = Rig(lanes=8, pages=2000, budget=512, longest=20_000), {}
+    rig.submit(None, tokens=500, tenant=neighbour)
+    scoring = {"prompt_logprobs": 0} if scored else {}
+    rig.submit(None, length=16_000, tokens=1, tenant="same", **scoring)
+    compute = rig.compute
+
+    def watch(sequence, chunk):
+        if len(sequence.request.prompt) > 1000:
+            sizes[chunk.start // 4096] = max(sizes.get(chunk.start // 4096, 0), len(chunk.tokens))
+        return compute(sequence, chunk)
+
+    rig.compute = watch
+    for _ in range(200):
+        rig.turn()
+    weights = [1] * 4 if neighbour == "same" else [4] * 4 if scored else [1, 2, 3, 4]
+    assert [*sizes.values()] == [511 // weight for weight in weights]
