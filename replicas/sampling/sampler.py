@@ -5,6 +5,7 @@ batch. The logits do not: rounding differs with the batch and the prefix cache, 
 can change where a draw falls close to the border between two tokens.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,8 @@ from lorafleet.replicas.messages import COLDEST, Sample
 from lorafleet.replicas.sampling.grammar_matcher import Mask
 from lorafleet.replicas.sampling.support import WORD_BITS
 from lorafleet.replicas.transfers import upload
+
+_LN2 = math.log(2)  # weights are powers of 2, since a CPU's exp is slow where it underflows
 
 
 class Sampler:
@@ -77,6 +80,7 @@ class Sampler:
 
     def _bias(self, logits: Tensor, samples: Sequence[Sample]) -> None:
         changes: dict[tuple[int, int], float] = {}
+        limited: dict[tuple[int, ...], list[int]] = {}  # rows, by the tokens that they may have
         for row, sample in enumerate(samples):
             for token, bias in sample.sampling.logit_bias.items():
                 changes[row, token] = bias
@@ -84,9 +88,13 @@ class Sampler:
                 changes |= {(row, token): -torch.inf for token in sample.sampling.stop_ids}
             if sample.barred:
                 changes |= {(row, token): -torch.inf for token in sample.barred}
-            if allowed := sample.sampling.allowed:
-                kept = logits[row, tokens := self._longs(allowed)]
-                logits[row].fill_(-torch.inf)[tokens] = kept
+            if sample.sampling.allowed:
+                limited.setdefault(sample.sampling.allowed, []).append(row)
+        for allowed, alike in limited.items():
+            rows, tokens = self._longs(alike), self._longs(allowed)
+            kept = logits[rows[:, None], tokens]
+            logits[rows] = -torch.inf
+            logits[rows[:, None], tokens] = kept
         if changes:
             rows, tokens = upload([*changes], torch.long, self._device).unbind(1)
             logits[rows, tokens] += upload([*changes.values()], torch.float32, self._device)
@@ -115,17 +123,17 @@ class Sampler:
         options, width = [sample.sampling for sample in samples], logits.shape[1]
         temperature, top_k, top_p, min_p, uniform = self._columns(
             [
-                (o.temperature, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
+                (o.temperature * _LN2, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
                 for o, sample in zip(options, samples, strict=True)
             ]
         )
         own, shown = logits[rows], any(o.processed or o.support for o in options)
         own.sub_(own.amax(1, keepdim=True)).div_(temperature)
-        weights = own.exp() if shown else own.exp_()  # at most 1
+        weights = own.exp2() if shown else own.exp2_()  # at most 1
         if any(o.top_k or o.top_p < 1 for o in options):
             min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
         if shown:
-            logits[rows] = own.masked_fill_(weights < min_p, -torch.inf)
+            logits[rows] = own.mul_(_LN2).masked_fill_(weights < min_p, -torch.inf)
         return self._ops.draw(weights, min_p, uniform)
 
     def _longs(self, values: Sequence[int]) -> Tensor:

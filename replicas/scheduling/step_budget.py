@@ -10,7 +10,7 @@ from lorafleet.replicas.scheduling.sequence import Sequence
 Work = list[tuple[Sequence, int]]  # each with a count of tokens
 
 _IMAGE_TURN = 8  # one in so many steps begins with the oldest request that waits at an image
-_HEAVIEST, _LIGHT_CONTEXT = 4, 4096  # see `_weight`
+_HEAVIEST, _LIGHT_CONTEXT = 8, 2048  # see `_weight`
 
 
 def divide(

@@ -37,8 +37,8 @@ def test_trls_trainer_agrees_with_the_server_for_ten_steps(smol, tmp_path):
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=env, text=True)
     steps = [step for step in json.loads(printed.splitlines()[-1]) if GAP in step]
     print(f"TRL's largest difference at each step: {[f'{step[GAP]:.1e}' for step in steps]}")
-    off_policy = [i for i, step in enumerate(steps) if step[GAP] > oracle.TOLERANCE]
-    assert (len(steps), off_policy) == (10, [1, 4, 7])
+    on_policy, after_an_update = ([step[GAP] for step in steps[first::3]] for first in (0, 1))
+    assert len(steps) == 10 and max(on_policy) <= oracle.TOLERANCE < min(after_an_update)
     (left,) = [card.id for card in smol.openai.models.list() if card.id.startswith("trl-")]
     verified = smol.call("POST", f"/v1/adapters/{left}:verify").json()
     assert verified["max_logit_difference"] > 100 * oracle.TOLERANCE

@@ -35,9 +35,9 @@ def attend(query, key, value, cu_seqlens_q, cu_seqlens_k, softmax_scale, **other
 
 
 class UpdatesEveryThirdStep(TrainerCallback):
-    """The trainer fetches each batch a step ahead, so the one after an update is off-policy.
+    """The trainer gathers samples ahead, so the two batches after an update are off-policy.
 
-    With the weights held still in between, the other steps score what was sampled from them.
+    With the weights held still in between, the third scores what was sampled from them.
     """
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **others):

@@ -131,11 +131,11 @@ def test_costly_prompt_tokens_shorten_only_the_steps_that_another_tenant_shares(
 
     def watch(sequence, chunk):
         if len(sequence.request.prompt) > 1000:
-            sizes[chunk.start // 4096] = max(sizes.get(chunk.start // 4096, 0), len(chunk.tokens))
+            sizes[chunk.start // 2048] = max(sizes.get(chunk.start // 2048, 0), len(chunk.tokens))
         return compute(sequence, chunk)
 
     rig.compute = watch
-    for _ in range(200):
+    for _ in range(300):
         rig.turn()
-    weights = [1] * 4 if neighbour == "same" else [4] * 4 if scored else [1, 2, 3, 4]
+    weights = [1] * 8 if neighbour == "same" else [8] * 8 if scored else range(1, 9)
     assert [*sizes.values()] == [511 // weight for weight in weights]
