@@ -81,13 +81,14 @@ def test_requests_that_outgrow_the_pool_all_finish():
         rig.check(each)
 
 
-@pytest.mark.parametrize("length", [100, 60_000])
-def test_tenant_that_fills_the_window_pool_gives_way(length):
+@pytest.mark.parametrize(("length", "own_steps"), [(100, 1), (60_000, 211)])
+def test_tenant_that_fills_the_window_pool_gives_way(length, own_steps):
+    """Within 40 steps more than the prompt's own, in which late tokens count for eight."""
     rig = sliding(Rig, spare=600)
     hog = Clients(rig, 40, lambda: rig.submit(None, prompt=text(1100), tokens=5000, tenant="hog"))
     run(rig, 30, hog)
     seen = rig.scheduler.counters()
     assert seen.waiting and seen.pages_held > 0.9 * seen.pages
     sent = rig.submit(None, prompt=text(length), tenant="other")
-    run(rig, 70, hog)
+    run(rig, 40 + own_steps, hog)
     assert sent in rig.ended and not rig.failures
