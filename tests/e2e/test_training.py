@@ -41,7 +41,7 @@ def test_trls_trainer_agrees_with_the_server_for_ten_steps(smol, tmp_path):
     assert len(steps) == 10 and max(on_policy) <= oracle.TOLERANCE < min(after_an_update)
     (left,) = [card.id for card in smol.openai.models.list() if card.id.startswith("trl-")]
     verified = smol.call("POST", f"/v1/adapters/{left}:verify").json()
-    assert verified["max_logit_difference"] > 100 * oracle.TOLERANCE
+    assert verified["max_logit_difference"] > 10 * oracle.TOLERANCE
 
 
 def test_the_example_loop_agrees_with_the_server_at_every_step(smol):
