@@ -25,6 +25,11 @@ class Piece:
     finish: str | None = None
     stop_reason: str | int | None = None
     prompt_scores: list[Scored] | None = None  # for `prompt_logprobs`, from the second token on
+    cached_tokens: int = 0  # of the prompt, in the piece that has the first token
+
+    @property
+    def scored_tokens(self) -> list[tuple[int, Scored]]:
+        return [(token, own) for token, own in zip(self.tokens, self.scores, strict=True) if own]
 
     def extend(self, other: "Piece") -> None:
         self.text += other.text
@@ -32,6 +37,7 @@ class Piece:
         self.scores += other.scores
         self.offsets += other.offsets
         self.finish, self.stop_reason = other.finish, other.stop_reason
+        self.cached_tokens += other.cached_tokens
         if other.prompt_scores is not None:
             self.prompt_scores = other.prompt_scores
 
@@ -48,7 +54,7 @@ class Choice:
         markers: dict[int, str],
     ) -> None:
         self.index, self.prompt = index, prompt
-        self.generated = self.cached_tokens = self._length = 0
+        self.generated = self._length = 0
         self.finished, self.owes_echo = False, options.echoes
         self._dialect, self._options, self._markers = dialect, options, markers
         self._detokenizer = Detokenizer(
@@ -77,6 +83,7 @@ class Choice:
     def take(self, output: Output, piece: Piece) -> None:
         """Adds one output of the engine to `piece`."""
         text = ""
+        piece.cached_tokens += output.cached_tokens
         if self._options.prompt_logprobs is not None and output.waits:
             piece.prompt_scores = output.prompt_scores
         if (token := output.token) is not None:

@@ -44,9 +44,8 @@ class Generation:
     ) -> None:
         """`choices` are by their requests' ids. A piece has about `size` tokens at most."""
         self._unpaused, self._ending = unpaused, OK
-        self._in_order = [*choices.values()]
         self._choices, self._ticket, self.tally, self._size = choices, ticket, tally, size
-        self._firsts = set(self._in_order[::n])
+        self._firsts = set([*choices.values()][::n])
         self._unfinished = len(choices)
 
     @classmethod
@@ -172,13 +171,8 @@ class Generation:
             tally.completion_tokens += 1
         elif output.finish == "abort":
             self._ending = CANCELLED
-        if output.cached_tokens:
-            choice.cached_tokens = output.cached_tokens
-            tally.cached_tokens += output.cached_tokens * (choice in self._firsts)
-
-    def cached_tokens(self, index: int) -> int:
-        """Returns how much of one choice's prompt came from the prefix cache."""
-        return self._in_order[index].cached_tokens
+        if output.cached_tokens and choice in self._firsts:
+            tally.cached_tokens += output.cached_tokens
 
     async def whole(self) -> list[Piece]:
         """Waits for the end, and returns each choice as one piece."""

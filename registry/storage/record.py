@@ -64,6 +64,11 @@ class Record(msgspec.Struct, omit_defaults=True):
         return max(self.traffic, key=self.traffic.__getitem__, default=None)
 
     @property
+    def default_version(self) -> int:
+        """Returns the version that the bare name shows: the current one, or else the newest."""
+        return self.current or max(self.versions)
+
+    @property
     def rolls_back_to(self) -> int | None:
         """Returns the version that had all traffic before today's canary, or today's version."""
         served = self.served or []

@@ -36,7 +36,7 @@ async def entries(
 def _entry(
     name: str, record: Record, standing: dict[int, Standing], described: dict[tuple[str, int], Raw]
 ) -> dict[str, Any]:
-    number = record.current or max(record.versions)
+    number = record.default_version
     return {
         "name": name,
         "version": number,
@@ -64,7 +64,7 @@ async def shown(
     fleet: FleetContext, tenant: str, name: str, record: Record, number: int | None
 ) -> dict[str, Any]:
     """Returns the entry and report of version `number`, by default the one with most traffic."""
-    number = number or record.current or max(record.versions)
+    number = number or record.default_version
     key = adapter_key(tenant, record.versions[number].digest)
     plan, _ = await fleet.registry.plan_of(tenant, record.versions[number])
     objection = fleet.registry.objection(plan, record.versions[number])

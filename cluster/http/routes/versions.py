@@ -68,7 +68,7 @@ async def download(request: Request, reference: Reference) -> Response:
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
     read_query(request, Body)
     name, record, number = await fleet.find(tenant, reference, NOT_FOUND)
-    number = number or record.current or max(record.versions)
+    number = number or record.default_version
     version, registry = record.versions[number], fleet.registry
     headers = {
         "X-Lorafleet-Adapter": f"{name}@{number}",

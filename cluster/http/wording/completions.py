@@ -48,7 +48,6 @@ class Reply(ABC):
         self._text_of = cache(partial(token_text, tokenizer))
         self._bytes_of = cache(lambda token: list(token_bytes(tokenizer, token)))
         self._begun: set[int] = set()
-        self._fingerprint = fingerprint
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.kinds[options.stream],
@@ -240,7 +239,6 @@ class ChatReply(Reply):
 
         content = [
             entry(token, scored.logprob) | {"top_logprobs": [entry(*top) for top in scored.top]}
-            for token, scored in zip(piece.tokens, piece.scores, strict=True)
-            if scored
+            for token, scored in piece.scored_tokens
         ]
         return {"content": content}

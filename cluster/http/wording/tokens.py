@@ -36,9 +36,7 @@ class GenerateReply(Reply):
                 "logprob": max(logprob, LOWEST),
             }
 
-        pairs = [
-            (t, scored) for t, scored in zip(piece.tokens, piece.scores, strict=True) if scored
-        ]
+        pairs = piece.scored_tokens
         content = [
             entry(token, scored.logprob) | {"top_logprobs": [entry(*top) for top in scored.top]}
             for token, scored in pairs
@@ -57,7 +55,6 @@ class SglangReply(Reply):
         self._body, self._is_batch = body, is_batch
 
     async def whole(self, generation: Generation) -> Any:
-        self._cached = generation.cached_tokens
         choices = (await super().whole(generation))["choices"]
         return choices if self._is_batch or self._options.n > 1 else next(choices)
 
@@ -65,24 +62,22 @@ class SglangReply(Reply):
         prompt, ending = self._prompts[piece.index], _ending(piece)
         about: _Json = {"id": f"{body['id']}-{piece.index}", "finish_reason": ending}
         about |= {"prompt_tokens": len(prompt), "completion_tokens": len(piece.tokens)}
-        about |= {"cached_tokens": self._cached(piece.index)}
+        about |= {"cached_tokens": piece.cached_tokens}
         about |= {"weight_version": body.get("system_fingerprint", "default")}
         if self._body.return_logprob:
             about |= {"output_token_logprobs": []} | (logprobs or {}) | self._inputs(piece)
-        answer = self._content(piece) | {"meta_info": about}
-        named = {"system_fingerprint": body["system_fingerprint"]} if self._fingerprint else {}
-        return answer | named
+        named = {name: body[name] for name in body.keys() & {"system_fingerprint"}}
+        return self._content(piece) | {"meta_info": about} | named
 
     def _content(self, piece: Piece) -> _Json:
         return {"text": piece.text, "output_ids": piece.tokens}
 
     def _logprobs(self, piece: Piece) -> _Json:
-        pairs = [
-            (t, scored) for t, scored in zip(piece.tokens, piece.scores, strict=True) if scored
-        ]
-        own = {"output_token_logprobs": [self._triple(t, scored.logprob) for t, scored in pairs]}
-        tops = {"output_top_logprobs": [self._top(scored) for _, scored in pairs]}
-        return own | tops if self._body.top_logprobs_num else own
+        pairs = piece.scored_tokens
+        own: _Json = {"output_token_logprobs": [self._triple(t, s.logprob) for t, s in pairs]}
+        if self._body.top_logprobs_num:
+            own["output_top_logprobs"] = [self._top(scored) for _, scored in pairs]
+        return own
 
     def _inputs(self, piece: Piece) -> _Json:
         """As in SGLang, the first token listed has no score. By default it is the last one."""
