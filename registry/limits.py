@@ -19,6 +19,9 @@ ADDED_TOKEN_LENGTH = 256  # a reply repeats it for each use, so its size multipl
 PATTERN_SECONDS = 5.0  # for all of a config's regular expressions together
 PATTERN_LENGTH = 65_536
 PREFIX_TOKENS = 16  # that an adapter's tokenizer may put before every prompt
+LABELS = 1024  # of a classifier
+TRIGGER_TOKENS = 256  # of an activated LoRA
+MIXED = 8  # versions in a mix
 
 TEMPLATE_BYTES = 256 << 10
 TEMPLATE_SECONDS = 2.0

@@ -27,6 +27,12 @@ class Task(enum.Enum):
     # Runs in steps of its own, without cached pages, and returns its logits. Two probes differ
     # only by their adapters, and not by the rounding that batching brings.
     PROBE = "probe"
+    CLASSIFY = "classify"  # returns the adapter's `score` of the last token
+    EMBED = "embed"  # returns the sum of the final hidden states, from `Request.pool_from` on
+
+    @property
+    def pools(self) -> bool:
+        return self in (Task.CLASSIFY, Task.EMBED)
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -95,6 +101,8 @@ class Request(Struct, array_like=True):
     weight: float = 1.0  # the tenant's weight, by which a busy pipeline divides its tokens
     task: Task = Task.GENERATE
     cache_salt: str = ""  # only requests with the same one share cached prefixes
+    active_from: int = 0  # the tokens before this one are computed by the base
+    pool_from: int = -1  # as an index into the prompt
 
 
 class Scored(Struct, array_like=True):
@@ -137,6 +145,7 @@ class Output(Struct, omit_defaults=True):
     logits: bytes | None = None  # float32, for a probe
     # With the first token: the seconds that it waited for its adapter, and then for a lane.
     waits: tuple[float, float] | None = None
+    pooled: bytes | None = None  # float32, for a task that pools
 
 
 class Sample(Struct, array_like=True):
@@ -164,7 +173,7 @@ class Chunk(Struct, array_like=True):
     first_page: int = 0
     pages: list[int] = []  # new entries of the lane's page table, from `first_page` on
     sample: Sample | None = None
-    score_from: int = 0  # rows from this one on are scored against `targets`
+    score_from: int = 0  # rows from this one on are scored against `targets`, or pooled
     targets: list[int] = []
     alternatives: int = 0
     coordinates: list[Coordinates] = []  # if the request has images
@@ -175,6 +184,7 @@ class Chunk(Struct, array_like=True):
     # As `first_page` and `pages`, where sliding layers have a page table of their own.
     first_window_page: int = 0
     window_pages: list[int] = []
+    pool: Task | None = None
 
 
 class Step(Struct, tag=True, array_like=True):
@@ -193,6 +203,7 @@ class ChunkResult(Struct, array_like=True):
     logits: bytes | None = None
     failure: Failure | None = None  # ends this request alone
     hidden_finite: bool = False  # every row's last hidden state was checked, and is finite
+    pooled: bytes | None = None  # float32, of this chunk's rows alone
 
 
 class StepResult(Struct, tag=True, array_like=True):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+from lorafleet.registry import limits
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.models.sites import Site, list_sites, sliced_modules, stage_layers
+from lorafleet.registry.models.sites import SCORE, Site, list_sites, sliced_modules, stage_layers
 from lorafleet.registry.models.spec import DTYPES, ModelSpec
 from lorafleet.registry.models.targets import ALL, select_sites
 from lorafleet.registry.models.weights import (
@@ -20,7 +21,7 @@ from lorafleet.registry.models.weights import (
 
 # Raise this with any change to the packed form or to what a plan decides: plans and packed files
 # are then made again from the uploads.
-PACK_FORMAT = 3
+PACK_FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,15 @@ class Deployment:
         return {site.path: site for site in select_sites([*self.sites.values()], self.targets)}
 
     @cached_property
+    def score(self) -> Site:
+        """The site of a classifier's head. The base has no weight there, and no flag bars it."""
+        return Site(SCORE, "score", self.spec.layers, self.spec.hidden, limits.LABELS, SCORE)
+
+    def applies(self, path: str) -> Site | None:
+        """Returns the site at a path, if a slot has room for tensors there."""
+        return self.score if path == SCORE else self.served.get(path)
+
+    @cached_property
     def sliced(self) -> dict[str, dict[Site, slice]]:
         """The modules that hold several sites, by path, with each site's rows."""
         return sliced_modules(self.sites.values())
@@ -111,8 +121,8 @@ class Deployment:
     def fingerprint(self) -> str:
         """A hash of all that a plan and a packed file depend on, other than the adapter."""
         sites = [(site.path, site.inputs, site.outputs) for site in self.served.values()]
-        limits = (self.max_rank, self.extra_vocab, self.saved_module_slots > 0)
-        facts = (PACK_FORMAT, self.base_identity, self.spec.tied, self.dtype_name, limits, sites)
+        bounds = (self.max_rank, self.extra_vocab, self.saved_module_slots > 0)
+        facts = (PACK_FORMAT, self.base_identity, self.spec.tied, self.dtype_name, bounds, sites)
         digest = hashlib.sha256(repr(facts).encode())
         for name in TOKENIZER_FILES:
             if (path := self.tokenizer_folder / name).is_file():

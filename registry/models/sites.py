@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # a spec's blocks declare their sites with this module
     from lorafleet.registry.models.spec import ModelSpec
 
 HEAD = "lm_head"
+SCORE = "score"  # a classifier's head, which its adapter brings whole
 # The modules that make each layer's own embedding of a token, within the language model.
 PER_LAYER_TABLE = "embed_tokens_per_layer"
 PER_LAYER_PROJECTION = "per_layer_model_projection"
@@ -25,7 +26,7 @@ _TOWERS = {
 }  # fmt: skip
 _AMBIGUOUS = ("attn.norm", "mixer.norm", "router.proj")
 
-Kind = Literal["linear", "experts", "embedding", "head", "norm"]
+Kind = Literal["linear", "experts", "embedding", "head", "norm", "score"]
 
 
 @dataclass(frozen=True)

@@ -71,9 +71,12 @@ def part_shapes(
     """Returns the shape of every tensor that a site can hold.
 
     Slot pools are sized by it and loads are checked against it, so that the two cannot disagree.
+    `rows` counts trained tokens, or a classifier's labels.
     """
     if site.kind == "norm":
         return dict.fromkeys(("weight", "shift") if site.bias else ("weight",), (site.outputs,))
+    if site.kind == "score":
+        return {"weight": (min(rows, site.outputs), site.inputs)}
     if site.experts:
         return {
             "a": (site.experts, halves * rank, site.inputs),

@@ -112,11 +112,12 @@ def _read_run(store: Store, path: str, sites: list[packed.PackedSite], view: mem
 
 def _check_site(stored: packed.PackedSite, deployment: Deployment, vocab: int) -> None:
     """Raises BadShare unless a stored site has the tensors and shapes that this stage expects."""
-    site = deployment.served.get(stored.path)
+    site = deployment.applies(stored.path)
     if site is None or site.layer != stored.layer:
         raise BadShare(f"{stored.path} is no site of this stage")
     parts = stored.parts
-    rows = parts["rows"].shape[0] if "rows" in parts else 0
+    counted = parts.get("weight" if site.kind == "score" else "rows")
+    rows = counted.shape[0] if counted else 0
     halves = site.halves if stored.split else 1
     shapes, end = packed.part_shapes(site, stored.rank, vocab, rows, halves), 0
     for part, (offset, shape) in ((name, (p.offset, p.shape)) for name, p in parts.items()):

@@ -13,7 +13,7 @@ import torch
 from lorafleet.kernels import layout
 from lorafleet.registry import limits
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.sites import HEAD, SCORE, Site
 from lorafleet.registry.planning.packed import PackedSite, Part, part_bytes, part_dtype, part_shapes
 from lorafleet.replicas.lora.gpu_copy import Copy
 from lorafleet.replicas.lora.host_cache import AdapterShare, BadShare
@@ -54,7 +54,7 @@ class Contents:
 
     mode: Mode = Mode.BASE
     touched: int = 0  # a bit for each of the pool's sites
-    # By path, the parts of the sites that run outside the graphs: the head and the vision tower.
+    # By path, the parts of the sites that run outside the graphs: heads, and the vision tower.
     eager: dict[str, dict[Part, torch.Tensor]] = field(default_factory=dict)
 
 
@@ -72,18 +72,22 @@ def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
     """Returns each slot's bytes. The first few are wide: they fit a saved head and embedding."""
     vocab = deployment.spec.vocab + deployment.extra_vocab
 
+    def room(site: Site | None, rows: int) -> int:
+        if site is None or site.layer not in layers:
+            return 0
+        shapes = part_shapes(site, deployment.max_rank, vocab, rows, site.halves)
+        return sum(
+            part_bytes(part, shape, deployment.dtype)
+            for part, shape in shapes.items()
+            if not (part == "weight" and site.is_end)
+        )
+
     def size(wide: bool) -> int:
         # Trainable rows are never more than a whole weight, and are folded into a saved one.
         rows = vocab if wide else limits.TOKEN_ROWS
-        return sum(
-            part_bytes(part, shape, deployment.dtype)
-            for site in deployment.served.values()
-            if site.layer in layers
-            for part, shape in part_shapes(
-                site, deployment.max_rank, vocab, rows, site.halves
-            ).items()
-            if not (part == "weight" and site.is_end)
-        )
+        # A classifier has nothing on the head, so its score takes that room.
+        lacking = room(deployment.score, limits.LABELS) - room(deployment.served.get(HEAD), rows)
+        return sum(room(site, rows) for site in deployment.served.values()) + max(0, lacking)
 
     wide = min(slots, deployment.saved_module_slots)
     return [size(wide=True)] * wide + [size(wide=False)] * (slots - wide)
@@ -144,12 +148,17 @@ class SlotPool:
                 parts[part] = values[: math.prod(placed.shape)].view(placed.shape)
         self.view.table[slot].copy_(torch.from_numpy(table))
         self.contents[slot] = contents
-        return int((table[:, layout.A :] != layout.ABSENT).any(1).sum())
+        in_table = int((table[:, layout.A :] != layout.ABSENT).any(1).sum())
+        return in_table + (SCORE in contents.eager)
 
     def _map(self, share: AdapterShare) -> _Map:
         mapped = _Map(self._empty.numpy().copy())
         for stored in share.sites:
-            place, offset = self.index[stored.path], stored.offset - share.sites[0].offset
+            offset = stored.offset - share.sites[0].offset
+            if stored.path == SCORE:  # no kernel reads it
+                mapped.eager.append((stored, offset))
+                continue
+            place = self.index[stored.path]
             site, entry = self.sites[place], mapped.table[place]
             mapped.touched |= 1 << place
             entry[layout.RANK], entry[layout.SPLIT] = stored.rank, stored.split

@@ -20,6 +20,7 @@ from lorafleet.replicas.messages import (
 )
 from lorafleet.replicas.model.head import head_logits
 from lorafleet.replicas.sampling.grammar_masks import GrammarLane, GrammarMasks
+from lorafleet.replicas.sampling.pooler import pool_chunks
 from lorafleet.replicas.sampling.sampler import Sampler
 from lorafleet.replicas.sampling.support import pack_support
 from lorafleet.replicas.transfers import Pending, download, upload
@@ -30,7 +31,7 @@ _Fill = Callable[[list[ChunkResult]], None]  # writes into the results, once the
 
 
 class StepOutputs:
-    """Runs the head, scores prompts and samples, without making the host wait for the device."""
+    """Runs the head, scores, pools and samples, without making the host wait for the device."""
 
     def __init__(
         self,
@@ -57,6 +58,8 @@ class StepOutputs:
                 fills.append(self._score(i, chunk, hidden[first + at :][: len(targets)], targets))
         if ends[-1] > len(ends) or not all(chunk.sample for chunk in step.chunks):
             fills.append(_check_rows(hidden, ends))
+            if any(chunk.pool for chunk in step.chunks):
+                fills.append(pool_chunks(step.chunks, ends, hidden, self._pool))
         sampled: list[int] = []
         confined: list[int] = []
         for i, chunk in enumerate(step.chunks):

@@ -132,15 +132,16 @@ class KvCache:
     def _hashes(self, sequence: "Sequence") -> list[bytes]:
         """Returns the root and the hashes of the pages that may be shared, which can be none."""
         prompt, hold, request = sequence.prompt, sequence.cache, sequence.request
+        key = request.adapter.key if request.adapter else None
+        activation = (request.active_from, key) if key and request.active_from else None
         if not hold.hashes and (self._reuse_prefixes or prompt.shared):
             if not prompt.hashes:
-                key = request.adapter.key if request.adapter else None
-                root = root_hash(request.tenant, key, request.cache_salt)
+                root = root_hash(request.tenant, None if activation else key, request.cache_salt)
                 prompt.hashes = [
                     root if self._reuse_prefixes else root + prompt.request.id.encode()
                 ]
-                extend_hashes(prompt.hashes, request.prompt, request.images)
+                extend_hashes(prompt.hashes, request.prompt, request.images, activation)
             hold.hashes = prompt.hashes.copy()
         if self._reuse_prefixes and len(sequence.tokens) >= len(hold.hashes) * PAGE:
-            extend_hashes(hold.hashes, sequence.tokens, request.images)
+            extend_hashes(hold.hashes, sequence.tokens, request.images, activation)
         return hold.hashes

@@ -17,14 +17,22 @@ def root_hash(tenant: str, adapter_key: str | None, salt: str = "") -> bytes:
     return hashlib.sha256(repr((tenant, adapter_key, salt)).encode()).digest()
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], images: Sequence[Image]) -> None:
+def extend_hashes(
+    hashes: list[bytes],
+    tokens: Sequence[int],
+    images: Sequence[Image],
+    activation: tuple[int, str] | None = None,
+) -> None:
     """Appends to `hashes`, which starts with the root, a hash for each further whole page.
 
-    Each hash covers its page and all before it, with their images.
+    Each hash covers its page and all before it, with their images. `activation` has the position
+    from which an adapter acts, and its key: the pages before that one's are the base's.
     """
     for start in range((len(hashes) - 1) * PAGE, len(tokens) - PAGE + 1, PAGE):
         page = array("i", tokens[start : start + PAGE]).tobytes()
         page += b"".join(i.digest for i in images if start <= i.positions[0] < start + PAGE)
+        if activation and start <= activation[0] < start + PAGE:
+            page += repr(activation).encode()
         hashes.append(hashlib.sha256(hashes[-1] + page).digest())
 
 

@@ -366,6 +366,8 @@ def _refusal(request: Request, prompt: SharedPrompt, limits: Limits) -> Failure 
         return Failure("context_length_exceeded", message)
     if prompt.uncut and prompt.uncut[-1][1] > len(request.prompt):
         return Failure("image_failed", "The prompt ends inside an image.")
+    if prompt.cuts_around(request.active_from)[0] != request.active_from:
+        return Failure("image_failed", "The adapter's trigger begins inside an image.")
     if (image := max((end - start for start, end in prompt.uncut), default=0)) > limits.max_tokens:
         message = (
             f"This model computes an image in one step. One here has {image} tokens, and the "

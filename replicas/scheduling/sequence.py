@@ -2,6 +2,7 @@
 
 import enum
 
+import numpy as np
 from msgspec.structs import replace
 
 from lorafleet.kernels.layout import BASE_SLOT, PAGE
@@ -70,7 +71,8 @@ class Sequence:
         self.request, self.sampling, self.account = request, request.sampling, account
         self.state, self.task = NEW, task_of(request)
         self.alone = self.task is Task.PROBE  # whether it runs in steps of its own
-        self.max_tokens = 0 if self.task is Task.SCORE else self.sampling.max_tokens
+        self.pools = self.task.pools
+        self.max_tokens = 0 if self.pools or self.task is Task.SCORE else self.sampling.max_tokens
         self.order, self.arrived = order, now  # `order` counts arrivals
         self.prompt = prompt or SharedPrompt(request)
         self.failed = False
@@ -87,6 +89,9 @@ class Sequence:
         self.waits = 0.0, 0.0  # as in Output
         # Positions before this one have been scored against the prompt, or need not be.
         self.scored = len(self.tokens) - 1 if self.sampling.prompt_logprobs is None else 0
+        # Likewise for pooling, with the sum of the rows that have come back.
+        self.pooled = request.pool_from % len(self.tokens) if self.pools else len(self.tokens)
+        self._sum = np.zeros((), np.float32)
 
         self.slot: Slot | None = None
         self.leased = now
@@ -142,6 +147,8 @@ class Sequence:
         if self.pending:
             return 1 if run_ahead and self._runs_ahead else 0
         count, state, window = length - self.scheduled, self.cache.state, self.cache.window
+        if self.scheduled < self.request.active_from:  # a chunk runs on one slot
+            count = self.request.active_from - self.scheduled
         if window and count > 1:
             return self.fit(min(count, window.reach - self.scheduled))
         return state.until_snapshot(count) if state else count
@@ -157,10 +164,12 @@ class Sequence:
     def reusable(self) -> int:
         """Returns how many leading tokens may come from the cache.
 
-        The last token must run for its logits, and so must those that are still to be scored.
+        The last token must run for its logits, and so must those still to be scored or pooled.
         """
         if self.alone:
             return 0
+        if self.pools:
+            return self.pooled
         return len(self.tokens) - 1 if self.scored == len(self.request.prompt) - 1 else self.scored
 
     def next_chunk(self, count: int) -> Chunk:
@@ -168,7 +177,8 @@ class Sequence:
         assert self.lane is not None
         start, end = self.scheduled, self.scheduled + count
         tokens = [LATEST] if self.pending else self.tokens[start:end]
-        chunk = Chunk(self.lane, self.slot.index if self.slot else BASE_SLOT, start, tokens)
+        slot = self.slot.index if self.slot and start >= self.request.active_from else BASE_SLOT
+        chunk = Chunk(self.lane, slot, start, tokens)
         if self.cache.unsent:
             self.cache.send(chunk)
         if self.cache.state:
@@ -184,7 +194,10 @@ class Sequence:
             chunk.score_from = self.scored - start
             chunk.targets = prompt[self.scored + 1 : until + 1]
             chunk.alternatives, self.scored = self.sampling.prompt_logprobs or 0, until
-        if end == len(self.tokens) + self.pending:
+        if self.pools:
+            if self.pooled < end:
+                chunk.pool, chunk.score_from, self.pooled = self.task, self.pooled - start, end
+        elif end == len(self.tokens) + self.pending:
             sampling, history = self.sampling, None
             if not self.history_sent:
                 self.history_sent = True
@@ -226,6 +239,8 @@ class Sequence:
 
     def take(self, chunk: Chunk, result: ChunkResult) -> Output | None:
         """Takes in a chunk's token, if it has one, and returns what the router should be told."""
+        if result.pooled is not None:
+            return self._add_pooled(chunk, result.pooled)
         scores = result.prompt_scores
         if chunk.sample:
             self.pending -= 1
@@ -243,4 +258,12 @@ class Sequence:
             output.finish = "stop"
         elif chunk.sample.index + 1 >= self.max_tokens:
             output.finish = "length"
+        return output
+
+    def _add_pooled(self, chunk: Chunk, pooled: bytes) -> Output | None:
+        self._sum = self._sum + np.frombuffer(pooled, np.float32)
+        if chunk.start + len(chunk.tokens) < len(self.tokens):
+            return None
+        output = Output(self.request.id, finish="stop", pooled=self._sum.tobytes())
+        output.cached_tokens, output.waits = self.cached_tokens, self.waits
         return output

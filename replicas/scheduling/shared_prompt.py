@@ -32,7 +32,7 @@ class SharedPrompt:
     def join(self, request: Request) -> bool:
         """Takes in another request, if it has the same tenant, weights, prompt and scoring."""
         same = self.length > 0 and _identity(request) == _identity(self.request)
-        joins = same and Task.PROBE not in (task_of(request), task_of(self.request))
+        joins = same and {task_of(request), task_of(self.request)} <= {Task.GENERATE, Task.SCORE}
         self.shared |= joins
         return joins
 
@@ -60,4 +60,5 @@ def _identity(request: Request) -> tuple[object, ...]:
     key = request.adapter.key if request.adapter else None
     images = [(image.digest, image.positions[0]) for image in request.images]
     scoring = request.sampling.prompt_logprobs
-    return request.tenant, key, request.cache_salt, scoring, images, request.prompt
+    weights = key, request.active_from
+    return request.tenant, weights, request.cache_salt, scoring, images, request.prompt
