@@ -25,6 +25,7 @@ class EngineOptions:
     device_share: float = 1.0  # this stage's fraction of a device that several stages use
     lora_load_timeout: float = LOAD_SECONDS
     kv_cache_dtype: str = "auto"  # or fp8
+    tensor_parallel_size: int = 1  # shards in each stage
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Returns the token budget of one step."""

@@ -9,8 +9,10 @@ import torch
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.management.service import Registry
+from lorafleet.registry.models.cuts import Shard
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.quantization.recipes import resolve_flag
+from lorafleet.registry.models.shards import divide
 from lorafleet.registry.models.spec import DTYPES, read_spec
 from lorafleet.registry.models.targets import split_entries
 from lorafleet.registry.models.weights import ModelFiles
@@ -33,6 +35,8 @@ def describe(settings: Settings, on_gpu: bool) -> Deployment:
     dtype = settings.dtype if settings.dtype != "auto" else spec.dtype if on_gpu else "float32"
     if dtype not in DTYPES:
         raise SetupError(f"The model is saved as {dtype}. Choose a --dtype.")
+    if settings.tensor_parallel_size > 1:  # one that does not fit stops the start here
+        divide(spec, Shard(0, settings.tensor_parallel_size))
     return Deployment(
         files,
         spec,

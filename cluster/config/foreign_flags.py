@@ -111,7 +111,7 @@ _ROWS: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("enable-lora-embedding-modules", _ON, "the embedding and the head are adapted unless "
      "--lora-target-modules leaves them out"),
     ("lora-dtype=", ("auto",), "adapters have the type that --dtype gives"),
-    ("fully-sharded-loras", _ANY, "a stage holds only its own layers' share of an adapter"),
+    ("fully-sharded-loras", _ANY, "a shard always holds only its own part of an adapter"),
     ("lora-backend= max-lora-chunk-size=", _ANY, "there is one set of LoRA kernels"),
     ("lora-eviction-policy=", _ANY, "the scheduler chooses which adapter leaves a slot, and "
      "`lorafleet adapters set NAME --pinned` keeps one in"),
@@ -143,9 +143,10 @@ _ROWS: list[tuple[str, tuple[str, ...] | None, str]] = [
      "--reasoning-parser says how reasoning is marked"),
     ("distributed-executor-backend=", _ANY, "stages always run on Ray, which is a private one "
      "without --ray-address"),
-    ("disable-custom-all-reduce enable-p2p-check", _ANY, "stages do no all-reduce"),
-    ("enable-expert-parallel enable-dp-attention", _OFF, "use --pipeline-parallel-size"),
-    ("ep-size= expert-parallel-size=", ("1",), "use --pipeline-parallel-size"),
+    ("disable-custom-all-reduce enable-p2p-check", _ANY, "every all-reduce is NCCL's or gloo's, "
+     "and each link is tried at start"),
+    ("enable-expert-parallel enable-dp-attention", _OFF, "use --tensor-parallel-size"),
+    ("ep-size= expert-parallel-size=", ("1",), "use --tensor-parallel-size"),
     ("nnodes=", ("1",), "several machines need --ray-address"),
     ("node-rank=", ("0",), "several machines need --ray-address"),
     ("dist-init-addr= master-addr=", (), "several machines need --ray-address"),

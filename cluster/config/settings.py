@@ -111,7 +111,10 @@ class Settings(BaseSettings):
         None, "Tokens in a step: 2048 on a GPU, 512 on a CPU", ge=2
     )
     pipeline_parallel_size: int = _flag(1, "Stages in each pipeline", ge=1)
-    tensor_parallel_size: int = _flag(1, "Must be 1", ge=1)
+    tensor_parallel_size: int = _flag(1, "Shards in each stage, all on one machine", ge=1)
+    stage_transport: Literal["auto", "nccl", "gloo"] = _flag(
+        "auto", "What carries tensors between stages and shards; auto is NCCL between GPUs"
+    )
     pipelines: int = _flag(1, "Copies of the whole model", ge=1)
     max_pipelines: int | None = _flag(
         None, "Autoscaling adds pipelines up to this; by default --pipelines", ge=1
@@ -170,11 +173,8 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _fit_together(self) -> "Settings":
         """Refuses settings that contradict each other, and makes the paths absolute."""
-        if self.tensor_parallel_size > 1:
-            raise ValueError(
-                "lorafleet splits a model by layers: use --pipeline-parallel-size in place of "
-                "--tensor-parallel-size"
-            )
+        if self.stage_transport == "nccl" and self.device == "cpu":
+            raise ValueError("--stage-transport nccl needs GPUs, and --device is cpu")
         if self.saved_module_slots > self.max_loras:
             raise ValueError("--saved-module-slots is a part of --max-loras, and cannot be more")
         if self.most_pipelines < self.pipelines:

@@ -1,11 +1,12 @@
 """The blocks of attention, which keep something of every token in the KV cache."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from lorafleet.kernels.layout import PLAIN_QKV, Qkv, latent_group
 from lorafleet.registry.models.blocks.layer import Block, Shape
+from lorafleet.registry.models.cuts import Cuts, Shard, by_inputs, by_outputs
 from lorafleet.registry.models.rope import Rope
 from lorafleet.registry.models.sites import NormStyle, SiteList
 from lorafleet.registry.models.traits import Latent
@@ -59,6 +60,22 @@ class Attention(PagedAttention):
             sites.norm("k_norm", keys if self.norm_all_heads else self.head_dim, self.qk_norm)
         sites.linear("o_proj", queries, hidden, self.o_bias)
 
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        own = shard.heads(self.heads, "attention heads")
+        kv = shard.shared_heads(self.kv_heads, "KV heads")
+        queries = own, self.heads, self.head_dim * (1 + self.qkv.gated)
+        keys = kv, self.kv_heads, self.head_dim
+        pieces = dict([("q_proj", queries), ("k_proj", keys), ("v_proj", keys)][: self.qkv.parts])
+        cuts = {name: by_outputs(piece) for name, piece in pieces.items()}
+        if self.fused:
+            cuts = {"qkv_proj": by_outputs(*pieces.values())}
+        if self.norm_all_heads:
+            cuts |= {"q_norm": by_outputs(queries), "k_norm": by_outputs(keys)}
+        if self.sinks:
+            cuts["sinks"] = by_outputs((own, self.heads, 1))
+        cuts["o_proj"] = by_inputs(own, self.head_dim)
+        return replace(self, heads=len(own), kv_heads=len(kv)), cuts
+
     def constants(self) -> dict[str, Shape]:
         return {"sinks": (self.heads,)} if self.sinks else {}
 
@@ -93,6 +110,16 @@ class LatentAttention(PagedAttention):
         expanded = self.heads * (latent.plain_dim + latent.value_dim)
         sites.linear("kv_b_proj", latent.kv_rank, expanded)
         sites.linear("o_proj", self.heads * latent.value_dim, hidden, self.bias)
+
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        """All heads read the compressed vector, so every shard computes and caches all of it."""
+        own, latent = shard.heads(self.heads, "attention heads"), self.latent
+        queries = by_outputs((own, self.heads, latent.plain_dim + self.rotated_dim))
+        return replace(self, heads=len(own)), {
+            "q_b_proj" if latent.q_rank else "q_proj": queries,
+            "kv_b_proj": by_outputs((own, self.heads, latent.plain_dim + latent.value_dim)),
+            "o_proj": by_inputs(own, latent.value_dim),
+        }
 
     def cache_shape(self, tokens: int) -> Shape:
         return (tokens, self.latent.kv_rank + self.rotated_dim)

@@ -1,14 +1,16 @@
 """The blocks that work on each token alone: dense ones, and mixtures of experts."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from lorafleet.kernels.layout import Activation
 from lorafleet.registry.models.blocks.layer import Block, Shape
+from lorafleet.registry.models.cuts import Cut, Cuts, Shard, by_inputs, by_outputs, within
 from lorafleet.registry.models.sites import NormStyle, SiteList
 from lorafleet.registry.models.traits import Experts
 
 ROUTER_BIAS = "e_score_correction_bias"
+_INNER = "inner features of a feed-forward block"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,13 @@ class GatedMlp(Block):
         sites.group("gate_up_proj", hidden, widths, self.bias, self.fused)
         sites.linear("down_proj", self.inner, hidden, self.bias)
 
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        own = shard.run_of(self.inner, _INNER)
+        cuts = dict.fromkeys(("gate_proj", "up_proj"), by_outputs((own, self.inner, 1)))
+        if self.fused:
+            cuts = {"gate_up_proj": by_outputs(*[(own, self.inner, 1)] * 2)}
+        return replace(self, inner=len(own)), cuts | {"down_proj": by_inputs(own)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlainMlp(Block):
@@ -39,6 +48,11 @@ class PlainMlp(Block):
     def declare(self, sites: SiteList, hidden: int) -> None:
         sites.linear("up_proj", hidden, self.inner, self.bias)
         sites.linear("down_proj", self.inner, hidden, self.bias)
+
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        own = shard.run_of(self.inner, _INNER)
+        cuts = {"up_proj": by_outputs((own, self.inner, 1)), "down_proj": by_inputs(own)}
+        return replace(self, inner=len(own)), cuts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +82,15 @@ class Mixture(Block):
         if self.shared_gate:
             sites.linear(self.shared_gate, hidden, 1)
 
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        (experts, cuts), shared = _divide_experts(self.experts, shard), self.shared
+        if shared:
+            shared, own = shared.divide(shard)
+            cuts |= within(shared.name, own)
+        if self.latent:  # it is linear, so each shard can apply it to its own term
+            cuts["fc2_latent_proj"] = Cut(partial=True)
+        return replace(self, experts=experts, shared=shared), cuts
+
     @property
     def gates(self) -> tuple[str, ...]:
         return self.experts.router, *filter(None, [self.shared_gate])
@@ -90,6 +113,7 @@ class MlpBesideExperts(Block):
     norm: NormStyle
     hidden: int
     nested: ClassVar[bool] = False
+    partial: ClassVar[bool] = False  # it sums over the shards itself, before its last norms
 
     def declare(self, sites: SiteList, hidden: int) -> None:
         sites.norm("pre_feedforward_layernorm", hidden, self.norm)
@@ -99,6 +123,11 @@ class MlpBesideExperts(Block):
         sites.norm("pre_feedforward_layernorm_2", hidden, self.norm)
         sites.experts(self.experts, hidden)
         sites.norm("post_feedforward_layernorm_2", hidden, self.norm)
+
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        experts, cuts = _divide_experts(self.experts, shard)
+        dense, own = self.dense.divide(shard)
+        return replace(self, experts=experts, dense=dense), cuts | within(dense.name, own)
 
     @property
     def gates(self) -> tuple[str, ...]:
@@ -117,7 +146,20 @@ class PerLayerInput(Block):
     width: int
     activation: Activation
     nested: ClassVar[bool] = False
+    partial: ClassVar[bool] = False
 
     def declare(self, sites: SiteList, hidden: int) -> None:
         sites.linear("per_layer_input_gate", hidden, self.width)
         sites.linear("per_layer_projection", self.width, hidden)
+
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        """It is so small that a sum over the shards would take longer than computing all of it."""
+        return self, {}
+
+
+def _divide_experts(experts: Experts, shard: Shard) -> tuple[Experts, Cuts]:
+    """Gives a shard a part of every expert, so that all have equal work whichever are chosen."""
+    own = shard.run_of(experts.inner, "inner features of an expert")
+    first = by_outputs(*[(own, experts.inner, 1)] * (1 + experts.gated))
+    cuts = {experts.first: first, "down_proj": by_inputs(own)}
+    return replace(experts, inner=len(own)), within("experts", cuts)

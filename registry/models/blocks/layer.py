@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+from lorafleet.registry.models.cuts import Cuts, Shard, within
 from lorafleet.registry.models.sites import NormStyle, Site, SiteList
 
 Shape = tuple[int, ...]
@@ -16,6 +17,7 @@ class Block(ABC):
     name: str  # within its layer
     mixes_tokens: ClassVar[bool] = False
     nested: ClassVar[bool] = True  # or else its modules lie directly in the layer
+    partial: ClassVar[bool] = True  # a shard's output is one term of a sum over the shards
 
     def path(self, layer: str) -> str:
         """Returns the path that the names of its modules and constants are relative to."""
@@ -24,6 +26,13 @@ class Block(ABC):
     @abstractmethod
     def declare(self, sites: SiteList, hidden: int) -> None:
         """Adds its sites in the order in which it computes them."""
+
+    @abstractmethod
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        """Returns the smaller block that a shard computes, and how its sites and constants are cut.
+
+        Those without a cut are held whole by every shard.
+        """
 
     @property
     def gates(self) -> tuple[str, ...]:
@@ -88,6 +97,16 @@ class LayerSpec:
             if after:
                 sites.norm(after, hidden, style)
         return sites.all
+
+    def divide(self, path: str, shard: Shard) -> tuple["LayerSpec", Cuts]:
+        """Returns the layer as a shard computes it, and its cuts by their whole names."""
+        layer = self
+        cuts: Cuts = {}
+        for i, (_, block, _) in enumerate(self.sublayers):
+            smaller, own = block.divide(shard)
+            layer = layer.with_sublayer(i, block=smaller)
+            cuts |= within(block.path(path), own)
+        return layer, cuts
 
     def constants(self, path: str) -> dict[str, Shape]:
         """Returns the layer's tensors that belong to no site, by their whole names."""

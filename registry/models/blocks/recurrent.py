@@ -1,9 +1,10 @@
 """The blocks that carry a state of fixed size from token to token, in place of a KV cache."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from lorafleet.registry.models.blocks.layer import Block, Shape
+from lorafleet.registry.models.cuts import Cuts, Shard, by_inputs, by_outputs
 from lorafleet.registry.models.sites import NormStyle, SiteList
 
 
@@ -35,6 +36,19 @@ class DeltaNet(Block):
         sites.norm("norm", self.value_dim, self.norm)
         sites.linear("out_proj", values, hidden)
 
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        own = shard.heads(self.value_heads, "value heads of the delta-net")
+        read = shard.shared_heads(self.key_heads, "key heads of the delta-net")
+        keys, values = (read, self.key_heads, self.key_dim), (own, self.value_heads, self.value_dim)
+        by_head = ("in_proj_b", "in_proj_a", "A_log", "dt_bias")
+        return replace(self, key_heads=len(read), value_heads=len(own)), {
+            **dict.fromkeys(("in_proj_q", "in_proj_k"), by_outputs(keys)),
+            **dict.fromkeys(("in_proj_v", "in_proj_z"), by_outputs(values)),
+            **dict.fromkeys(by_head, by_outputs((own, self.value_heads, 1))),
+            "conv1d.weight": by_outputs(keys, keys, values),
+            "out_proj": by_inputs(own, self.value_dim),
+        }
+
     @property
     def gates(self) -> tuple[str, ...]:
         return "in_proj_b", "in_proj_a"
@@ -61,6 +75,7 @@ class Mamba2(Block):
     conv_bias: bool
     bias: bool
     norm: NormStyle
+    group_shards: int = 1  # that hold the heads of one group between them
     mixes_tokens: ClassVar[bool] = True
 
     @property
@@ -76,6 +91,20 @@ class Mamba2(Block):
         sites.linear("in_proj", hidden, self.inner + self.channels + self.heads, self.bias)
         sites.norm("norm", self.inner, self.norm)
         sites.linear("out_proj", self.inner, hidden, self.bias)
+
+    def divide(self, shard: Shard) -> tuple[Self, Cuts]:
+        own = shard.heads(self.heads, "heads of Mamba-2")
+        groups = shard.shared_heads(self.groups, "groups of Mamba-2")
+        x, bc = (own, self.heads, self.head_dim), (groups, self.groups, self.state_size)
+        dt, together = (own, self.heads, 1), max(1, shard.count // self.groups)
+        convolution = ["conv1d.weight", *["conv1d.bias"] * self.conv_bias]
+        return replace(self, heads=len(own), groups=len(groups), group_shards=together), {
+            **dict.fromkeys(("A_log", "dt_bias", "D"), by_outputs(dt)),
+            **dict.fromkeys(convolution, by_outputs(x, bc, bc)),
+            "in_proj": by_outputs(x, x, bc, bc, dt),
+            "norm": by_outputs(x),
+            "out_proj": by_inputs(own, self.head_dim),
+        }
 
     def constants(self) -> dict[str, Shape]:
         found: dict[str, Shape] = dict.fromkeys(("A_log", "dt_bias", "D"), (self.heads,))

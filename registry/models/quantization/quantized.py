@@ -1,13 +1,15 @@
 """The one form into which every quantised format is read."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lorafleet.kernels.layout import Code, cdiv
-from lorafleet.kernels.quantized_twins import decode
+from lorafleet.kernels.quantized_twins import LEAST_GROUP, decode
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,42 @@ class Quantized:
         codes, scales = change(self.codes), change(self.scales)
         zeros = None if self.zeros is None else change(self.zeros)
         return replace(self, codes=codes, scales=scales, zeros=zeros)
+
+    def by_columns(self, inputs: range) -> "Quantized":
+        """Returns the weight for some inputs. Where those begin within a group, groups are split.
+
+        With an `order`, the result may have further inputs after these, which must be given zeros.
+        """
+        if self.order is not None:
+            return self._scattered(inputs, self.order)
+        first, last = (at // self.group for at in (inputs.start, inputs.stop - 1))
+        group = len(inputs) if first == last else math.gcd(self.group, inputs.start)
+        columns = torch.arange(inputs.start, inputs.stop, device=self.codes.device)
+        return self._select(columns, columns[::group] // self.group, group, None)
+
+    def _scattered(self, inputs: range, order: Tensor) -> "Quantized":
+        """Here each group has only some of the inputs. Those are padded to whole short groups."""
+        count, short = self.codes.shape[-1], math.gcd(self.group, LEAST_GROUP)
+        own = (order >= inputs.start) & (order < inputs.stop)
+        own = torch.unflatten(functional.pad(own, (0, -count % self.group)), -1, (-1, self.group))
+        lacking = -own.sum(-1, keepdim=True) % short
+        taken = (own | ((~own).cumsum(-1) <= lacking)).flatten(-2)
+        # Experts are padded further, to the width of the widest.
+        columns = (~taken).byte().argsort(dim=-1, stable=True)[..., : int(taken.sum(-1).max())]
+        padding, columns = ~own.flatten(-2).gather(-1, columns), columns.clamp(max=count - 1)
+        further = len(inputs) - 1 + padding.cumsum(-1)
+        order = torch.where(padding, further, order.gather(-1, columns) - inputs.start)
+        return self._select(columns, columns[..., ::short] // self.group, short, order)
+
+    def _select(
+        self, columns: Tensor, groups: Tensor, group: int, order: Tensor | None
+    ) -> "Quantized":
+        def pick(tensor: Tensor, places: Tensor) -> Tensor:
+            return tensor.gather(-1, places[..., None, :].expand(*tensor.shape[:-1], -1))
+
+        codes, scales = pick(self.codes, columns), pick(self.scales, groups)
+        zeros = None if self.zeros is None else pick(self.zeros, groups)
+        return replace(self, codes=codes, scales=scales, group=group, zeros=zeros, order=order)
 
     def joins(self, other: "Quantized") -> bool:
         """Whether the rows of both could stand in one matrix."""

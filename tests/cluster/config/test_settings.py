@@ -76,7 +76,9 @@ def test_wrong_file_is_named_with_its_cause(tmp_path, content, words):
     ("flags", "words"),
     [
         (["--host", "0.0.0.0"], "--api-key, or else --allow-anonymous"),
-        (["--tensor-parallel-size", "2"], "use --pipeline-parallel-size"),
+        (["--tensor-parallel-size", "0"], "--tensor-parallel-size: "),
+        (["--stage-transport", "mpi"], "--stage-transport: "),
+        (["--stage-transport", "nccl", "--device", "cpu"], "nccl needs GPUs"),
         (["--max-loras", "0"], "--max-loras"),
         (["--api-key", ""], "--api-key"),
         (["--lora-modules", "a b=c"], "no adapter name"),
