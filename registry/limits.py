@@ -20,6 +20,7 @@ PATTERN_SECONDS = 5.0  # for all of a config's regular expressions together
 PATTERN_LENGTH = 65_536
 PREFIX_TOKENS = 16  # that an adapter's tokenizer may put before every prompt
 LABELS = 1024  # of a classifier
+LABEL_LENGTH = 256
 TRIGGER_TOKENS = 256  # of an activated LoRA
 MIXED = 8  # versions in a mix
 

@@ -13,6 +13,7 @@ from rich.progress import Progress
 from lorafleet.cluster.client.connection import Connection, adapter_path
 from lorafleet.registry.adapter.file_names import CONFIG as CONFIG
 from lorafleet.registry.adapter.file_names import (
+    IN_SUBFOLDERS,
     NAMES_LISTED,
     REPORTED,
     files_to_read,
@@ -22,7 +23,6 @@ from lorafleet.registry.adapter.file_names import (
 from lorafleet.registry.adapter.file_names import WEIGHTS as WEIGHTS
 from lorafleet.registry.errors import SetupError, brief
 
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _NO_PARTS = {
     "content": b"--end--\r\n",
     "headers": {"Content-Type": "multipart/form-data; boundary=end"},
@@ -96,8 +96,7 @@ def choose(top: Path, needed: Collection[str]) -> dict[str, Path | None]:
         folder = configs[0].parent
         names = [file.name for file in seen if file.parent == folder]
         files: dict[str, Path | None] = {n: folder / n for n in files_to_read(names, needed)}
-        if (folder / _TOOL_TEMPLATE).is_file():
-            files[_TOOL_TEMPLATE] = folder / _TOOL_TEMPLATE
+        files |= {name: folder / name for name in IN_SUBFOLDERS if (folder / name).is_file()}
         if weights_among(names):
             reported = [name for name in names if REPORTED.fullmatch(name) and name not in files]
             return files | dict.fromkeys([*reported, *reported_below(folder)][:NAMES_LISTED])

@@ -33,16 +33,15 @@ _BASE_CHANGING_INITS = {
 }
 _REFUSED_OPTIONS = {
     "kasa_config": "KaSA changes the base model's weights",
-    "alora_invocation_tokens": "an activated LoRA acts only after its trigger tokens",
     "layer_replication": "it adds layers to the base model",
     "arrow_config": "Arrow routes each token between several adapters",
     "use_bdlora": "BD-LoRA's factors are block-diagonal",
     "enable_lora": "it is the merged-projection form of early PEFT versions",
 }
-_CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_TOKEN_CLASSIFIERS = ("TOKEN_CLS", "QUESTION_ANS")
 # These steer training, or record it. The tensors mean the same whatever they hold.
 _HARMLESS = frozenset(
-    """peft_type task_type auto_mapping revision inference_mode lora_dropout
+    """peft_type auto_mapping revision inference_mode lora_dropout
     fan_in_fan_out init_lora_weights megatron_config megatron_core loftq_config eva_config
     corda_config astra_config lora_ga_config velora_config monteclora_config use_qalora
     qalora_group_size runtime_config merge_weights unsloth_fixed lora_dtype lorap_lr_ratio
@@ -74,11 +73,28 @@ class AdapterConfig(BaseModel):
     ensure_weight_tying: bool = False
     base_model_name_or_path: str = ""
     peft_version: str = ""
+    task_type: str = ""
+    alora_invocation_tokens: _Tokens = []
+
+    @field_validator("task_type", mode="before")
+    @classmethod
+    def _task_name(cls, value: object) -> str:
+        return task_name(value)
+
+    @field_validator("alora_invocation_tokens", mode="before")
+    @classmethod
+    def _false_is_empty(cls, value: object) -> object:
+        return value or []
 
     @field_validator("r", mode="before")
     @classmethod
     def _whole_number(cls, value: object) -> object:
         return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def task_name(value: object) -> str:
+    """Returns a `task_type` as PEFT spells it. Some trainers write the enum's whole name."""
+    return str(value or "").upper().removeprefix("TASKTYPE.")
 
 
 def refuse_other_formats(document: dict[str, Any]) -> None:
@@ -124,12 +140,12 @@ def parse_config(document: dict[str, Any]) -> AdapterConfig:
 
 
 def _refuse_unsupported(document: dict[str, Any]) -> None:
-    """Refuses classifiers, initialisations that changed the base, and options not served here."""
-    if document.get("task_type") in _CLASSIFIERS:
+    """Refuses token classifiers, initialisations that changed the base, and unserved options."""
+    if (task := task_name(document.get("task_type"))) in _TOKEN_CLASSIFIERS:
         raise Refusal(
             "unsupported",
-            f"task_type is {document['task_type']}: a classifier, which generates no text. Train "
-            "it as CAUSAL_LM, with the label as the answer.",
+            f"task_type is {task}: a classifier of each token. Train it as SEQ_CLS, for one label "
+            "a text, or as CAUSAL_LM, with the labels as the answer.",
         )
     init = document.get("init_lora_weights", True)
     if not isinstance(init, bool) and str(init).lower() not in _PLAIN_INITS:

@@ -12,10 +12,19 @@ CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of preference
 SHARD = re.compile(r"adapter_model-([0-9]{1,6})-of-([0-9]{1,6})\.(safetensors|bin)")
 
-# These are never applied. They are read only to tell whether they differ from the base's.
+# These are read to tell whether they differ from the base's. Only a classifier keeps config.json.
 MODEL_CONFIG = "config.json"
 VOCABULARIES = ("tokenizer.model", "vocab.json")  # transformers prefers tokenizer.json to both
 COMPARED = (MODEL_CONFIG, *VOCABULARIES)
+# What sentence-transformers saves of how an embedder reads and pools.
+MODULES, POOLING = "modules.json", "pooling_config.json"
+PROMPTS, PREPROCESSING = "config_sentence_transformers.json", "sentence_bert_config.json"
+POOLING_FILES = (MODULES, POOLING, PROMPTS, PREPROCESSING)
+# The files that are read from a subfolder, with the names under which they are stored.
+IN_SUBFOLDERS = {
+    "additional_chat_templates/tool_use.jinja": "tool_use.jinja",
+    "1_Pooling/config.json": POOLING,
+}
 NOTE = "left_out.json"  # the server's own file; see left_out.py
 NAMES_LISTED = 200  # of the files that are listed without their content
 

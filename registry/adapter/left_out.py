@@ -49,6 +49,8 @@ class LeftOut(msgspec.Struct):
     count: int = 0  # all of them
     model_config: str = ""  # config.json
     vocabularies: dict[str, Vocabulary] = {}  # by file name
+    mix: dict[str, float] = {}  # of a mix: the weight of each version in it
+    other_text: list[str] = []  # those of them whose text settings are not the first one's
 
 
 def write_note(upload: Path, names: list[str], compared: list[Path]) -> None:
@@ -93,6 +95,12 @@ def files_not_applied(upload: Path, deployment: Deployment) -> str | None:
     for name, vocabulary in note.vocabularies.items():
         if vocabulary not in _base_vocabularies(name, vocabulary.size, deployment):
             sentences.append(f"{name} is not applied, and has other tokens than the base's.")
+    if note.other_text:
+        first = next(iter(note.mix))
+        sentences.append(
+            f"The mix has the tokenizer, chat template and sampling defaults of {first}, and not "
+            f"those of {some(note.other_text)}, which differ."
+        )
     return " ".join(sentences) or None
 
 
@@ -139,8 +147,9 @@ def _config_changes(text: str, deployment: Deployment) -> list[str]:
 
 
 def _changed_options(own: Any, base: Any) -> Iterator[str]:
-    for name in type(base)().to_dict():  # those of the class, without any that a trainer added
-        ours, theirs = getattr(base, name, None), getattr(own, name, None)
+    # Those of the class, without any that a trainer added. An embedder may turn `is_causal` off.
+    for name in {**type(base)().to_dict(), "is_causal": True}:
+        ours, theirs = (getattr(c, name, name == "is_causal" or None) for c in (base, own))
         if name in base.sub_configs:
             yield from (f"{name}.{inner}" for inner in _changed_options(theirs, ours))
         elif not name.endswith(_TRAINERS_OWN) and _plain(ours) != _plain(theirs):

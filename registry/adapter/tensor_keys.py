@@ -55,10 +55,11 @@ class TensorKey:
     canonical: str
 
 
-def parse_key(key: str, spec: ModelSpec) -> TensorKey | None:
+def parse_key(key: str, spec: ModelSpec, headless: bool = False) -> TensorKey | None:
     """Parses a tensor key, or returns None if it does not end like any tensor of a LoRA.
 
-    Only whole dotted components are renamed, so that no substring can match by accident.
+    Only whole dotted components are renamed, so that no substring can match by accident. A
+    `headless` adapter was trained on the model without its head, whose paths lack one `model.`.
     """
     parts = key.split(".")
     while parts[0] in (*_WRAPPERS, "module") and len(parts) > 1:
@@ -72,11 +73,11 @@ def parse_key(key: str, spec: ModelSpec) -> TensorKey | None:
     ]
     for i, part in enumerate(parts):
         if part.startswith(_TRAINING_ONLY):
-            return _key(parts[:i], "training", ".".join(parts[i:]), spec)
+            return _key(parts[:i], "training", ".".join(parts[i:]), spec, headless)
     for ending, role, today in _ENDINGS:
         count = ending.count(".") + 1
         if parts[-count:] == ending.split("."):
-            return _key(parts[:-count], role, today or ending, spec)
+            return _key(parts[:-count], role, today or ending, spec, headless)
     return None
 
 
@@ -95,7 +96,10 @@ def _usual_name(name: str) -> str:
     return HEAD if name == TINKER_HEAD else name
 
 
-def _key(saved_as: list[str], role: Role, ending: str, spec: ModelSpec) -> TensorKey:
+def _key(
+    saved_as: list[str], role: Role, ending: str, spec: ModelSpec, headless: bool
+) -> TensorKey:
     name = _usual_name(".".join(part for part in saved_as if part not in _WRAPPERS))
-    path = todays_path(name, spec)
-    return TensorKey(".".join(saved_as), path, role, ".".join([*_PREFIX, path, ending]))
+    path = todays_path(f"model.{name}" if headless else name, spec)
+    today = path.removeprefix("model.") if headless else path
+    return TensorKey(".".join(saved_as), path, role, ".".join([*_PREFIX, today, ending]))

@@ -15,6 +15,7 @@ from lorafleet.registry.adapter.generation_config import (
     unapplied_generation,
 )
 from lorafleet.registry.adapter.generation_config import GenerationConfig as GenerationConfig
+from lorafleet.registry.adapter.pooling import Pooling
 from lorafleet.registry.adapter.tokenizer_rules import compare_rules
 from lorafleet.registry.documents import read_object, read_text
 from lorafleet.registry.errors import Refusal, brief
@@ -41,6 +42,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "tool_use.jinja",  # beside the others, or where transformers saves it
 )
+_NAMING_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 # Names of classes, the parts for audio and video, and a switch that whole processors turn on.
 _NOT_OF_IMAGES = re.compile(r"_(type|class)$|^(audio_|video_|feature_extractor|do_convert_rgb)")
 
@@ -59,9 +61,10 @@ class TextSettings(msgspec.Struct):
     unapplied: tuple[str, ...] = ()  # settings that its owner is told of
     tool_template: str | None = None  # for requests with tools
     prefix: tuple[int, ...] | None = None  # the tokens that add_special_tokens puts first
+    pooling: Pooling = Pooling()
 
 
-def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
+def read_text_files(upload: Path, deployment: Deployment, generates: bool = True) -> TextSettings:
     """Compares the upload's tokenizer files with the base's, and returns what differs."""
     present = [name for name in TEXT_FILES if (upload / name).exists()]
     if not present:
@@ -102,10 +105,33 @@ def read_text_files(upload: Path, deployment: Deployment) -> TextSettings:
     _check_usable(text, base)
     rules = compare_rules(files, text.added, deployment)
     text.added, text.prefix = rules.added, rules.prefix
+    fits = len(rules.suffix) <= limits.PREFIX_TOKENS
+    text.pooling = Pooling(suffix=rules.suffix if fits else ())
+    # In training a suffix ended an example. After a prompt it would end the answer.
+    if rules.suffix and (generates or not fits):
+        own = with_tokens(base.tokenizer, text.added) if text.added else base.tokenizer
+        ending = brief(own.decode(list(rules.suffix), skip_special_tokens=False), 40)
+        rules.unapplied.insert(0, f"the tokenizer's {ending} at the end of every text")
     text.unapplied = (*rules.unapplied, *text.unapplied)
     special = (text.special | rules.special).items()
     text.special = {name: token for name, token in special if token != base.special.get(name, "")}
     return text
+
+
+def pad_token(upload: Path, text: TextSettings, deployment: Deployment) -> int | None:
+    """Returns the token that a classifier's batches were padded with, unless config.json says.
+
+    Trainers take it from the tokenizer that they save. Without one, transformers uses the base's.
+    """
+    base = base_tokenizer(deployment)
+    saved = any((upload / name).exists() for name in _NAMING_FILES)
+    if saved and (pad := (base.special | text.special).get("pad_token")):
+        added = (token.id for token in text.added if token.content == pad)
+        return next(added, base.tokenizer.token_to_id(pad))
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(deployment.files.folder(), trust_remote_code=False)
+    return getattr(config.get_text_config(), "pad_token_id", None)
 
 
 def check_tokens_fit(text: TextSettings, vocab: int) -> None:

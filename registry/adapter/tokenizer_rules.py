@@ -48,6 +48,7 @@ class Rules:
     prefix: tuple[int, ...] | None = None  # the tokens put before a prompt, if not the base's
     special: dict[str, str] = field(default_factory=dict)  # the named tokens that its config sets
     unapplied: list[str] = field(default_factory=list)
+    suffix: tuple[int, ...] = ()  # the tokens put after a text, if not the base's
 
 
 def compare_rules(
@@ -90,9 +91,7 @@ def _compare(files: dict[str, Any], added: tuple[AddedToken, ...], deployment: D
             rules.unapplied.append("the tokens that the tokenizer puts before a text")
         elif (before, ()) != frame(base):
             rules.prefix = before
-        if after:  # in training it ended an example; after a prompt it would end the answer
-            ending = brief(own.decode(list(after), skip_special_tokens=False), 40)
-            rules.unapplied.append(f"the tokenizer's {ending} at the end of every text")
+        rules.suffix = after
     for switch, tokens in zip(_FRAMING, (before, after), strict=True):
         if _disagrees(switch, bool(tokens), files.get(_CONFIG, {}), base_config):
             rules.unapplied.append(f"{switch}, which transformers too ignores beside {_TOKENIZER}")

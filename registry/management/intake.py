@@ -77,5 +77,10 @@ def plan_upload(sandbox: Sandbox, scratch: Scratch, deployment: Deployment, pack
         what="Reading the adapter",
         seconds=limits.READ_SECONDS
         + limits.READ_SECONDS_PER_GIB * (size + 2 * sum(base)) / limits.GIB,
-        memory=2 * limits.GIB + 2 * size + 16 * max(base),  # four of the largest weight, in float32
+        memory=reading_memory(size, deployment),
     )
+
+
+def reading_memory(size: int, deployment: Deployment) -> int:
+    """Returns the most that reading so many bytes may take, with four base weights in float32."""
+    return 2 * limits.GIB + 2 * size + 16 * max(map(math.prod, deployment.base.shapes.values()))

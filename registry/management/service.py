@@ -79,6 +79,10 @@ class Registry:
         """Opens a scratch folder for one of the tenant's uploads."""
         return self._spaces.for_upload(tenant)
 
+    def turn(self, tenant: str) -> AbstractAsyncContextManager[None]:
+        """Waits until the tenant may use one of `sandboxes` on files that are at hand."""
+        return self._spaces.turn(tenant, UploadedFiles(()))
+
     async def pair(self, allow_base_change: bool) -> None:
         """Makes sure that the catalogue, the store and the base model belong together."""
         async with self.catalogue.locked("meta"):

@@ -38,12 +38,14 @@ async def set_metadata(
     return await catalogue.update(tenant, name, change, deed, also=write)
 
 
-async def copy_out(registry: Registry, tenant: str, version: Version, space: Scratch) -> Path:
+async def copy_out(
+    registry: Registry, tenant: str, version: Version, space: Scratch, into: str = "upload"
+) -> Path:
     """Returns a folder in `space` with the version's files, once they have given its digest."""
 
     def copy() -> Path:
         space.reserve(version.upload_bytes)
-        folder = space.folder("upload")
+        folder = space.folder(into)
         try:
             registry.store.get(upload_folder(adapter_key(tenant, version.digest)), folder)
             digest = upload_digest(folder, read_object(folder / CONFIG, limits.CONFIG_BYTES))

@@ -49,6 +49,11 @@ def todays_path(name: str, spec: ModelSpec) -> str:
     return name
 
 
+def lacks_head(name: str) -> bool:
+    """Says whether a module is named as in the language model alone, which AutoModel loads."""
+    return _LANGUAGE.match(f"model.{name}") is not None
+
+
 def split_expert(path: str, gated: bool = True) -> tuple[str, Piece | None]:
     """Maps one expert's projection to the fused parameter of all experts, and its place there.
 

@@ -31,11 +31,16 @@ def same_but_for_a_cast(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def resolve_ends(
-    modules: dict[str, Placed], selection: Selection, deployment: Deployment, vocab: int
+    modules: dict[str, Placed],
+    selection: Selection,
+    deployment: Deployment,
+    vocab: int,
+    generates: bool = True,
 ) -> None:
     """Changes `modules` so that the embedding and the head can each be reduced on their own.
 
     Afterwards each holds all that acts on it, through tying too, and no tensor of the role `copy`.
+    An adapter that never `generates` has no head for tying to reach.
     """
     embedding, head = ends = [
         modules.setdefault(path, Placed(deployment.sites[path], path))
@@ -44,10 +49,13 @@ def resolve_ends(
     if selection.ties_saved and "weight" in embedding.tensors:
         head.tensors.setdefault("weight", embedding.tensors["weight"])
     _resolve_copies(ends, deployment)
-    if selection.ties_lora and embedding.rank and not head.rank:
-        _mirror_lora(embedding, head, selection)
-    if deployment.spec.tied and embedding.token_ids:
-        _follow_tokens(embedding, head, selection)
+    if not generates:
+        del modules[ends.pop().site.path]
+    else:
+        if selection.ties_lora and embedding.rank and not head.rank:
+            _mirror_lora(embedding, head, selection)
+        if deployment.spec.tied and embedding.token_ids:
+            _follow_tokens(embedding, head, selection)
     if vocab != deployment.spec.vocab:
         _check_resized(ends, deployment, vocab)
     if table := modules.get(f"{deployment.spec.prefix}.{PER_LAYER_TABLE}"):

@@ -8,6 +8,7 @@ import re
 from lorafleet.registry.adapter.tensor_keys import TensorKey
 from lorafleet.registry.models.checkpoint_names import todays_path
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.sites import HEAD
 from lorafleet.registry.models.vision import INNER, Vision
 
 _OTHER_BASE = "Was it trained on another base?"
@@ -60,8 +61,10 @@ def explain(name: str, key: TensorKey | None, deployment: Deployment) -> str:
     if f"model.{key.path}" in sites:
         return (
             "lacks one `model.`, so it was trained on the base without its head, as for "
-            "embeddings. Train it on the model for causal language modelling."
+            "embeddings. If it is an embedder, set task_type to FEATURE_EXTRACTION."
         )
+    if key.path == HEAD:
+        return "is on lm_head, which a classifier does not have. Save one adapter alone."
     if not vision and re.search(r"vision|visual|projector", key.path):
         return f"belongs to a vision tower, and this model reads only text. {_OTHER_BASE}"
     layer = re.match(rf"{re.escape(deployment.spec.prefix)}\.layers\.([0-9]+)\.", key.path)

@@ -7,18 +7,27 @@ from functools import partial
 import torch
 
 from lorafleet.registry.adapter.selection import Selection
+from lorafleet.registry.adapter.tasks import CLASSIFIES, EMBEDS, GENERATES, Tasks
 from lorafleet.registry.adapter.tensor_keys import Role, TensorKey, parse_key
 from lorafleet.registry.adapter.tensors import TensorFile
 from lorafleet.registry.adapter.wrapped_projections import as_configured
 from lorafleet.registry.errors import Code, Refusal, brief, foremost
 from lorafleet.registry.models.checkpoint_names import BOTH, Piece, split_expert
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import Site, whole_module
+from lorafleet.registry.models.sites import SCORE, Site, whole_module
 from lorafleet.registry.models.spec import Idle
 from lorafleet.registry.planning.misplaced import explain
 
 _FACTORS: dict[Role, Role] = {"embedding_a": "a", "embedding_b": "b"}
-_CLASSIFIER_HEADS = ("score", "classifier", "qa_outputs")
+_CLASSIFIER_HEADS = (SCORE, "classifier", "qa_outputs")
+_STRAY_HEAD = (
+    "is a classifier's head, but not the `score` of a SEQ_CLS adapter. Train on "
+    "AutoModelForSequenceClassification, with task_type SEQ_CLS."
+)
+_ONLY_WHOLE = (
+    "is a LoRA or a bias on a classifier's head, which is served as one whole weight. List score "
+    "in modules_to_save, and not in target_modules."
+)
 _UNGATHERED = (
     "It was saved from one process of a ZeRO or FSDP run. Gather the full state dict, then save."
 )
@@ -62,14 +71,21 @@ class Placement:
     are read only to compare two tensors that name the same weight.
     """
 
-    def __init__(self, tensors: TensorFile, selection: Selection, deployment: Deployment) -> None:
+    def __init__(
+        self,
+        tensors: TensorFile,
+        selection: Selection,
+        deployment: Deployment,
+        tasks: Tasks = GENERATES,
+    ) -> None:
         self.modules: dict[str, Placed] = {}
         self.renamed: dict[str, str] = {}
         self.training_only: list[str] = []
         self.idle: dict[str, Idle] = {}  # by path, the modules that can change no answer here
         self._tensors, self._selection, self._deployment = tensors, selection, deployment
+        self._tasks = tasks
 
-        keys = {name: parse_key(name, deployment.spec) for name in tensors.shapes}
+        keys = {name: parse_key(name, deployment.spec, tasks == EMBEDS) for name in tensors.shapes}
         self._has_lora = any("lora_" in name for name in keys)
         refusals = _gather(partial(self._place, name, key) for name, key in keys.items())
         if not refusals:  # a refused tensor would also be missed by its module
@@ -86,15 +102,17 @@ class Placement:
         if flat or 0 in shape or "_flat_param" in name:
             raise refuse("invalid_adapter", f"is empty or flattened: {list(shape)}. {_UNGATHERED}")
         if key and key.path in _CLASSIFIER_HEADS:
-            raise refuse(
-                "unsupported", "is a classifier's head. Train as CAUSAL_LM, to generate the label."
-            )
+            if key.path != SCORE or self._tasks != CLASSIFIES:
+                raise refuse("unsupported", _STRAY_HEAD)
+            if key.role == "copy":  # the head before training, which early PEFT saved too
+                self.training_only.append(name)
+                return
         if key and (reason := self._deployment.spec.why_idle(key.path)):
             self.idle[key.path] = reason
             return
         key = key and self._name_fused(key)
         site, within = self._site_of(key.path) if key else (None, None)
-        if key is None or site is None:
+        if key is None or site is None or (site.kind == "head" and "generate" not in self._tasks):
             raise refuse("unknown_module", explain(name, key, self._deployment))
         if key.role == "training":
             self.training_only.append(name)
@@ -133,6 +151,8 @@ class Placement:
 
     def _site_of(self, path: str) -> tuple[Site | None, tuple[str, Piece] | None]:
         """Returns the site at a path and, for a single expert, its parameter and place there."""
+        if path == SCORE:
+            return self._deployment.score, None
         if slices := self._deployment.sliced.get(path):
             return whole_module(slices), None
         parameter, piece = split_expert(path, self._deployment.spec.gated_experts)
@@ -145,6 +165,10 @@ class Placement:
     def _role(self, key: TensorKey, site: Site, refuse: Callable[[Code, str], Refusal]) -> Role:
         """Returns the tensor's role at this site, or refuses it if PEFT would not load it."""
         selection, config, role = self._selection, self._selection.config, key.role
+        if site.kind == "score":
+            if role != "weight":
+                raise refuse("unsupported", _ONLY_WHOLE)
+            return role
         if role in ("weight", "bias") and selection.saves(key.saved_as, site):
             if site.kind != "norm" and not site.is_end:
                 whole = "table of per-layer inputs" if site.kind == "embedding" else "projection"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from lorafleet.registry.adapter.tasks import GENERATES, Tasks
 from lorafleet.registry.errors import Code, Refusal, some
 from lorafleet.registry.models.sites import label
 
@@ -73,6 +74,10 @@ class Plan(msgspec.Struct):
     why_no_effect: str = ""
     idle: dict[str, str] = {}  # by path, modules that can change no answer here, with the reason
     base_name: str = ""  # as its config gives it
+    tasks: Tasks = GENERATES
+    trigger: tuple[int, ...] = ()  # of an activated LoRA
+    labels: tuple[str, ...] = ()  # of a classifier
+    mix: dict[str, float] = {}  # the weight of each version that it was made of
 
     @property
     def applied(self) -> list[Module]:

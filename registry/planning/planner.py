@@ -14,8 +14,9 @@ import torch
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.config import CONFIG, canonical, parse_config, refuse_other_formats
 from lorafleet.registry.adapter.file_names import NOTE
-from lorafleet.registry.adapter.left_out import files_not_applied
+from lorafleet.registry.adapter.left_out import files_not_applied, read_note
 from lorafleet.registry.adapter.selection import Selection
+from lorafleet.registry.adapter.tasks import read_tasks
 from lorafleet.registry.adapter.tensors import WEIGHTS, open_tensors
 from lorafleet.registry.adapter.tokenizer_files import (
     TEXT,
@@ -26,13 +27,15 @@ from lorafleet.registry.adapter.tokenizer_files import (
 from lorafleet.registry.documents import read_object
 from lorafleet.registry.errors import Refusal, foremost, some
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import Site
+from lorafleet.registry.models.sites import SCORE, Site
 from lorafleet.registry.planning import packed
+from lorafleet.registry.planning.activated import check_trigger
 from lorafleet.registry.planning.embedding_and_head import is_wide, resolve_ends
 from lorafleet.registry.planning.experts import gather_pieces
 from lorafleet.registry.planning.no_effect import ZERO_ALPHA, scale_of, why_no_effect
 from lorafleet.registry.planning.placement import Placed, Placement
 from lorafleet.registry.planning.plan import PLAN, Module, Notice, Plan, Refused, kinds
+from lorafleet.registry.planning.pooled import lost_head, plan_pooling
 from lorafleet.registry.planning.reduction import form_names, reduce_module
 from lorafleet.registry.planning.shapes import check_ranks, check_shapes
 from lorafleet.registry.planning.slices import divide_modules
@@ -101,10 +104,12 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
 
     config = attempt(parse_config, document)
     tensors = attempt(open_tensors, upload)
-    text: TextSettings = attempt(read_text_files, upload, deployment)
     if config is not None and tensors is not None:
+        plan.tasks = read_tasks(upload, config, tensors.shapes, deployment.spec)
         selection = attempt(Selection, config, deployment.spec)
-        placement = selection and attempt(Placement, tensors, selection, deployment)
+        placement = selection and attempt(Placement, tensors, selection, deployment, plan.tasks)
+    generates = "generate" in plan.tasks
+    text: TextSettings = attempt(read_text_files, upload, deployment, generates)
     if refusals:
         raise foremost(refusals)
 
@@ -112,7 +117,10 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
     plan.vocab = check_shapes(modules, selection, deployment)
     gather_pieces(modules, deployment)
     divide_modules(modules, deployment)
-    resolve_ends(modules, selection, deployment, plan.vocab)
+    resolve_ends(modules, selection, deployment, plan.vocab, generates)
+    plan.trigger = check_trigger(modules, config, plan.tasks, plan.vocab)
+    plan_pooling(upload, plan.tasks, modules, text, deployment)
+    plan.labels, plan.mix = text.pooling.labels, read_note(upload).mix
     plan.wide = any(is_wide(m) for path, m in modules.items() if path in deployment.served)
     if plan.wide and not deployment.saved_module_slots:
         raise Refusal(
@@ -123,10 +131,10 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
     check_tokens_fit(text, plan.vocab)
     check_ranks(modules, deployment)
 
-    for path, site in deployment.sites.items():
-        if module := modules.get(path):
+    for site in [*deployment.sites.values(), deployment.score]:
+        if module := modules.get(path := site.path):
             reduced = reduce_module(module, deployment, plan.vocab)
-            applied = path in deployment.served
+            applied = deployment.applies(path) is not None
             size = sum(packed.part_bytes(p, t.shape, t.dtype) for p, t in reduced.parts.items())
             forms = form_names(module)
             plan.modules.append(
@@ -136,7 +144,8 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
             )
             if applied:
                 sink(site, reduced.parts)
-    plan.warnings = _warnings(modules, placement, selection, deployment)
+    plan.warnings = _warnings(modules, placement, selection, deployment, generates)
+    plan.warnings += lost_head(document, plan.tasks)
     plan.warnings += base_warnings(document, deployment)
     plan.base_name = named_base(document)
     if text.unapplied:
@@ -176,7 +185,8 @@ def _own_files(upload: Path) -> list[Path]:
 def _refuse_if_nowhere(plan: Plan, deployment: Deployment) -> None:
     """Refuses an adapter if nothing applies, or if all that has an effect is left out."""
     applied = plan.applied
-    if applied and (any(module.effect for module in applied) or not plan.has_effect):
+    acting = [module for module in applied if module.effect and module.path != SCORE]
+    if applied and (acting or not plan.lost):  # a head is of no use without what it was trained on
         return
     if plan.idle and not plan.modules:
         raise Refusal("applies_nowhere", f"The adapter would apply nowhere. {_idle(plan.idle)}")
@@ -196,11 +206,15 @@ def _refuse_if_nowhere(plan: Plan, deployment: Deployment) -> None:
 
 
 def _warnings(
-    modules: dict[str, Placed], placement: Placement, selection: Selection, deployment: Deployment
+    modules: dict[str, Placed],
+    placement: Placement,
+    selection: Selection,
+    deployment: Deployment,
+    generates: bool,
 ) -> list[Notice]:
     warnings = []
     absent = (site for path, site in deployment.sites.items() if path not in modules)
-    missing = [site.path for site in absent if selection.expects(site)]
+    missing = [s.path for s in absent if (generates or s.kind != "head") and selection.expects(s)]
     if missing:
         message = f"The config names {kinds(missing)}, for which the file has no tensors."
         warnings.append(Notice("missing_tensors", f"{message} They act as in the base model."))

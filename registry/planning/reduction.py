@@ -69,9 +69,10 @@ class _Reducer:
             self._add_shift()
 
     def _replace_weight(self) -> None:
-        stored, base = self.module.tensors["weight"].read(), self._base("weight")
+        stored = self.module.tensors["weight"].read()
         self._keep("weight", "weight", stored)
-        self.reduced.effect = not same_but_for_a_cast(stored, base)
+        is_new = self.module.site.kind == "score"  # the base has none
+        self.reduced.effect = is_new or not same_but_for_a_cast(stored, self._base("weight"))
 
     def _replace_rows(self) -> None:
         """Keeps trained token rows with an index of them, or writes them into a saved weight."""

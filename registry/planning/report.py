@@ -24,6 +24,7 @@ def report(
         "version": version,
         "digest": plan.digest,
         "active": active,
+        "task": plan.tasks[0],
         "coverage": "none" if plan.refused else "partial" if plan.lost else "full",
         "wrapped_modules": sum(summary.layers.values()),
         "stages": [
@@ -40,6 +41,9 @@ def report(
         "warnings": warnings,
         "rank": max((module.rank for module in plan.modules), default=0),
         "forms": sorted({form for module in plan.modules for form in module.forms}),
+        "labels": list(plan.labels),
+        "trigger": list(plan.trigger),
+        "mix": plan.mix,
         "slot_bytes": 0 if plan.refused else sum(module.size for module in plan.modules),
         "map": layer_map(plan, deployment),
     }

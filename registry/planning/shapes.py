@@ -66,6 +66,11 @@ def _misfits(module: Placed, selection: Selection, vocab: int, base: int) -> Ite
         rank *= site.experts
     kernel = (1,) * (len(site.patch) - 1)
     weight = (vocab, hidden) if site.is_end else site.weight_shape
+    if site.kind == "score":
+        weight = (labels := (*module.tensors["weight"].shape, 1)[0], hidden)
+        if labels > site.outputs:
+            message = f"The classifier has {labels} labels, and at most {site.outputs} are served."
+            yield Refusal("too_large", message)
     expected: dict[Role, tuple[int, ...]] = {
         "a": (rank, *(site.patch or (inputs,))),
         "b": (outputs, rank, *kernel),

@@ -19,6 +19,9 @@ from lorafleet.registry import limits
 from lorafleet.registry.adapter.file_names import (
     COMPARED,
     CONFIG,
+    IN_SUBFOLDERS,
+    MODEL_CONFIG,
+    POOLING_FILES,
     REPORTED,
     SHARD,
     WEIGHTS,
@@ -26,12 +29,12 @@ from lorafleet.registry.adapter.file_names import (
     weights_among,
 )
 from lorafleet.registry.adapter.left_out import write_note
+from lorafleet.registry.adapter.tasks import saves_a_score
 from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES
 from lorafleet.registry.errors import Refusal, brief, some
-from lorafleet.registry.models.weights import TOOL_TEMPLATE
 from lorafleet.registry.uploads.scratch import Scratch
 
-NEEDED = (CONFIG, *WEIGHTS, *TEXT_FILES, *COMPARED)  # by name; shards are needed too
+NEEDED = (CONFIG, *WEIGHTS, *TEXT_FILES, *POOLING_FILES, *COMPARED)  # by name, and any shards
 _DAMAGE = (
     tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError,
     EOFError, ValueError, RuntimeError, OverflowError, OSError,
@@ -128,15 +131,14 @@ def _choose(entries: list[Entry]) -> tuple[dict[str, Entry], list[str]]:
         found = some(brief(str(path)) for path in shallowest)
         raise Refusal("invalid_adapter", f"There are several adapters: {found}. Send one of them.")
     top = shallowest[0].parent
-    beside = [e for e in entries if _path(e).parent == top or _path(e) == top / TOOL_TEMPLATE]
-    wanted = set(files_to_read({_path(entry).name for entry in beside}, NEEDED))
+    below = [(str(_path(e).relative_to(top)), e) for e in entries if top in _path(e).parents]
+    beside = [(name, e) for path, e in below if "/" not in (name := IN_SUBFOLDERS.get(path, path))]
+    wanted = set(files_to_read({name for name, _ in beside}, NEEDED))
     chosen: dict[str, Entry] = {}
-    for entry in beside:
-        name = _path(entry).name
+    for name, entry in beside:
         if name in wanted and chosen.setdefault(name, entry) is not entry and name not in COMPARED:
             raise Refusal("invalid_adapter", f"{name} is there twice. Send it once.")
-    below = {str(path.relative_to(top)) for path in map(_path, entries) if top in path.parents}
-    left_out = sorted(filter(REPORTED.fullmatch, below - chosen.keys()))
+    left_out = sorted(filter(REPORTED.fullmatch, dict(below).keys() - chosen.keys()))
     if not weights_among(chosen):
         _refuse_shards({_path(entry).name for entry in entries})
     elif any(map(SHARD.fullmatch, chosen)):  # the others are the same weights as pickles
@@ -181,7 +183,10 @@ def _copy(chosen: dict[str, Entry], left_out: list[str], scratch: Scratch) -> No
         else:
             compared.append(scratch.folder("compared") / name)
             _copy_one(entry, compared[-1], scratch)
-    write_note(scratch.folder("upload"), left_out, compared)
+    write_note(upload := scratch.folder("upload"), left_out, compared)
+    for path in compared:
+        if path.name == MODEL_CONFIG and saves_a_score(upload):  # it has the labels
+            path.rename(upload / MODEL_CONFIG)
 
 
 def _copy_one(entry: Entry, target: Path, scratch: Scratch) -> None:

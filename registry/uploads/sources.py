@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from lorafleet.registry.adapter.file_names import CONFIG, reported_below
+from lorafleet.registry.adapter.file_names import CONFIG, IN_SUBFOLDERS, reported_below
 from lorafleet.registry.errors import Refusal, brief
-from lorafleet.registry.models.weights import TOOL_TEMPLATE
 from lorafleet.registry.uploads.adapter_files import Entry, Received, copy_stream, gather
 from lorafleet.registry.uploads.scratch import Scratch
 
@@ -125,8 +124,8 @@ def _list_local(source: Source, scratch: Scratch) -> Iterator[Entry]:
         children = [child for folder in level for child in sorted(folder.iterdir())]
         yield from (entry(c, str(c.relative_to(top))) for c in children if not c.is_dir())
         if adapters := [child.parent for child in children if child.name == CONFIG]:
-            if os.path.lexists(template := adapters[0] / TOOL_TEMPLATE):
-                yield entry(template, str(template.relative_to(top)))
+            for path in filter(os.path.lexists, (adapters[0] / name for name in IN_SUBFOLDERS)):
+                yield entry(path, str(path.relative_to(top)))
             for name in reported_below(adapters[0]):
                 yield Entry(str(adapters[0].relative_to(top) / name), 0, None)
             return

@@ -3,7 +3,7 @@
 import tarfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from fastapi import Request
 from pydantic import Field
@@ -21,9 +21,9 @@ from lorafleet.cluster.http.spec.error_codes import NO_ADAPTER
 from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.http.spec.responses import Listing, VersionStats
 from lorafleet.cluster.params.fields import Body
+from lorafleet.registry.adapter.file_names import IN_SUBFOLDERS
 from lorafleet.registry.limits import MIB
 from lorafleet.registry.management.versions import copy_out
-from lorafleet.registry.models.weights import TOOL_TEMPLATE
 from lorafleet.registry.storage import change_feed
 from lorafleet.registry.storage.record_patch import NOT_FOUND
 from lorafleet.registry.storage.store import adapter_key
@@ -97,10 +97,10 @@ async def download(request: Request, reference: Reference) -> Response:
 
 
 async def _tar(folder: Path, created: int) -> AsyncIterator[bytes]:
-    """Yields an archive of the folder's files, each where transformers and PEFT look for it."""
+    """Yields an archive of the folder's files, each where its own library looks for it."""
+    places = {stored: place for place, stored in IN_SUBFOLDERS.items()}
     for path in sorted(folder.iterdir()):
-        is_template = path.name == PurePosixPath(TOOL_TEMPLATE).name
-        member = tarfile.TarInfo(TOOL_TEMPLATE if is_template else path.name)
+        member = tarfile.TarInfo(places.get(path.name, path.name))
         member.size, member.mtime = path.stat().st_size, created
         yield member.tobuf()
         with path.open("rb") as file:

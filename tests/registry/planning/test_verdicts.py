@@ -174,7 +174,7 @@ def test_overflow_in_the_serving_dtype_is_non_finite(base, plain):
         ({"init_lora_weights": "pissa_niter_4"}, "path_initial_model_for_weight_conversion"),
         ({"init_lora_weights": "olora"}, "path_initial_model_for_weight_conversion"),
         ({"kasa_config": {"beta": 1}}, "KaSA"),
-        ({"alora_invocation_tokens": [5, 6]}, "trigger"),
+        ({"alora_invocation_tokens": [5, 6], "task_type": None}, "trigger"),
         ({"layer_replication": [[0, 2], [1, 4]]}, "adds layers"),
         ({"arrow_config": {"top_k": 3}}, "Arrow"),
         ({"use_bdlora": {"nblocks": 2}}, "block-diagonal"),

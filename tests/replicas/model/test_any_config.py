@@ -20,7 +20,6 @@ UNSUPPORTED = [
     {"init_lora_weights": "pissa"},
     {"init_lora_weights": "olora"},
     {"layer_replication": [(0, 3), (2, 4)]},
-    {"alora_invocation_tokens": [5]},
     {"modules_to_save": ["layers.1.mlp"]},
 ]
 
