@@ -14,6 +14,7 @@ log = logging.getLogger("lorafleet.cluster.cli")  # also when it is run as __mai
 # Each names a function that takes the command's own arguments and returns its exit status.
 _COMMANDS = {
     "serve": ("cli:_serve", "Start a cluster"),
+    "status": ("commands.status:main", "Show whether a cluster is well, and what is wrong"),
     "check": ("commands.check:main", "Give the verdict on an adapter, without registering it"),
     "adapters": ("commands.adapters:main", "Push, import, list, verify and roll back adapters"),
     "tenants": ("commands.tenants:main", "Manage tenants, their keys and quotas; see usage"),

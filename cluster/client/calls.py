@@ -17,6 +17,7 @@ from rich.progress import Progress
 from lorafleet.cluster.client.connection import Connection, OutOfReach, adapter_path, tenant_name
 from lorafleet.cluster.client.upload import register
 from lorafleet.cluster.http.spec import responses as api
+from lorafleet.cluster.http.spec.cluster_responses import Cluster
 from lorafleet.registry.errors import SetupError, brief
 
 _Answer = TypeVar("_Answer", bound=api.Answer)
@@ -142,6 +143,10 @@ class Client(Connection):
     ) -> list[api.Change]:
         trail = self.pages(f"{_root(tenant)}/audit", "id", **_given(generation=generation))
         return [self._read(api.Change, entry) for entry in trail]
+
+    def status(self) -> Cluster:
+        """Returns the operator's view of the cluster. It raises nothing for one that is unwell."""
+        return self._ask(Cluster, "GET", "/admin/cluster")
 
     def create_tenant(
         self, name: str, *, weight: float | None = None, quota: _Quota | None = None

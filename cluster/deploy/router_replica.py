@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 from redis import RedisError
 
-from lorafleet.cluster.accounting import call_counters, usage, version_stats
+from lorafleet.cluster.accounting import call_counters, refusals, usage, version_stats
 from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.common.periodic import repeat
 from lorafleet.cluster.common.turns import tune_process
@@ -55,6 +55,7 @@ def start_tasks(fleet: FleetContext) -> list[asyncio.Task[None]]:
         repeat("Counting usage", usage.FLUSH_SECONDS, fleet.ledger.flush),
         repeat("Counting calls", call_counters.FLUSH_SECONDS, fleet.meters.flush),
         repeat("Counting by version", version_stats.FLUSH_SECONDS, fleet.stats.flush),
+        repeat("Counting refusals", refusals.FLUSH_SECONDS, fleet.refusals.flush),
         repeat("Looking for pipelines", 0.25, meet_pipelines),
         repeat("Keeping pins and freeing deleted adapters", 1, tidy_pipelines),
         repeat("Leasing files", 1, lease_files),
@@ -77,7 +78,7 @@ class Router:
         endpoint = blueprint.settings.otlp_traces_endpoint
         self._traces = Traces(endpoint) if endpoint else None
         config = uvicorn.Config(
-            RequestLog(create_app(fleet), self._traces),
+            RequestLog(create_app(fleet), self._traces, fleet.refusals),
             http=BoundedConnection,
             log_config=None,
             access_log=False,
@@ -115,6 +116,7 @@ class Router:
                 for flush in (fleet.ledger.flush, fleet.quotas.settle, fleet.meters.flush):
                     await flush()
                 await fleet.stats.flush()
+                await fleet.refusals.flush()
                 await fleet.maintainer.release()
         except RedisError as error:
             log.error("Redis did not take the last counts: %r. %s", error, fleet.ledger.unwritten())

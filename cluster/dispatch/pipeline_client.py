@@ -7,12 +7,14 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
+from cachetools import FIFOCache
 
 from lorafleet.cluster.dispatch import protocol, submission
 from lorafleet.cluster.dispatch.routing import PipelineLoad, route
+from lorafleet.cluster.dispatch.throughput import Throughput
 from lorafleet.replicas.messages import PIPELINE_DOWN, AdapterRef, Failure, Output, Request, Scored
 from lorafleet.replicas.sampling.support import ENTRY_BYTES
 
@@ -37,8 +39,15 @@ class Pipeline(PipelineLoad):
     tickets: dict[str, "Ticket"] = field(default_factory=dict)  # by request
     dropped: set[str] = field(default_factory=set)  # adapter keys that it was told to forget
     busy: set[str] = field(default_factory=set)  # tenants, as of its last beat
+    throughput: Throughput = field(default_factory=Throughput)
     _sending: asyncio.Lock = field(default_factory=asyncio.Lock)
     _senders: set[asyncio.Task[None]] = field(default_factory=set)
+
+    @property
+    def state(self) -> Literal["ready", "draining", "stalled", "silent"]:
+        if self.trusted_until > time.monotonic():
+            return "ready" if self.open else "draining"
+        return "silent" if self.trusted_until else "stalled"
 
     def send(self, command: protocol.Command) -> None:
         assert self.writer is not None
@@ -90,6 +99,8 @@ class Pipeline(PipelineLoad):
         self.load = news.others + len(self.tickets)
         self.trusted_until = 0.0 if news.stalled else time.monotonic() + _DOUBT_SECONDS
         self.counters, self.loss = news.counters or self.counters, news.loss
+        if news.counters:
+            self.throughput.add(time.monotonic(), news.counters)
         self.busy = self.busy if news.busy is None else news.busy
         if news.residency:
             self.residency = msgspec.structs.replace(news.residency, host=self.residency.host)
@@ -108,6 +119,7 @@ class PipelineClient:
 
     def __init__(self, stages: Any) -> None:
         self.retries = 0
+        self.lost: FIFOCache[str, float] = FIFOCache(32)  # by id: when its link broke
         self._stages = stages
         self._linked: dict[str, Pipeline] = {}
         self._link_tasks: dict[str, asyncio.Task[None]] = {}
@@ -115,6 +127,11 @@ class PipelineClient:
     @property
     def ready(self) -> list[Pipeline]:
         return [pipeline for pipeline in self._linked.values() if pipeline.open]
+
+    @property
+    def linked(self) -> list[Pipeline]:
+        """Every pipeline that has reported, by id. Those that drain are among them."""
+        return [pipeline for _, pipeline in sorted(self._linked.items()) if pipeline.max_len]
 
     @property
     def max_len(self) -> int | None:
@@ -219,6 +236,8 @@ class PipelineClient:
         except Exception as error:  # noqa: BLE001
             if pipeline.max_len:
                 log.warning("Pipeline %s is gone: %r", pipeline.id, error)
+            if pipeline.open:
+                self.lost[pipeline.id] = time.time()
             return False
         finally:
             del self._linked[pipeline.id]

@@ -22,6 +22,7 @@ from lorafleet.cluster.http.routes import (
     adapters,
     admin,
     agents,
+    cluster,
     completions,
     console,
     tokenize,
@@ -34,6 +35,7 @@ from lorafleet.cluster.http.routes import (
 from lorafleet.cluster.http.spec.openapi import build_document
 from lorafleet.cluster.http.spec.operation import Operation, Routes
 from lorafleet.cluster.http.spec.responses import Deployment, Health, Ready
+from lorafleet.cluster.monitoring.cluster_view import ClusterView
 from lorafleet.cluster.monitoring.exposition import exposition
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.adapter.file_names import REPORTED, SHARD
@@ -43,7 +45,7 @@ routes = Routes("Operating")
 # `versions` goes before `adapters`, whose names may hold anything and so would match its paths.
 _MODULES = (
     *(completions, agents, versions, adapters, verify, usage_audit),
-    *(vllm_sglang, trainers, tokenize, admin),
+    *(vllm_sglang, trainers, tokenize, admin, cluster),
 )
 _GROUPS = *(module.routes for module in _MODULES), routes, console.routes
 
@@ -118,6 +120,9 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
         "adapter_file_patterns": {"shard": SHARD.pattern, "reported": REPORTED.pattern},
         "tenant": caller.tenant.name,
         "scope": caller.scope,
+        "role": caller.role,
+        "concurrent_requests": caller.tenant.quota.concurrent_requests,
+        "has_chat_template": fleet.dialects.base.template is not None,
     }
 
 
@@ -148,7 +153,7 @@ def operations() -> list[Operation]:
 def create_app(fleet: FleetContext) -> FastAPI:
     """Returns the application that one router serves, with `fleet` in reach of every route."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.state.fleet = fleet
+    app.state.fleet, app.state.cluster_view = fleet, ClusterView(fleet)
     app.add_middleware(TakeTurns)
     app.add_middleware(Authentication, fleet=fleet)
     app.add_middleware(RedisPatience, mirror=fleet.mirror)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from lorafleet.cluster.accounting.call_counters import CallCounters
 from lorafleet.cluster.accounting.quotas import Quotas
+from lorafleet.cluster.accounting.refusals import Refusals
 from lorafleet.cluster.accounting.tally import UsageTally
 from lorafleet.cluster.accounting.usage import UsageLedger
 from lorafleet.cluster.accounting.version_stats import VersionStats
@@ -67,6 +68,7 @@ class FleetContext:
         self.quotas, self.ledger = Quotas(redis, self.mirror), UsageLedger(redis)
         self.meters = CallCounters(redis, blueprint.cluster, retries=lambda: self.pipelines.retries)
         self.stats, self.pauses = VersionStats(redis), Pauses(self.mirror)
+        self.refusals = Refusals(redis, blueprint.cluster)
         self.pipelines = PipelineClient(stages)
         self.registry.catalogue.on_superseded = lambda keys: self.pipelines.demote(keys)
         self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)

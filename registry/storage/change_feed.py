@@ -60,11 +60,11 @@ def difference(before: Record, after: Record) -> dict[str, Any]:
 
 
 async def audit_trail(
-    redis: Any, tenant_id: str, after: str | None, limit: int
+    redis: Any, tenant_id: str, after: str | None, limit: int, newest_first: bool = False
 ) -> list[dict[str, Any]]:
-    """Returns a tenant's audit entries that follow the id `after`, oldest first."""
-    start = f"({after}" if after else "-"
-    entries = await redis.xrange(redis_keys.AUDIT + tenant_id, start, "+", limit)
+    """Returns a tenant's audit entries that follow the id `after`, by default oldest first."""
+    read, first, last = (redis.xrevrange, "+", "-") if newest_first else (redis.xrange, "-", "+")
+    entries = await read(redis_keys.AUDIT + tenant_id, f"({after}" if after else first, last, limit)
     return [
         {"id": at, "time": int(at.partition("-")[0]) / 1000} | msgspec.json.decode(fields["entry"])
         for at, fields in entries

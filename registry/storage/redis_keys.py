@@ -44,6 +44,8 @@ FATAL = "lorafleet:live:{}:fatal"  # string: why a replica cannot start
 RENDEZVOUS = "lorafleet:live:{}:rendezvous:"  # GANG:KEY, string: a torch.distributed store
 WEIGHTS_READ = "lorafleet:live:{}:weights-read"  # string: how many numbers the stages have loaded
 COUNTERS = "lorafleet:live:{}:meters"  # hash: row → its call counters, both as JSON
+REFUSALS = "lorafleet:live:{}:refusals:"  # MINUTE, hash: TENANT ROUTE CODE → a Refused, as JSON
+REFUSALS_BATCH = "router:"  # after REFUSALS; ROUTER, string: the number of its last batch of those
 # These are appended to COUNTERS.
 OWN_ROWS = ":adapters"  # set: the rows of the versions that have series of their own
 COUNTERS_BATCH = ":router:"  # ROUTER, string: the number of its last batch of call counters

@@ -29,16 +29,17 @@ class LocalRouter(Pipeline):
 
     async def open(self, blueprint):
         self._server = PipelineServer(self.engine)
-        address = await self._server.open("127.0.0.1")
+        self.address = await self._server.open("127.0.0.1")
 
         async def remote(name):
-            return address
+            return self.address
 
         self.router = object.__new__(_Router)
         await self.router.__init__(
             blueprint, SimpleNamespace(address=SimpleNamespace(remote=remote))
         )
         self.fleet = self.router._fleet
+        await self.fleet.registry.pair(allow_base_change=False)
         self.fleet.pipelines.meet(["only"])
 
     async def close(self):
@@ -87,7 +88,7 @@ def local_router(base, state, flags=None, **options):
         stack.callback(thread.join)
         stack.callback(loop.call_soon_threadsafe, loop.stop)
         local = stack.enter_context(LocalRouter(deployment, **options))
-        local.loop, local.url = loop, f"http://127.0.0.1:{port}"
+        local.loop, local.url, local.redis = loop, f"http://127.0.0.1:{port}", redis
         local.run(
             local.open(Blueprint("c", settings, deployment, redis.url, local.store, None, False, 1))
         )

@@ -25,6 +25,7 @@ from lorafleet.registry.storage.tenant_record import (
 )
 
 TENANT_HEADER = "X-Lorafleet-Tenant"
+_ANONYMOUS = "anonymous"
 _WITHOUT_TENANT = ("/health", "/ready", "/metrics", "/admin/", "/ui", "/docs", "/openapi.json")
 
 
@@ -35,6 +36,11 @@ class Caller:
     tenant: Tenant
     scope: Scope
     actor: str  # for the audit trail
+
+    @property
+    def role(self) -> str:
+        """Tells the admin, and anyone on a server without API keys, from a tenant."""
+        return self.actor if self.actor in (ADMIN, _ANONYMOUS) else "tenant"
 
 
 class Authentication:
@@ -66,7 +72,7 @@ class Authentication:
             return Caller(tenant, "manage", ADMIN)
         if not settings.has_key:
             _refuse_other_origins(headers, settings)
-            caller = Caller(await mirror.default_tenant(), "manage", "anonymous")
+            caller = Caller(await mirror.default_tenant(), "manage", _ANONYMOUS)
         elif _is(secret, settings.api_key):
             caller = Caller(await mirror.default_tenant(), "manage", "api-key")
         elif secret.startswith(SECRET_PREFIX) and (found := await mirror.key(hash_secret(secret))):
@@ -111,9 +117,14 @@ def admit_to_metrics(request: Request) -> None:
     _admit_operator(request, "metrics")
 
 
+def admit_operator(request: Request) -> None:
+    """Refuses a request without the admin key, if any key is set."""
+    _admit_operator(request, "admin")
+
+
 def admit_admin(request: Request) -> None:
     """Refuses a request without the admin key, and every request if the server has none."""
-    _admit_operator(request, "admin")
+    admit_operator(request)
     if not fleet_of(request).settings.admin_key:
         raise ApiError(403, "admin_disabled", "Tenants need a server started with --admin-key.")
 

@@ -9,6 +9,7 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lorafleet.cluster.accounting.refusals import Refusals
 from lorafleet.cluster.common.logs import note, request_facts
 from lorafleet.cluster.monitoring.traces import Traces
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _HEADER = b"x-request-id"
 _USABLE_ID = re.compile(rb"[A-Za-z0-9._:/+=-]{1,128}")
-_POLLED = ("/health", "/ready", "/metrics")  # logged only when they fail unexpectedly
+_POLLED = ("/health", "/ready", "/metrics", "/admin/cluster")  # logged only if they fail oddly
 
 
 class RequestLog:
@@ -25,8 +26,10 @@ class RequestLog:
     It wraps the whole application, so that the reply to an unexpected error has the id too.
     """
 
-    def __init__(self, app: ASGIApp, traces: Traces | None = None) -> None:
-        self._app, self._traces = app, traces
+    def __init__(
+        self, app: ASGIApp, traces: Traces | None = None, refusals: Refusals | None = None
+    ) -> None:
+        self._app, self._traces, self._refusals = app, traces, refusals
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
@@ -49,8 +52,10 @@ class RequestLog:
                 seconds = round(time.monotonic() - began, 4)
                 note(method=scope["method"], path=scope["path"][:256], status=status)
                 note(seconds=seconds)
+                name = f"{scope['method']} {getattr(scope.get('route'), 'path_format', '')}"
+                if self._refusals and "route" in scope:
+                    self._refusals.record(name, scope["path_params"].get("name"), facts)
                 if self._traces:
-                    name = f"{scope['method']} {getattr(scope.get('route'), 'path_format', '')}"
                     headers, start = Headers(scope=scope), time.time() - seconds
                     note(trace_id=self._traces.add(name.strip(), headers, start, facts))
                 log.info("Answered.")

@@ -1,7 +1,7 @@
 """The routes /v1/usage and /v1/audit: what a tenant has used, and what changed in its name."""
 
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from fastapi import Request
@@ -38,6 +38,7 @@ class AuditQuery(Body):
     after: str | None = Field(
         None, pattern=r"^[0-9]{1,18}-[0-9]{1,18}$", description="The last id of the page before."
     )
+    order: Literal["asc", "desc"] = Field("asc", description="`desc` gives the newest first.")
 
 
 @routes.add("GET /v1/usage", "manage", {200: Usage})
@@ -57,7 +58,7 @@ async def usage(request: Request) -> Response:
 async def audit(request: Request) -> dict[str, Any]:
     """List changes.
 
-    Who changed what, oldest first.
+    Who changed what, oldest first unless `order` says.
     """
     tenant_of(request, "manage")
     return await trail_of(
@@ -85,7 +86,6 @@ def _totals(rows: list[dict[str, Any]]) -> dict[str, int]:
 
 async def trail_of(fleet: FleetContext, tenant: Tenant, trail: AuditQuery) -> dict[str, Any]:
     """Returns a page of a tenant's audit trail, for the tenant's own route and the admin's."""
-    page = await audit_trail(
-        fleet.registry.catalogue.redis, tenant.id, trail.after, trail.limit + 1
-    )
+    redis, newest_first = fleet.registry.catalogue.redis, trail.order == "desc"
+    page = await audit_trail(redis, tenant.id, trail.after, trail.limit + 1, newest_first)
     return {"data": page[: trail.limit], "has_more": len(page) > trail.limit}

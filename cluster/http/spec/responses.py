@@ -75,6 +75,11 @@ class MapRow(MapDetails):
     cells: str
     """One for each layer: `#` applied, `x` skipped, `.` not in the adapter, a space if the layer
     has no such module."""
+    part: str = ""
+    """Where in the model it is: `input`, `attention`, `recurrent`, `mlp`, `experts`, `norms` or
+    `output`. In a vision tower it is `layers`, or `outside` them with a cell for each module."""
+    experts: int = 0
+    """How many experts' weights one cell stands for."""
 
 
 class MapVision(MapDetails):
@@ -82,6 +87,8 @@ class MapVision(MapDetails):
 
     applied: int
     skipped: int
+    rows: list[MapRow] = []
+    """By the tower's own layers. Empty if the adapter has nothing there."""
 
 
 class MapStage(Answer):
@@ -251,6 +258,12 @@ class Deployment(Answer):
     A file that matches `reported`, in any case, gets a warning, and may be sent empty."""
     tenant: str
     scope: Literal["generate", "manage"]
+    role: Literal["tenant", "admin", "anonymous"] = "tenant"
+    """On a server without keys every caller is `anonymous`."""
+    concurrent_requests: int | None = None
+    """The tenant's quota, if it has one."""
+    has_chat_template: bool = True
+    """Of the base. An adapter may bring its own."""
 
 
 class SglangResult(Answer):

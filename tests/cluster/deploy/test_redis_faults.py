@@ -126,6 +126,7 @@ async def test_every_route_answers_within_two_seconds_of_a_freeze(model, tmp_pat
     }
     without_redis = {"/", "/health", "/ui", "/ui/{file}", "/docs", "/openapi.json", "/metrics"}
     without_redis |= {"/ready", "/v1/deployment", "/server_info", "/version", "/get_world_size"}
+    without_redis |= {"/admin/cluster"}
     routes = [(method.upper(), path) for path, own in document()["paths"].items() for method in own]
     with OwnRedis() as server:
         async with bare_router(model("llama"), server.url, tmp_path) as router:
