@@ -259,8 +259,14 @@ class Pages(Struct, tag=True, array_like=True):
     lanes: int = 0  # likewise, since a stage with large recurrent states may have fewer
 
 
+class Logits(Struct, tag=True, array_like=True):
+    """Tells a stage's other shards to compute their columns of the head, for a row in each slot."""
+
+    slots: list[int]
+
+
 class Stop(Struct, tag=True, array_like=True):
     """Tells every stage to end, once it has passed this on."""
 
 
-Message = Step | StepResult | Load | Loaded | Fetch | Forget | Pages | Stop
+Message = Step | StepResult | Load | Loaded | Fetch | Forget | Pages | Logits | Stop

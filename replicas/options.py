@@ -26,6 +26,7 @@ class EngineOptions:
     lora_load_timeout: float = LOAD_SECONDS
     kv_cache_dtype: str = "auto"  # or fp8
     tensor_parallel_size: int = 1  # shards in each stage
+    stage_transport: str = "auto"  # or nccl or gloo
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Returns the token budget of one step."""

@@ -63,7 +63,7 @@ def absolute(location: str) -> str:
 class Blueprint:
     """Everything that a replica needs to start. It is pickled, and is the same for all of them.
 
-    `device_share` is the fraction of a GPU, or of the CPUs, that one stage may use.
+    `device_share` is the fraction of a GPU, or of the CPUs, that one stage or shard may use.
     """
 
     cluster: str  # names this start's live state in Redis, which another start may share
@@ -74,6 +74,15 @@ class Blueprint:
     chat_template: str | None
     on_gpu: bool
     device_share: float
+
+    def __post_init__(self) -> None:
+        if self.settings.stage_transport == "nccl" and not self.on_gpu:
+            raise SetupError("--stage-transport nccl needs GPUs, and there are none.")
+
+    @property
+    def gang_size(self) -> int:
+        """The processes of one pipeline: one for each shard of each stage."""
+        return self.deployment.stages * self.settings.tensor_parallel_size
 
     @property
     def scratch_root(self) -> Path:

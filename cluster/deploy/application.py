@@ -1,4 +1,4 @@
-"""Builds and runs the Serve application: the routers, and a gang of stages for each pipeline."""
+"""Builds and runs the Serve application: the routers, and a gang of shards for each pipeline."""
 
 import contextlib
 import logging
@@ -33,10 +33,10 @@ _HEALTH_SECONDS = 6  # Serve replaces a replica that misses three checks in a ro
 
 def build(blueprint: Blueprint) -> serve.Application:
     """Returns the application, for the launcher or KubeRay to deploy."""
-    settings, stages = blueprint.settings, blueprint.deployment.stages
+    settings, members = blueprint.settings, blueprint.gang_size
     stage = serve.deployment(StageReplica).options(
         **_count(blueprint),
-        gang_scheduling_config=GangSchedulingConfig(gang_size=stages) if stages > 1 else None,
+        gang_scheduling_config=GangSchedulingConfig(gang_size=members) if members > 1 else None,
         ray_actor_options={
             "num_cpus": 0.001,
             "num_gpus": blueprint.device_share * blueprint.on_gpu,
@@ -63,17 +63,17 @@ def build(blueprint: Blueprint) -> serve.Application:
 
 def _count(blueprint: Blueprint) -> dict[str, Any]:
     """Returns Serve's options for the number of stage replicas: fixed, or autoscaled."""
-    settings, stages = blueprint.settings, blueprint.deployment.stages
+    settings, members = blueprint.settings, blueprint.gang_size
     if settings.most_pipelines == settings.pipelines:
-        return {"num_replicas": settings.pipelines * stages}
+        return {"num_replicas": settings.pipelines * members}
     scaling = AutoscalingConfig(
-        min_replicas=settings.pipelines * stages,
-        max_replicas=settings.most_pipelines * stages,
+        min_replicas=settings.pipelines * members,
+        max_replicas=settings.most_pipelines * members,
         metrics_interval_s=1,
         look_back_period_s=5,
         upscale_delay_s=5,
         downscale_delay_s=settings.scale_down_seconds,
-        policy=AutoscalingPolicy(policy_function=Policy, policy_kwargs={"stages": stages}),
+        policy=AutoscalingPolicy(policy_function=Policy, policy_kwargs={"stages": members}),
     )
     return {"autoscaling_config": scaling}
 

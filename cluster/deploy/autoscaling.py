@@ -40,6 +40,7 @@ class Policy:
     """The autoscaling policy that Serve calls. Serve adds the delays and the bounds."""
 
     def __init__(self, stages: int) -> None:
+        """`stages` counts a pipeline's replicas, so each shard counts as one."""
         self._stages = stages
 
     def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:

@@ -10,7 +10,7 @@ from datetime import timedelta
 from torch._C._distributed_c10d import Store
 
 from lorafleet.registry.storage.redis_client import connect_blocking
-from lorafleet.replicas.pipeline.ring import JOIN_TIMEOUT
+from lorafleet.replicas.pipeline.links import JOIN_TIMEOUT
 
 
 class RedisRendezvous(Store):

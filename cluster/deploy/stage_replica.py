@@ -1,6 +1,7 @@
-"""Runs a stage as a Serve replica. Routers ask stage 0 for its address, and connect to it."""
+"""Runs a stage, or a shard of one, as a Serve replica. Routers ask stage 0 for its address."""
 
 import asyncio
+import contextlib
 import gc
 import os
 
@@ -20,18 +21,17 @@ from lorafleet.registry.errors import SetupError
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import Output
+from lorafleet.replicas.pipeline.assembly import Place
 from lorafleet.replicas.pipeline.engine import Engine
-from lorafleet.replicas.pipeline.follower import Follower
-from lorafleet.replicas.pipeline.ring import Ring
 from lorafleet.replicas.pipeline.worker import Worker
 
 DRAIN_SECONDS = 300  # that a pipeline has for its last requests, when it is no longer needed
 
 
 class StageReplica:
-    """One stage of a pipeline. Its rank in Serve's gang decides which layers it holds.
+    """One member of a pipeline's gang. Its rank and its node decide what it holds of the model.
 
-    Stage 0 runs the engine and serves the routers. Every other stage follows its steps.
+    The first shard of stage 0 runs the engine and serves the routers. The others follow its steps.
     """
 
     async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
@@ -47,7 +47,8 @@ class StageReplica:
         try:
             self._worker = await self._start(blueprint)
         except SetupError as error:
-            await self._redis.set(discovery.fatal_key(blueprint.cluster), str(error), ex=60)
+            key = discovery.fatal_key(blueprint.cluster)
+            await self._redis.set(key, str(error), ex=60, nx=True)  # later ones may follow from it
             raise
         gc.collect()
         gc.freeze()  # or each full collection walks all that was imported, and stalls the streams
@@ -62,38 +63,41 @@ class StageReplica:
             )
 
     async def _start(self, blueprint: Blueprint) -> Worker:
-        """Loads the stage, joins the other stages, and starts the thread that runs the steps."""
+        """Proves its links, loads its part, and starts the thread that runs the steps."""
         device = torch.device("cuda", 0) if blueprint.on_gpu else torch.device("cpu")
         torch.set_num_threads(_threads(blueprint))
-        with startup_progress.reporting(blueprint):
-            stage = await asyncio.to_thread(self._load, blueprint, device)
-        ring = await self._join(blueprint, device) if blueprint.deployment.stages > 1 else None
+        place = await self._join(blueprint, device)
+        counted = place.collectives.shard.index == 0  # every shard reads its stage's weights
+        with startup_progress.reporting(blueprint) if counted else contextlib.nullcontext():
+            stage = await asyncio.to_thread(self._load, blueprint, device, place)
         loop = asyncio.get_running_loop()
 
         def emit(outputs: list[Output]) -> None:
             if self._server:
                 loop.call_soon_threadsafe(self._server.distribute, outputs)
 
-        worker = Follower(stage, ring) if self._rank else Engine(stage, ring, emit)
+        worker = place.worker(stage, emit)
         await asyncio.to_thread(worker.start)
         return worker
 
-    def _load(self, blueprint: Blueprint, device: torch.device) -> Stage:
+    def _load(self, blueprint: Blueprint, device: torch.device, place: Place) -> Stage:
         deployment, options, image = blueprint.deployment, blueprint.engine_options(), None
-        if blueprint.on_gpu and self._rank == 0:
+        if blueprint.on_gpu and place.leads:
             image = largest_image(deployment, blueprint.settings.max_image_pixels)
-        return Stage(deployment, self._rank, options, blueprint.store, device, image=image)
+        own = place.stage, options, blueprint.store, device
+        return Stage(deployment, *own, image=image, collectives=place.collectives)
 
-    async def _join(self, blueprint: Blueprint, device: torch.device) -> Ring:
+    async def _join(self, blueprint: Blueprint, device: torch.device) -> Place:
         prefix = discovery.rendezvous_prefix(blueprint.cluster, self._pipeline)
         store, host = RedisRendezvous(blueprint.redis_url, prefix), ray.util.get_node_ip_address()
+        options, node = blueprint.engine_options(), ray.get_runtime_context().get_node_id()
         return await asyncio.to_thread(
-            Ring, store, self._rank, blueprint.deployment.stages, host, device
+            Place, store, self._rank, blueprint.deployment, options, host, device, node
         )
 
     async def record_replica_metadata(self) -> dict[str, str]:
         """Tells Serve which pipeline this replica leads, for GangRouter to read."""
-        return {"leads": self._pipeline if self._rank == 0 else ""}
+        return {"leads": self._pipeline if isinstance(self._worker, Engine) else ""}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return autoscaling.stats(self._server.counters()) if self._server else {}

@@ -25,6 +25,10 @@ class Shard:
     def is_last(self) -> bool:
         return self.index == self.count - 1
 
+    def name(self, stage: int) -> str:
+        """Returns what messages call it. The first shard speaks for its stage."""
+        return f"Shard {self.index} of stage {stage}" if self.index else f"Stage {stage}"
+
     def heads(self, total: int, what: str) -> range:
         """Returns its equal share of some heads."""
         if total % self.count:

@@ -53,12 +53,16 @@ def shard_counts(spec: ModelSpec) -> list[int]:
     return [count for count in range(1, spec.attention.heads + 1) if fits(count)]
 
 
+def tokens_by_shard(spec: ModelSpec, count: int) -> list[range]:
+    return [Shard(index, count).run_of(spec.vocab, "tokens") for index in range(count)]
+
+
 def _divide(spec: ModelSpec, shard: Shard) -> ShardSpec:
     if shard.count == 1:
         return ShardSpec(shard, spec, {s.path: s for s in list_sites(spec)}, {}, range(spec.vocab))
     divided = [layer.divide(spec.layer_path(i), shard) for i, layer in enumerate(spec.stack)]
     cuts = {name: cut for _, own in divided for name, cut in own.items()}
-    tokens = shard.run_of(spec.vocab, "tokens")
+    tokens = tokens_by_shard(spec, shard.count)[shard.index]
     narrow = replace(spec, vocab=len(tokens), own_layers=tuple(layer for layer, _ in divided))
     sites = {site.path: site for site in list_sites(narrow) if not (site.tower and shard.index)}
     by_kind = {"embedding": Cut(inputs=tokens), "head": Cut(outputs=(tokens,))}

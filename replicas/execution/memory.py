@@ -21,6 +21,7 @@ from lorafleet.replicas.options import EngineOptions
 log = logging.getLogger(__name__)
 
 _CUDA_OVERHEAD = 1.5 * GIB  # what torch cannot see: the context, and the code of kernels and graphs
+_NCCL_OVERHEAD = 1 * GIB  # likewise, the buffers of a shard's collectives
 _CPU_CACHE = 4 * GIB
 
 
@@ -35,10 +36,12 @@ def longest_request(deployment: Deployment, options: EngineOptions) -> int:
 
 
 def host_cache_bytes(options: EngineOptions) -> float:
-    """Returns how much host memory a stage may fill with adapters."""
+    """Returns how much host memory a stage, or each of its shards, may fill with adapters."""
+    shards = options.tensor_parallel_size
     if options.host_cache_gb is not None:
-        return options.host_cache_gb * GIB
-    return min(psutil.virtual_memory().total / 8 * options.device_share, 32 * GIB)
+        return options.host_cache_gb * GIB / shards
+    share = min(options.device_share, 1 / shards)
+    return min(psutil.virtual_memory().total / 8 * share, 32 * GIB / shards)
 
 
 def count_snapshots(deployment: Deployment, options: EngineOptions) -> int:
@@ -50,6 +53,7 @@ class StageMemory:
     """A stage's budget, and what takes it. Make it before anything is allocated.
 
     Its `options` are the operator's, with fewer lanes if the default leaves too little room.
+    A shard gives its own view of the deployment.
     """
 
     def __init__(
@@ -68,7 +72,8 @@ class StageMemory:
         )
         self._slots = slot_sizes(deployment, layers, options.max_loras)
         self._state = state_bytes(spec.blocks(layers))
-        self._overhead = _CUDA_OVERHEAD if self._on_gpu else 0
+        unseen = _CUDA_OVERHEAD + _NCCL_OVERHEAD * (options.tensor_parallel_size > 1)
+        self._overhead = unseen if self._on_gpu else 0
         self.positions = longest_request(deployment, options)
         tokens = options.kv_cache_tokens or options.max_model_len or min(self.positions, 256)
         self._least = math.ceil(tokens / PAGE)
@@ -103,7 +108,7 @@ class StageMemory:
                 f"Stage {self._stage} does not fit in its {self._budget / GIB:.1f} GiB: "
                 f"{' + '.join(parts)}. Lower --max-loras, --max-lora-rank, --max-model-len, "
                 "--max-num-seqs or --max-num-batched-tokens, narrow --lora-target-modules, or add "
-                "stages."
+                "stages or shards."
             )
         if tower > spare / 2:  # an image that finds no room fails alone, so the start goes on
             log.warning(

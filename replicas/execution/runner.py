@@ -165,9 +165,13 @@ class Runner:
         device = images.coordinates.device
         images.coordinates[: len(coordinates)] = upload(coordinates, torch.int32, device)
         images.coordinates[len(coordinates) :] = 0  # padding must not keep an earlier step's reach
+        shards = self._decoder.collectives  # of which only the first has the vision tower
+        follows = shards.shard.index and self._decoder.weights.embedding is not None
+        if follows and (count := sum(point[3] > 0 for point in coordinates)):
+            features = images.features.new_empty((count, *images.features.shape[1:]))
         if features is not None:
             shown = [row for row, point in enumerate(coordinates) if point[3]]
-            images.features[upload(shown, torch.long, device)] = features
+            images.features[upload(shown, torch.long, device)] = shards.broadcast(features)
 
     def _bucket(self, needed: BatchShape) -> BatchShape:
         """Returns the smallest recorded batch shape that has room for `needed`."""

@@ -1,6 +1,7 @@
 """Assembles one stage of a pipeline on one device."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,19 +12,22 @@ from lorafleet.kernels.ops import Ops, has_fp8, ops_for
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.limits import GIB
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.shard_view import ShardView, shard_view
 from lorafleet.registry.storage.store import Store
+from lorafleet.replicas.collectives import Collectives
 from lorafleet.replicas.execution import memory, rehearsal
 from lorafleet.replicas.execution.runner import Runner
 from lorafleet.replicas.lora.host_cache import HostCache
 from lorafleet.replicas.lora.loader import Loader
 from lorafleet.replicas.lora.slot_pool import SlotPool
-from lorafleet.replicas.messages import Image, Step, StepResult
+from lorafleet.replicas.messages import Image, Pages, Step, StepResult
 from lorafleet.replicas.model.decoder import Decoder
+from lorafleet.replicas.model.split_vocabulary import SplitHead
 from lorafleet.replicas.model.vision import VisionTower
 from lorafleet.replicas.options import EngineOptions
 from lorafleet.replicas.sampling.grammar_masks import GrammarMasks
 from lorafleet.replicas.sampling.sampler import Sampler
-from lorafleet.replicas.sampling.step_outputs import StepOutputs
+from lorafleet.replicas.sampling.step_outputs import SCORED_AT_ONCE, StepOutputs
 from lorafleet.replicas.transfers import Pending
 
 log = logging.getLogger(__name__)
@@ -35,7 +39,8 @@ _UNMEASURED_TOWER = 2 * GIB
 class Stage:
     """Some of the model's layers, with their KV cache and slot pool.
 
-    The first stage also has the vision tower, and the last the head and the sampler.
+    The first stage also has the vision tower, and the last the head and the sampler. With
+    shards, each has a Stage for its own part, and only the first has the tower and the sampler.
     """
 
     def __init__(
@@ -47,11 +52,21 @@ class Stage:
         device: torch.device,
         ops: Ops | None = None,
         image: Image | None = None,
+        collectives: Collectives | None = None,
     ) -> None:
-        """`image` is the largest that may be sent, on which a GPU measures the vision tower."""
+        """`image` is the largest that may be sent, on which a GPU measures the vision tower.
+
+        A stage's shards must be built at the same time, since they agree on their sizes.
+        """
         self.deployment, self.index, self.device = deployment, index, device
-        on_gpu = device.type == "cuda"
-        self.has_graphs = on_gpu and not options.enforce_eager
+        self.collectives = collectives = collectives or Collectives()
+        shard, on_gpu = collectives.shard, device.type == "cuda"
+        if shard.count != options.tensor_parallel_size:
+            raise ValueError(f"{options.tensor_parallel_size} shards need their collectives.")
+        self.name, view = shard.name(index), shard_view(deployment, shard)
+        self.has_graphs = on_gpu and not options.enforce_eager and collectives.fit_graphs
+        if on_gpu and not (options.enforce_eager or self.has_graphs or shard.index):
+            log.warning("%s has no CUDA graphs, which cannot hold gloo's collectives.", self.name)
         if on_gpu:
             _report_compiles(False)
         if options.kv_cache_dtype == "fp8" and not has_fp8(device):
@@ -60,38 +75,46 @@ class Stage:
                 f"{torch.cuda.get_device_name(device)} is not."
             )
         before = rehearsal.reserved_bytes(device) if on_gpu else 0
-        budget = memory.StageMemory(deployment, index, options, device)
+        budget = self._budget(view, options)
         self.most_pages = budget.count_pages()  # this refuses before any weight is read
         self.options = options = budget.options
         self.positions, self.split = budget.positions, budget.split
         self.window_pages: int | None = None  # once prepared, if sliding layers have their own
-        self.pool = SlotPool(deployment, deployment.stage_layers[index], options.max_loras, device)
+        self.pool = SlotPool(view, deployment.stage_layers[index], options.max_loras, device)
         cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
-        self.loader = Loader(deployment, index, store, self.pool, cache, options.lora_load_timeout)
+        self.loader = Loader(view, index, store, self.pool, cache, options.lora_load_timeout)
         self.decoder = Decoder(
-            deployment, self.pool, ops or ops_for(device), self.positions, self.split.dtype
+            view, self.pool, ops or ops_for(device), self.positions, self.split.dtype, collectives
         )
         self.snapshots = memory.count_snapshots(deployment, options)
         self.decoder.allocate_states(options.max_num_seqs, self.snapshots)
         self.runner = Runner(self.decoder, self.pool, options, self.positions)
-        self.tower = (
-            VisionTower(deployment, self.pool) if deployment.spec.vision and index == 0 else None
-        )
-        self._outputs = None
-        if (head := self.decoder.weights.head) is not None:
-            vocab = deployment.spec.vocab + deployment.extra_vocab
-            sampler = Sampler(options.max_num_seqs, vocab, device)
-            traits, latest, masks = (
-                deployment.spec.traits,
-                self.runner.latest,
-                GrammarMasks(deployment),
-            )
+        sees = deployment.spec.vision and index == shard.index == 0
+        self.tower = VisionTower(deployment, self.pool) if sees else None
+        head, self.split_head, self._outputs = self.decoder.weights.head, None, None
+        if head is not None and isinstance(view, ShardView):
+            self.split_head = SplitHead(view, head, self.pool, collectives)
+        if head is not None and shard.index == 0:
+            vocab, traits = deployment.spec.vocab + deployment.extra_vocab, deployment.spec.traits
             self._outputs = StepOutputs(
-                head, traits.scales.logits, self.pool, sampler, latest, masks, traits.soft_cap
-            )
+                head, traits.scales.logits, self.pool, Sampler(options.max_num_seqs, vocab, device),
+                self.runner.latest, GrammarMasks(deployment), traits.soft_cap, self.split_head,
+            )  # fmt: skip
         if on_gpu:
             loaded = rehearsal.reserved_bytes(device) - before
-            self.most_pages = budget.count_pages(loaded, *self._measure(image))
+            with collectives.left_out():  # one that ran out of memory would leave the rest waiting
+                self.most_pages = budget.count_pages(loaded, *self._measure(image))
+        self.most_pages = collectives.least(self.most_pages)
+
+    def _budget(self, view: Deployment, options: EngineOptions) -> memory.StageMemory:
+        """Returns the budget for the fewest lanes of any shard, since all run the same graphs."""
+        budget = memory.StageMemory(view, self.index, options, self.device)
+        lanes = self.collectives.least(budget.options.max_num_seqs)
+        if lanes == budget.options.max_num_seqs:
+            return budget
+        return memory.StageMemory(
+            view, self.index, replace(options, max_num_seqs=lanes), self.device
+        )
 
     def _measure(self, image: Image | None) -> tuple[float, float]:
         """Returns the working space of the largest step, and what the tower needs beyond that.
@@ -108,19 +131,23 @@ class Stage:
             outputs = rehearsal.peak_bytes(
                 partial(rehearsal.largest_outputs, head, lanes, row), device
             )
+        elif self.split_head:
+            slots = [BASE_SLOT] * max(SCORED_AT_ONCE, self.options.max_num_seqs)
+            outputs = rehearsal.peak_bytes(partial(self.split_head.follow, slots), device)
         if self.tower and image:
             tower = rehearsal.peak_bytes(partial(self.tower.encode, image, BASE_SLOT), device)
         elif self.tower:
             tower = _UNMEASURED_TOWER
         log.info(
-            "Stage %d works in %.2f GiB for layers, %.2f for sampling and %.2f for images.",
-            *(self.index, layers / GIB, outputs / GIB, tower / GIB),
+            "%s works in %.2f GiB for layers, %.2f for sampling and %.2f for images.",
+            *(self.name, layers / GIB, outputs / GIB, tower / GIB),
         )
         shared = max(layers, outputs)  # the layers also run directly, just before each capture
         return shared + (layers if self.has_graphs else 0), max(0.0, tower - shared)
 
     def prepare(self, pages: int) -> None:
         """Allocates the KV cache and warms up. `pages` is what every stage has room for."""
+        self.collectives.tell(Pages(pages))
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()
@@ -130,11 +157,13 @@ class Stage:
         if on_gpu:
             (self.runner.capture if self.has_graphs else self.runner.warm_up)()
             _report_compiles(True)
-        layers = self.decoder.layers
+        self.collectives.least(pages)  # the stage is ready once all its shards are
+        layers, shards = self.decoder.layers, self.collectives.shard.count
         log.info(
-            "Stage %d holds layers %d-%d (%.2f GiB) and %d pages%s on %s, %s CUDA graphs.",
+            "%s holds %slayers %d-%d (%.2f GiB) and %d pages%s on %s, %s CUDA graphs.",
             *(
-                self.index,
+                self.name,
+                f"1/{shards} of " if shards > 1 else "",
                 layers[0],
                 layers[-1],
                 self.decoder.weights.nbytes / GIB,
@@ -150,8 +179,10 @@ class Stage:
     ) -> Tensor | Pending[StepResult]:
         """Returns the next stage's input or, on the last stage, the step's results.
 
-        `features` has a row for each token of the step that stands for an image.
+        `features` has a row for each token of the step that stands for an image. A stage's first
+        shard passes it on to the others, as it does `received`.
         """
+        self.collectives.tell(step)
         hidden = self.runner.run(step, received, features)
         return self._outputs.finish(step, hidden) if self._outputs else hidden
 

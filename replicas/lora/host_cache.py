@@ -36,6 +36,7 @@ class AdapterShare:
     sites: list[packed.PackedSite]
     data: torch.Tensor  # bytes, from the first site's offset on
     vocab: int
+    elsewhere: int = 0  # of a shard's part: the stage's modules that it has nothing of
 
     @cached_property
     def description(self) -> str:
@@ -65,14 +66,14 @@ def read_share(
                 raise BadShare(f"{site.path} is out of place")
             _check_site(site, deployment, manifest.vocab)
             end += site.size
-        data = _own_pages(end - start)
+        data = own_pages(end - start)
         _read_sites(store, f"{folder}/{packed.WEIGHTS}", sites, data.numpy().data, readers)
     except (FileNotFoundError, msgspec.DecodeError) as error:
         raise BadShare("its packed files are missing or unreadable") from error
     return AdapterShare(sites, data, manifest.vocab)
 
 
-def _own_pages(size: int) -> torch.Tensor:
+def own_pages(size: int) -> torch.Tensor:
     """Allocates bytes on their own memory pages: huge ones, the quickest to fault in and lock."""
     if not size:
         return torch.empty(0, dtype=torch.uint8)

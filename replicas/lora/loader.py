@@ -8,8 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakSet
 
+from lorafleet.registry.models.cuts import Shard
 from lorafleet.registry.models.deployment import Deployment
+from lorafleet.registry.models.shard_view import ShardView
 from lorafleet.registry.storage.store import Store
+from lorafleet.replicas.lora.cutting import cut_share
 from lorafleet.replicas.lora.gpu_copy import GpuCopier, lock_pages
 from lorafleet.replicas.lora.host_cache import AdapterShare, BadShare, HostCache, read_share
 from lorafleet.replicas.lora.job_pool import Job, JobPool
@@ -32,7 +35,7 @@ class Loader:
     """Carries out one stage's loads and reads ahead on threads, so that no step waits for one.
 
     The scheduler gives up a load after `seconds` and reuses its slot, so a late load writes
-    nothing.
+    nothing. Given a shard's view of the deployment, it keeps only that shard's part of each.
     """
 
     def __init__(
@@ -45,7 +48,10 @@ class Loader:
         seconds: float = LOAD_SECONDS,
     ) -> None:
         self.cache = cache
-        self._deployment, self._stage, self._store, self._pool = deployment, stage, store, pool
+        self._view = deployment if isinstance(deployment, ShardView) else None
+        self._deployment = self._view.whole if self._view else deployment
+        self._stage, self._store, self._pool = stage, store, pool
+        self._name = (self._view.part.shard if self._view else Shard()).name(stage)
         device = pool.view.table.device
         self._uploader = GpuCopier(device) if device.type == "cuda" else None
         self._seconds = seconds
@@ -89,10 +95,10 @@ class Loader:
         for slot, began in self._writing.copy().items():
             if (seconds := time.monotonic() - began) > self._seconds:
                 raise RuntimeError(
-                    f"Stage {self._stage} has been writing slot {slot} for {seconds:.0f} s."
+                    f"{self._name} has been writing slot {slot} for {seconds:.0f} s."
                 )
         if (stuck := self._loads.stuck + self._fetches.stuck) >= MOST_STUCK:
-            raise RuntimeError(f"Stage {self._stage} has {stuck} reads that never ended.")
+            raise RuntimeError(f"{self._name} has {stuck} reads that never ended.")
 
     def rest(self) -> None:
         """Uses an idle spell, until `wake`, to page-lock cached shares, which then load faster."""
@@ -122,7 +128,7 @@ class Loader:
         try:
             lock_pages(share.data)
         except Exception as error:  # noqa: BLE001 (it loads without, only more slowly)
-            log.warning("Stage %d cannot lock an adapter's pages: %r", self._stage, error)
+            log.warning("%s cannot lock an adapter's pages: %r", self._name, error)
         self.to_lock.discard(share)
 
     def _fetch(self, job: Job) -> None:
@@ -130,7 +136,7 @@ class Loader:
             if not job.over and self.cache.get(job.key) is None:
                 self._keep(job, self._read(job.key, beside_steps=True))
         except Exception as error:  # noqa: BLE001 (the load that follows tells the request)
-            log.warning("Stage %d cannot read %s ahead: %r", self._stage, job.key, error)
+            log.warning("%s cannot read %s ahead: %r", self._name, job.key, error)
 
     def _keep(self, job: Job, share: AdapterShare) -> None:
         with self._keeping:
@@ -143,16 +149,16 @@ class Loader:
         try:
             return self._load(load, job, slot_lock)
         except _TooLate:
-            log.warning("Stage %d has given up loading %s.", self._stage, name)
+            log.warning("%s has given up loading %s.", self._name, name)
             failure = load_timeout(self._stage, self._seconds)
         except BadShare as error:
             self.cache.drop(load.adapter.key)
-            log.error("Stage %d refuses %s: %s", self._stage, name, error)
+            log.error("%s refuses %s: %s", self._name, name, error)
             failure = Failure(
                 "adapter_damaged", f"The stored adapter is damaged: {error}. Upload it again."
             )
         except Exception as error:
-            log.exception("Stage %d cannot load %s", self._stage, name)
+            log.exception("%s cannot load %s", self._name, name)
             failure = Failure(
                 "adapter_unavailable", f"The adapter could not be loaded: {type(error).__name__}."
             )
@@ -178,8 +184,8 @@ class Loader:
             self._keep(job, share)
         from_host, seconds = cached is not None, time.monotonic() - began
         log.info(
-            "Stage %d loaded %s into slot %d from the %s in %.0f ms: %s",
-            *(self._stage, _named(load), load.slot, "host cache" if from_host else "store"),
+            "%s loaded %s into slot %d from the %s in %.0f ms: %s",
+            *(self._name, _named(load), load.slot, "host cache" if from_host else "store"),
             *(1000 * seconds, share.description),
         )
         return Loaded(load.slot, self._stage, written, None, from_host, seconds, load.ticket)
@@ -189,13 +195,15 @@ class Loader:
         readers = _READERS_BESIDE_STEPS if beside_steps and self._store.local else _READERS
         layers = self._deployment.stage_layers[self._stage]
         share = read_share(self._store, self._deployment, layers, key, readers)
+        if self._view:
+            share = cut_share(share, self._view)
         if self._uploader:
             self.to_lock.add(share)
         return share
 
     def _fill(self, load: Load, share: AdapterShare) -> int:
         """Writes a share into its slot, and checks the count of modules against the plan's."""
-        planned = load.adapter.counts[self._stage]
+        planned = load.adapter.counts[self._stage] - share.elsewhere
         if len(share.sites) != planned:
             raise BadShare(f"it holds {len(share.sites)} modules where the plan has {planned}")
         if self._uploader is None:

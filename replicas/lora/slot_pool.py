@@ -56,6 +56,7 @@ class Contents:
     touched: int = 0  # a bit for each of the pool's sites
     # By path, the parts of the sites that run outside the graphs: heads, and the vision tower.
     eager: dict[str, dict[Part, torch.Tensor]] = field(default_factory=dict)
+    vocab: int = 0  # of the whole adapter
 
 
 @dataclass
@@ -135,6 +136,7 @@ class SlotPool:
         if (mapped := self._maps.get(share)) is None:
             mapped = self._maps[share] = self._map(share)
         table, contents = mapped.table.copy(), Contents(mapped.mode, mapped.touched)
+        contents.vocab = share.vocab
         for part, column in _COLUMNS.items():
             offsets, size = table[:, column], part_dtype(part, self._dtype).itemsize
             table[:, column] = np.where(

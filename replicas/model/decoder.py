@@ -11,11 +11,14 @@ from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.blocks import Attention, PagedAttention
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.rope import Rope
+from lorafleet.registry.models.shard_view import ShardView
 from lorafleet.registry.models.sites import PER_LAYER_NORM, PER_LAYER_PROJECTION, PER_LAYER_TABLE
 from lorafleet.registry.models.spec import ModelSpec
+from lorafleet.replicas.collectives import Collectives
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.model import blocks
 from lorafleet.replicas.model.projections import ForwardPass, Weights, total
+from lorafleet.replicas.model.split_vocabulary import embed_split
 from lorafleet.replicas.model.states import States
 
 
@@ -68,7 +71,14 @@ class Decoder:
         ops: Ops,
         positions: int,
         cache_dtype: torch.dtype | None = None,
+        collectives: Collectives | None = None,
     ) -> None:
+        """A shard gives its own view of the deployment, and its `collectives`."""
+        self.collectives, whole = collectives or Collectives(), deployment
+        self._own_tokens: range | None = None
+        if isinstance(deployment, ShardView):
+            whole = deployment.whole
+            self._own_tokens = deployment.part.tokens_of(whole.spec.vocab + whole.extra_vocab)
         self.spec, self.ops, self._pool = deployment.spec, ops, pool.view
         self.device, self.dtype = pool.view.table.device, deployment.dtype
         self.layers = sorted({s.layer for s in pool.sites} & set(range(self.spec.layers)))
@@ -94,7 +104,7 @@ class Decoder:
         self._sees_ahead = any(isinstance(m, Attention) and m.whole_images for m in mixers.values())
         self._stand_ins = None
         if self.spec.stand_ins:
-            known = torch.arange(self.spec.vocab + deployment.extra_vocab, dtype=torch.int32)
+            known = torch.arange(whole.spec.vocab + whole.extra_vocab, dtype=torch.int32)
             for token, stand_in in self.spec.stand_ins:
                 known[known == token] = stand_in
             self._stand_ins = known.to(self.device)
@@ -140,10 +150,12 @@ class Decoder:
             self._side,
             self._cache_at,
             self.states.of_block,
+            collectives=self.collectives,
         )
         if sight and self._sees_ahead:
             run = replace(run, ahead=(sight.coordinates[:, 3] - 1).clamp(min=0))
         if self.weights.embedding is None:
+            self.collectives.broadcast(received)
             residual, per_layer = (
                 received[:, : spec.hidden].contiguous(),
                 received[:, spec.hidden :],
@@ -161,7 +173,8 @@ class Decoder:
                     own = replace(own, rows=replace(rows, pages=rows.window_pages))
             for before, block, after in layer.sublayers:
                 x = stream.read(before and f"{path}.{before}")
-                stream.added = blocks.compute(block, own, block.path(path), x)
+                added = blocks.compute(block, own, block.path(path), x)
+                stream.added = run.summed(added) if block.partial else added
                 stream.after = run.norm(f"{path}.{after}") if after else None
             if layer.scalar:
                 stream.scalar = self.weights.constants[f"{path}.{layer.scalar}"]
@@ -178,20 +191,31 @@ class Decoder:
         """Returns the first layer's input, and each layer's own embeddings, which may be none."""
         assert self.weights.embedding is not None
         spec, rows = self.spec, run.rows
-        if self._stand_ins is not None:
+        if self.weights.head is not None:  # the first shard has sampled the latest tokens
+            self.collectives.broadcast(latest)
+        if self._stand_ins is not None or self._own_tokens:
             tokens = torch.where(rows.tokens < 0, latest[rows.lanes], rows.tokens)
-            rows = replace(rows, tokens=self._stand_ins[tokens])
-        x = self.ops.embed(self.weights.embedding, latest, rows, self._pool, 0)
+            tokens = tokens if self._stand_ins is None else self._stand_ins[tokens]
+            rows = replace(rows, tokens=tokens)
+        x = self._look_up(self.weights.embedding, latest, rows, 0)
         if (scale := spec.traits.scales.embedding) != 1:
             x *= scale
         if sight:
             x = torch.where(sight.coordinates[:, 3:] > 0, sight.features[:, 0], x)
         if (table := self.weights.per_layer_table) is None:
             return x, x[:, :0]
-        looked_up = self.ops.embed(table, latest, rows, self._pool, self._per_layer_site)
+        looked_up = self._look_up(table, latest, rows, self._per_layer_site)
         projected = total(run.project(f"{spec.prefix}.{PER_LAYER_PROJECTION}", x))
         normed = run.add_norm(f"{spec.prefix}.{PER_LAYER_NORM}", projected)
         return x, normed.add_(looked_up, alpha=spec.traits.per_layer_width**0.5).mul_(0.5**0.5)
+
+    def _look_up(self, table: Tensor, latest: Tensor, rows: Rows, site: int) -> Tensor:
+        def embed(rows: Rows) -> Tensor:
+            return self.ops.embed(table, latest, rows, self._pool, site)
+
+        if self._own_tokens is None:
+            return embed(rows)
+        return embed_split(embed, rows, self._own_tokens, self.collectives)
 
     def _rotate(self, table: Tensor, rows: Rows, sight: ImageFeatures | None) -> Tensor:
         """Returns each token's cosines and sines. With images, a frequency follows its own axis."""

@@ -145,10 +145,42 @@ class SideBySide(Weight):
         return any(part.rounds for part in self.parts)
 
 
+@dataclass(frozen=True)
+class PaddedWeight(Weight):
+    """A quantised weight with more inputs than its site, to fill its groups. Those get zeros."""
+
+    whole: Weight
+    padding: int
+
+    def apply(
+        self, x: Tensor, bias: Tensor | None = None, rounded: Rounded | None = None
+    ) -> Tensor:
+        return self.whole.apply(functional.pad(x, (0, self.padding)), bias)
+
+    def apply_routed(
+        self, x: Tensor, routes: Routes, ops: Ops, bias: Tensor | None = None
+    ) -> Tensor:
+        return self.whole.apply_routed(functional.pad(x, (0, self.padding)), routes, ops, bias)
+
+    def dequantize(self) -> Tensor:
+        return self.whole.dequantize()[..., : -self.padding]
+
+    @property
+    def nbytes(self) -> int:
+        return self.whole.nbytes
+
+
 def hold(
-    parts: Sequence[Tensor | Quantized], dtype: torch.dtype, ops: Ops, rounds: bool = False
+    parts: Sequence[Tensor | Quantized],
+    dtype: torch.dtype,
+    ops: Ops,
+    rounds: bool = False,
+    inputs: int | None = None,
 ) -> Weight:
-    """Returns one weight with the rows of all. With `rounds`, FP8 ones take FP8 activations."""
+    """Returns one weight with the rows of all. With `rounds`, FP8 ones take FP8 activations.
+
+    `inputs` is the width of what it will multiply, which a shard's part of a weight may exceed.
+    """
 
     def join(run: Sequence[Tensor | Quantized]) -> Weight:
         if not (quantized := [part for part in run if isinstance(part, Quantized)]):
@@ -157,6 +189,8 @@ def hold(
         q = concatenate(quantized)
         matrix = arrange(q.code, q.codes, q.scales, q.zeros, q.group, q.order, dtype)
         in_fp8 = rounds and q.code == "fp8" and q.codes.dim() == 2 and matrix.run >= _FP8_RUN
+        if inputs and matrix.inputs > inputs:
+            return PaddedWeight(QuantizedWeight(matrix, ops, dtype), matrix.inputs - inputs)
         return (Fp8Weight if in_fp8 else QuantizedWeight)(matrix, ops, dtype)
 
     runs = [[parts[0]]]

@@ -13,6 +13,7 @@ from lorafleet.kernels.ops import Ops, has_fp8, ops_for
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import PER_LAYER_TABLE, Site
+from lorafleet.replicas.collectives import Collectives
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
 from lorafleet.replicas.model.formats import DenseWeight, Weight, hold
 
@@ -64,12 +65,12 @@ class Weights:
             parts = [base.read(name, device) for name in names]
             return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(deployment.dtype)
 
-        def matrix(names: list[str]) -> Weight:
+        def matrix(names: list[str], inputs: int) -> Weight:
             parts = [
                 (base.read_held if kernels.keeps_codes() else base.read)(n, device) for n in names
             ]
             try:
-                return hold(parts, dtype, kernels, rounds)
+                return hold(parts, dtype, kernels, rounds, inputs)
             except ValueError as error:
                 raise SetupError(f"A GPU cannot hold {names[0]}: {error}.") from error
 
@@ -97,7 +98,8 @@ class Weights:
             else:
                 bias = read([site.bias_name for site in sites]) if first.bias else None
                 widths = tuple(site.outputs for site in sites)
-                self.projections[group] = Projection(matrix(names), bias, widths, place)
+                weight = matrix(names, first.inputs)
+                self.projections[group] = Projection(weight, bias, widths, place)
         self.rounds = any(projection.weight.rounds for projection in self.projections.values())
 
     @property
@@ -124,6 +126,7 @@ class ForwardPass:
     states: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # likewise
     per_layer: Tensor | None = None  # [tokens, layers * width]: each layer's own embeddings
     ahead: Tensor | None = None  # [tokens]: how many later tokens of its image each may see
+    collectives: Collectives = field(default_factory=Collectives)
     _gains: dict[tuple[float, int], Tensor] = field(default_factory=dict)
     _latest: list[tuple[Tensor, Rounded]] = field(default_factory=list)  # at most one
 
@@ -167,6 +170,23 @@ class ForwardPass:
         """Adds a block's output to `residual` in place, and returns the normalised sum."""
         x, delta = added or (None, None)
         return self.ops.add_norm(residual, x, delta, self.norm(path), self.rows, self.pool, gain)
+
+    def summed(self, terms: Sum) -> Sum:
+        """Adds up a block's output over the shards, the adapters' delta in the same all-reduce."""
+        if self.collectives.shard.count == 1:
+            return terms
+        return self.collectives.all_reduce(total(terms)), None
+
+    def norm_gains(self, squares: Tensor, eps: float, together: int) -> Tensor:
+        """Returns what corrects RMS norms whose inputs lie on `together` neighbouring shards.
+
+        `squares` is [tokens, norms]: the mean squares by which this shard alone would normalise.
+        """
+        shard = self.collectives.shard
+        sums = squares.new_zeros((shard.count // together, *squares.shape))
+        sums[shard.index // together] = squares / together
+        whole = self.collectives.all_reduce(sums)[shard.index // together]
+        return ((squares + eps) / (whole + eps)).sqrt()
 
     def site(self, path: str) -> int | None:
         """Returns a projection's place in the pool, or None if no adapter of the step is on it."""

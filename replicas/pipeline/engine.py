@@ -27,6 +27,7 @@ from lorafleet.replicas.options import Limits
 from lorafleet.replicas.pipeline.image_features import ImageEncoder
 from lorafleet.replicas.pipeline.pacing import StepPacer
 from lorafleet.replicas.pipeline.ring import Delivery, Ring
+from lorafleet.replicas.pipeline.shard_links import ShardLinks
 from lorafleet.replicas.pipeline.worker import Worker
 from lorafleet.replicas.scheduling.kv_pages import PagePool
 from lorafleet.replicas.scheduling.scheduler import Scheduler
@@ -44,9 +45,13 @@ class Engine(Worker):
     scheduler: Scheduler
 
     def __init__(
-        self, stage: Stage, ring: Ring | None, emit: Callable[[list[Output]], None]
+        self,
+        stage: Stage,
+        ring: Ring | None,
+        emit: Callable[[list[Output]], None],
+        shards: ShardLinks | None = None,
     ) -> None:
-        super().__init__(stage, ring)
+        super().__init__(stage, ring, shards)
         self.residency = Residency()  # replaced, never changed
         self.host_changes: deque[tuple[str, bool]] = deque(maxlen=1 << 16)  # adapter key, is held
         stage.loader.cache.on_change = lambda key, held: self.host_changes.append((key, held))

@@ -25,7 +25,8 @@ class StepPacer:
         self._launched: deque[Pending[StepResult]] = deque()
         self._plan_at = 0.0
         self._least_seconds = 0.0  # that any step takes, as far as is known
-        if stages == 1 and stage.has_graphs and stage.options.device_share == 1:
+        alone = stages == stage.options.tensor_parallel_size == 1  # shards must hear of it early
+        if alone and stage.has_graphs and stage.options.device_share == 1:
             self._least_seconds = min(stage.runner.time_smallest() for _ in range(5))
 
     @property

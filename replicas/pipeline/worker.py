@@ -13,6 +13,7 @@ import torch
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import Fetch, Forget, Load, Loaded
 from lorafleet.replicas.pipeline.ring import Delivery, Ring
+from lorafleet.replicas.pipeline.shard_links import ShardLinks
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,8 @@ Item = Delivery | Exception | Callable[[], None]
 class Worker(ABC):
     """Runs one stage on a thread of its own, which alone touches the stage's state."""
 
-    def __init__(self, stage: Stage, ring: Ring | None) -> None:
-        self.stage, self.ring = stage, ring
+    def __init__(self, stage: Stage, ring: Ring | None, shards: ShardLinks | None = None) -> None:
+        self.stage, self.ring, self.shards = stage, ring, shards
         self.error: BaseException | None = None
         self._inbox: queue.SimpleQueue[Item] = queue.SimpleQueue()
         self._ready: Future[None] = Future()
@@ -38,11 +39,15 @@ class Worker(ABC):
     def start(self) -> None:
         """Returns when this stage can take steps; on stage 0, when the whole pipeline can."""
         if self.ring:
-            self.ring.start(self._inbox.put)
+            self.ring.start(self._deliver)
+        if self.shards:
+            self.shards.start(self._deliver)
         self._thread.start()
         self._ready.result()
         if self.ring:
             self.ring.expect_heartbeats()
+        for messenger in self.shards.messengers if self.shards else ():
+            messenger.expect_heartbeats()
 
     @property
     def stalled_seconds(self) -> float:
@@ -56,10 +61,16 @@ class Worker(ABC):
     def check_health(self) -> None:
         """Raises if the stage has failed or is stuck, so that Serve replaces its pipeline."""
         if self.error:
-            raise RuntimeError(f"Stage {self.stage.index} failed: {self.error}") from self.error
+            raise RuntimeError(f"{self.stage.name} failed: {self.error}") from self.error
         self.stage.loader.check_health()
         if self.stalled_seconds > (_STALL_WITH_GRAPHS if self.stage.has_graphs else _STALL_WITHOUT):
             raise RuntimeError(f"A step has not finished for {self.stalled_seconds:.0f} s.")
+
+    def _deliver(self, item: Delivery | Exception) -> None:
+        """Notes a broken link at once, since the stage's thread may be stuck in a collective."""
+        if isinstance(item, Exception):
+            self.error = self.error or item
+        self._inbox.put(item)
 
     def _main(self) -> None:
         try:
@@ -69,8 +80,10 @@ class Worker(ABC):
                 self._work()
             if self.ring:
                 self.ring.join()
+            if self.shards:
+                self.shards.close()
         except Exception as error:
-            log.exception("Stage %d stops", self.stage.index)
+            log.exception("%s stops", self.stage.name)
             self.error = error
             if not self._ready.done():
                 self._ready.set_exception(error)
@@ -110,6 +123,10 @@ class Worker(ABC):
         return None
 
     def _obey(self, order: Load | Fetch | Forget, loaded: Callable[[Loaded], None]) -> None:
+        if self.shards and self.shards.leads:
+            if isinstance(order, Load):
+                loaded = self.shards.together(order, loaded)
+            self.shards.send(order)
         match order:
             case Load():
                 self.stage.loader.start(order, loaded)
@@ -122,4 +139,4 @@ class Worker(ABC):
     def _work(self) -> None: ...
 
     def _ended(self) -> None:
-        log.info("Stage %d has stopped.", self.stage.index)
+        log.info("%s has stopped.", self.stage.name)

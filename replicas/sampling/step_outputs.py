@@ -19,6 +19,7 @@ from lorafleet.replicas.messages import (
     task_of,
 )
 from lorafleet.replicas.model.head import head_logits
+from lorafleet.replicas.model.split_vocabulary import SplitHead
 from lorafleet.replicas.sampling.grammar_masks import GrammarLane, GrammarMasks
 from lorafleet.replicas.sampling.pooler import pool_chunks
 from lorafleet.replicas.sampling.sampler import Sampler
@@ -42,7 +43,9 @@ class StepOutputs:
         latest: Tensor,
         guides: GrammarMasks,
         soft_cap: float = 0.0,
+        split_head: SplitHead | None = None,
     ) -> None:
+        self._split_head = split_head
         self._soft_cap = soft_cap
         self._head, self._pool, self._sampler, self._latest = head, pool, sampler, latest
         self._device, self._scale, self._masks = head.device, scale, guides
@@ -113,10 +116,13 @@ class StepOutputs:
                 going_on.append((lane, token))
         self._masks.advance(going_on)
 
+    def _logits(self, hidden: Tensor, slots: list[int]) -> tuple[Tensor, Tensor]:
+        if self._split_head:
+            return self._split_head.logits(hidden, slots)
+        return head_logits(hidden, slots, self._head, self._scale, self._pool, self._soft_cap)
+
     def _score(self, index: int, chunk: Chunk, hidden: Tensor, targets: list[int]) -> _Fill:
-        logits, finite = head_logits(
-            hidden, [chunk.slot] * len(hidden), self._head, self._scale, self._pool, self._soft_cap
-        )
+        logits, finite = self._logits(hidden, [chunk.slot] * len(hidden))
         tokens = upload(targets, torch.long, self._device)
         logprobs = logits.log_softmax(1)
         scores, all_finite = _scores(logprobs, tokens, chunk.alternatives), download(finite.all())
@@ -136,9 +142,7 @@ class StepOutputs:
         chunks = [step.chunks[i] for i in indices]
         samples = [chunk.sample for chunk in chunks if chunk.sample]
         lanes = [chunk.lane for chunk in chunks]
-        logits, finite = head_logits(
-            hidden, [c.slot for c in chunks], self._head, self._scale, self._pool, self._soft_cap
-        )
+        logits, finite = self._logits(hidden, [chunk.slot for chunk in chunks])
         wanted = [s.sampling.logprobs for s in samples if s.sampling.logprobs is not None]
         logprobs = logits.log_softmax(1) if wanted else None
         probed = download(logits[0].clone()) if task_of(samples[0]) is Task.PROBE else None

@@ -1,4 +1,4 @@
-"""A pipeline without Ray: each stage a thread, talking over real gloo links."""
+"""A pipeline without Ray: each stage, or each shard, a thread, talking over real gloo links."""
 
 import collections
 import dataclasses
@@ -18,9 +18,9 @@ from lorafleet.registry.storage.store import Store, adapter_key, packed_folder
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import AdapterRef, Request, Sampling
 from lorafleet.replicas.options import EngineOptions
-from lorafleet.replicas.pipeline.engine import Engine
-from lorafleet.replicas.pipeline.follower import Follower
-from lorafleet.replicas.pipeline.ring import Ring
+from lorafleet.replicas.pipeline.assembly import Place
+
+SHARDED = [(2, 1), (4, 1), (2, 2)]  # shards in a stage, and stages
 
 
 @dataclasses.dataclass
@@ -41,17 +41,20 @@ class Pipeline:
         self._ids = itertools.count()
         defaults = {"max_num_seqs": 32, "max_num_batched_tokens": 48, "kv_cache_tokens": 4096}
         options, device = EngineOptions(**defaults | options), torch.device(device)
-        rendezvous, count = dist.HashStore(), deployment.stages
-        stages = [Stage(deployment, i, options, self.store, device, ops) for i in range(count)]
+        rendezvous, count = dist.HashStore(), deployment.stages * options.tensor_parallel_size
 
-        def start(i):
-            ring = Ring(rendezvous, i, count, "127.0.0.1", device) if count > 1 else None
-            worker = Follower(stages[i], ring) if i else Engine(stages[0], ring, self._emit)
-            worker.start()
-            return worker
+        def join(rank):
+            return Place(rendezvous, rank, deployment, options, "127.0.0.1", device)
+
+        def build(place):
+            own = deployment, place.stage, options, self.store, device, ops
+            return place.worker(Stage(*own, collectives=place.collectives), self._emit)
 
         with ThreadPoolExecutor(count) as threads:
-            self.workers = list(threads.map(start, range(count)))
+            places = list(threads.map(join, range(count)))
+            # A GPU measures each stage's memory alone, but shards must be built together.
+            self.workers = list((threads.map if count > deployment.stages else map)(build, places))
+            list(threads.map(lambda worker: worker.start(), self.workers))
         self.engine = self.workers[0]
 
     def __enter__(self):

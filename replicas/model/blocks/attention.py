@@ -17,11 +17,7 @@ def _attention(block: Attention, run: ForwardPass, at: str, x: Tensor) -> Sum:
     if block.norm_all_heads:
         keys = block.kv_heads * block.head_dim
         q, k, v = total((qkv, delta)).tensor_split([-2 * keys, -keys], 1)
-        q, k = (
-            run.add_norm(f"{at}.q_norm", q.contiguous()),
-            run.add_norm(f"{at}.k_norm", k.contiguous()),
-        )
-        qkv, delta = torch.cat([q, k, v], 1), None
+        qkv, delta = torch.cat([*_norm_all_heads(run, at, q, k), v], 1), None
     elif block.qk_norm:
         q_norm = run.norm(f"{at}.q_norm")
         norms = q_norm, run.norm(f"{at}.k_norm") if block.kv_from is None else q_norm
@@ -34,6 +30,16 @@ def _attention(block: Attention, run: ForwardPass, at: str, x: Tensor) -> Sum:
     if block.qkv.gated:
         mixed = ops.gate_heads(mixed, qkv, delta, block.head_dim)
     return run.project(f"{at}.o_proj", mixed)
+
+
+def _norm_all_heads(run: ForwardPass, at: str, q: Tensor, k: Tensor) -> list[Tensor]:
+    """Normalises q and k, each as one vector over the heads of all shards."""
+    normed = [run.add_norm(f"{at}.{n}_norm", x.contiguous()) for n, x in (("q", q), ("k", k))]
+    if (shards := run.collectives.shard.count) == 1:
+        return normed
+    squares = torch.stack([x.float().square().mean(1) for x in (q, k)], 1)
+    gains = run.norm_gains(squares, run.norm(f"{at}.q_norm").eps, shards)
+    return [x.mul_(gain) for x, gain in zip(normed, gains.split(1, 1), strict=True)]
 
 
 @compute.register

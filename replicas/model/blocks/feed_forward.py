@@ -55,7 +55,7 @@ def _mixture(block: Mixture, run: ForwardPass, at: str, x: Tensor) -> Sum:
 @compute.register
 def _mlp_beside_experts(block: MlpBesideExperts, run: ForwardPass, at: str, x: Tensor) -> Sum:
     normed = run.add_norm(f"{at}.pre_feedforward_layernorm", x)
-    y, delta = compute(block.dense, run, f"{at}.{block.dense.name}", normed)
+    y, delta = run.summed(compute(block.dense, run, f"{at}.{block.dense.name}", normed))
     dense = run.add_norm(f"{at}.post_feedforward_layernorm_1", y, (delta, None))
 
     scale, gains = (run.weights.constants[f"{at}.{name}"] for name in block.constants())
@@ -64,7 +64,7 @@ def _mlp_beside_experts(block: MlpBesideExperts, run: ForwardPass, at: str, x: T
     routes = _route(block.experts, run, f"{at}.router.proj", normed, None, gains)
     normed = run.add_norm(f"{at}.pre_feedforward_layernorm_2", x)
     routed = _run_experts(block.experts, run, at, normed, routes)
-    sparse = run.ops.combine(*routed, routes, None, None)
+    sparse = run.collectives.all_reduce(run.ops.combine(*routed, routes, None, None))
     return dense, run.add_norm(f"{at}.post_feedforward_layernorm_2", sparse)
 
 

@@ -1,8 +1,10 @@
 """Computes the blocks that carry a state from token to token."""
 
 from torch import Tensor
+from torch.nn import functional
 
 from lorafleet.kernels.layout import Gates, Scan
+from lorafleet.kernels.twins import plus
 from lorafleet.registry.models.blocks import DeltaNet, Mamba2
 from lorafleet.replicas.model.blocks.dispatch import compute
 from lorafleet.replicas.model.projections import ForwardPass, Sum
@@ -30,4 +32,7 @@ def _mamba2(block: Mamba2, run: ForwardPass, at: str, x: Tensor) -> Sum:
     scan = Scan(*dt, *(constants[f"{at}.{name}"] for name in ("A_log", "dt_bias", "D")))
     mixed = ops.selective_scan(ops.convolve(*xbc, taps, tails, rows, bias), scan, states, rows)
     normed = ops.gate_then_norm(mixed, *z, run.norm(f"{at}.norm"), block.groups, rows, run.pool)
+    if block.group_shards > 1:
+        squares = (mixed * functional.silu(plus(*z))).square().mean(1, keepdim=True)
+        normed *= run.norm_gains(squares, block.norm.eps, block.group_shards)
     return run.project(f"{at}.out_proj", normed)

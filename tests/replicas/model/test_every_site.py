@@ -5,7 +5,7 @@ import torch
 
 from support import oracle, vision
 from support.models import EXPERT_MODELS, MORE_MODELS, deploy, prompt, save_model
-from support.pipeline import Pipeline
+from support.pipeline import SHARDED, Pipeline
 from support.site_kinds import save_on, site_kinds
 from support.vision import IMAGE, MORE_VISION_MODELS, VISION_MODELS
 
@@ -36,12 +36,11 @@ class Walk:
                 self.oracles[kind], self.oracles["base"], self.asks[0][0], **self.asks[0][2]
             )
 
-    def answers(self, stages, dtype="float32", device="cpu", max_tokens=4):
+    def answers(self, stages, dtype="float32", device="cpu", max_tokens=4, shards=1):
         deployment = deploy(self.base, dtype, stages=stages)
         step = vision.small_step(deployment, 48)
-        with Pipeline(
-            deployment, device, max_loras=6, max_num_seqs=8, max_num_batched_tokens=step
-        ) as pipeline:
+        sizes = {"max_loras": 6, "max_num_seqs": 8, "max_num_batched_tokens": step}
+        with Pipeline(deployment, device, tensor_parallel_size=shards, **sizes) as pipeline:
             refs = {kind: pipeline.add(folder) for kind, folder in self.folders.items()} | {
                 "base": None
             }
@@ -57,8 +56,8 @@ class Walk:
             ]
             return [(*ask, pipeline.answer(request)) for *ask, request in asked]
 
-    def assert_exact(self, stages, device="cpu"):
-        for kind, tokens, inputs, answer in self.answers(stages, device=device):
+    def assert_exact(self, stages, device="cpu", shards=1):
+        for kind, tokens, inputs, answer in self.answers(stages, device=device, shards=shards):
             try:
                 oracle.assert_equals_oracle(
                     self.oracles[kind], tokens, answer.tokens, answer.logprobs, **inputs
@@ -99,6 +98,16 @@ def test_each_kind_of_site_in_prefill_and_decode(model, tmp_path, name):
     walk = Walk(model(name), tmp_path)
     for stages in (1, 2):
         walk.assert_exact(stages)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name", ["llama", "mistral", "qwen2", "qwen3", *EXPERT_MODELS, *VISION_MODELS, *MORE]
+)
+def test_each_kind_of_site_in_shards(model, tmp_path, name):
+    walk = Walk(model(name), tmp_path)
+    for shards, stages in SHARDED:
+        walk.assert_exact(stages, shards=shards)
 
 
 @pytest.mark.gpu

@@ -6,10 +6,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from support import oracle, vision
-from support.models import MORE_MODELS, deploy, prompt
-from support.pipeline import Pipeline
+from support.models import EXPERT_MODELS, MORE_MODELS, deploy, prompt
+from support.pipeline import SHARDED, Pipeline
 from support.site_kinds import peft_sites
-from support.vision import IMAGE, MORE_VISION_MODELS
+from support.vision import IMAGE, MORE_VISION_MODELS, VISION_MODELS
 
 MORE = [*MORE_MODELS, *MORE_VISION_MODELS, *vision.GEMMA_VISION_MODELS]
 QUICK = [("gemma4-text", 2), ("gpt-oss", 1), ("nemotron-h-moe", 2)]
@@ -56,6 +56,30 @@ def assert_serves_every_form(base, folder, stages, length=40, **options):
 @pytest.mark.parametrize("name", MORE)
 def test_every_form_on_every_site_equals_peft(model, tmp_path, name):
     assert_serves_every_form(model(name), tmp_path, stages=2)
+
+
+QUICK_IN_FOUR = (
+    "olmo2",
+    "gpt-oss",
+    "gemma4-moe-text",
+    "qwen3_5-moe-text",
+    "nemotron-h",
+    "qwen3_vl",
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "shards", "stages"),
+    [
+        pytest.param(
+            name, n, stages, marks=[pytest.mark.long] * (n < 4 or name not in QUICK_IN_FOUR)
+        )
+        for name in (*EXPERT_MODELS, *VISION_MODELS, *MORE)
+        for n, stages in SHARDED
+    ],
+)
+def test_every_form_on_every_site_equals_peft_in_shards(model, tmp_path, name, shards, stages):
+    assert_serves_every_form(model(name), tmp_path, stages, tensor_parallel_size=shards)
 
 
 @pytest.mark.parametrize(

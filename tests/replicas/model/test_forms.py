@@ -5,7 +5,7 @@ import pytest
 from support import oracle
 from support.forms import FORMS
 from support.models import MODELS, MORE_MODELS, VOCAB, deploy, prompt
-from support.pipeline import Pipeline
+from support.pipeline import SHARDED, Pipeline
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +35,19 @@ def test_form_alone_equals_peft(model, saved, base, form, stages):
     oracle.assert_equals_oracle(peft, tokens, answer.tokens, answer.logprobs)
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("base", FORMS)
-def test_all_forms_and_the_base_in_one_batch_equal_peft(model, saved, base, stages):
+@pytest.mark.parametrize(
+    ("base", "shards", "stages"),
+    [
+        pytest.param(*case, marks=[pytest.mark.long] * (case[1] > 1 and case != ("qwen2", 2, 2)))
+        for case in [(base, *layout) for base in FORMS for layout in [(1, 1), (1, 2), *SHARDED]]
+    ],
+)
+def test_all_forms_and_the_base_in_one_batch_equal_peft(model, saved, base, shards, stages):
     cases = [saved(base, form) for form in FORMS[base]]
     cases.append((None, oracle.load_oracle(model(base)), prompt(30)))
     deployment = deploy(model(base), stages=stages, saved_module_slots=6)
-    with Pipeline(deployment, max_loras=24, max_num_batched_tokens=200) as pipeline:
+    options = {"max_loras": 24, "max_num_batched_tokens": 200, "tensor_parallel_size": shards}
+    with Pipeline(deployment, **options) as pipeline:
         refs = [folder and pipeline.add(folder) for folder, _, _ in cases]
         asked = [
             pipeline.submit(case[2], ref, max_tokens=12)

@@ -12,7 +12,7 @@ from lorafleet.registry.models.quantization.quantized import Quantized
 from lorafleet.replicas.model import projections
 from support import oracle
 from support.models import deploy, prompt, save_model
-from support.pipeline import Pipeline
+from support.pipeline import SHARDED, Pipeline
 from support.quantized import FORMATS, SIZES, save_mxfp4, save_quantized
 from support.site_kinds import peft_sites
 
@@ -95,6 +95,40 @@ def test_each_format_in_two_stages(tmp_path, name, form):
 def test_interpreted_kernels_keep_the_weights_quantised(tmp_path, name, form):
     quantized, plain = pair_of(name, form, tmp_path)
     assert_equals_peft(deploy(quantized), plain, tmp_path, 3, max_tokens=1, ops=Ops(triton=True))
+
+
+EVERY_FORMAT = [
+    *((name, form) for name in ("llama", "qwen3-moe") for form in FORMATS),
+    *CASES[-3:],
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "kept"),
+    [
+        pytest.param(*case, kept, marks=() if (*case, kept) == ("llama", "gptq", True) else LONG)
+        for case in EVERY_FORMAT
+        for kept in (False, True)
+    ],
+)
+def test_each_format_in_shards(tmp_path, name, form, kept):
+    """With `kept`, the codes are cut and laid out as on a GPU, and the twins multiply them."""
+    (quantized, plain), ops = pair_of(name, form, tmp_path), Ops(triton=False)
+    ops.keeps_codes = lambda: kept
+    for shards, stages in SHARDED:
+        deployment = deploy(quantized, stages=stages)
+        assert_equals_peft(deployment, plain, tmp_path, ops=ops, tensor_parallel_size=shards)
+
+
+@pytest.mark.parametrize("flag", [pytest.param("fp8", marks=LONG), "nf4"])
+def test_shards_quantise_at_load_as_one_process_does(tmp_path, flag):
+    base, ops = save_model("qwen3-moe", tmp_path / "base", **SIZES | EXPERTS), Ops(triton=False)
+    deployment, folders = deploy(base, quantize=flag), [None, *adapters(base, tmp_path)]
+    ops.keeps_codes = lambda: True
+    alone = answers(deployment, folders, prompt(20))
+    in_shards = answers(deployment, folders, prompt(20), ops=ops, tensor_parallel_size=4)
+    for one, other in zip(alone, in_shards, strict=True):
+        assert other.logprobs == pytest.approx(one.logprobs, abs=oracle.TOLERANCE)
 
 
 def rounded_like(model, deployment):
