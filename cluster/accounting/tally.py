@@ -39,3 +39,12 @@ class UsageTally:
     def was_refused(self) -> bool:
         """Says whether the call ended in an error before any of it was computed."""
         return self.first_token is None and self.outcome not in _MAY_HAVE_RUN
+
+    def usage(self) -> dict[str, object]:
+        """Returns its counts as a reply gives them."""
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import os
 import re
 import tarfile
@@ -61,9 +62,7 @@ class Client(Connection):
         progress: Progress | None = None,
     ) -> Pushed:
         """Registers a folder, an archive, a hub id, a URL, or a model's active adapter."""
-        asked = {"strict": strict, "dry_run": dry_run, "require_base": require_base, "wait": wait}
-        query = {key: value for key, value in asked.items() if value}
-        query |= _given(activate=activate, keep_versions=keep_versions)
+        query = _wishes(activate, keep_versions, wait, strict, dry_run, require_base)
         with contextlib.ExitStack() as stack:
             if isinstance(adapter, os.PathLike):
                 adapter = os.path.abspath(adapter)  # or it could be taken for a hub id
@@ -71,6 +70,26 @@ class Client(Connection):
                 adapter = _saved(adapter, stack.enter_context(tempfile.TemporaryDirectory()))
             created, report = register(self, name, adapter, query, progress)
         return self._read(Pushed, report | {"created": created})
+
+    def mix(
+        self,
+        name: str,
+        weights: Mapping[str, float],
+        *,
+        activate: bool | None = None,
+        strict: bool = False,
+        dry_run: bool = False,
+        require_base: bool = False,
+        keep_versions: int | None = None,
+        wait: Literal["resident"] | None = None,
+    ) -> Pushed:
+        """Registers the weighted sum of up to 8 plain LoRA versions, given by their references."""
+        if not all(map(math.isfinite, weights.values())):
+            raise SetupError("A mix's weights must be finite numbers.")
+        query = _wishes(activate, keep_versions, wait, strict, dry_run, require_base)
+        path, body = adapter_path(name, versioned=False), {"mix": dict(weights)}
+        status, report = self.send("PUT", path, slow=True, params=query, json=body)
+        return self._read(Pushed, report | {"created": status == 201})
 
     def pull(self, reference: str, folder: str | os.PathLike[str]) -> str:
         """Downloads a version's files into a new or empty folder, and returns its NAME@VERSION."""
@@ -198,6 +217,20 @@ class Client(Connection):
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _wishes(
+    activate: bool | None,
+    keep_versions: int | None,
+    wait: str | None,
+    strict: bool,
+    dry_run: bool,
+    require_base: bool,
+) -> dict[str, Any]:
+    """Returns the query of a registration, with only what was asked for."""
+    asked = {"strict": strict, "dry_run": dry_run, "require_base": require_base, "wait": wait}
+    query = {key: value for key, value in asked.items() if value}
+    return query | _given(activate=activate, keep_versions=keep_versions)
 
 
 def _plain(mapping: Mapping[Any, Any] | None) -> dict[Any, Any] | None:

@@ -1,13 +1,16 @@
 """`lorafleet adapters` registers, lists, verifies and changes adapters through the REST API."""
 
 import argparse
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from rich.filesize import decimal
 from rich.text import Text
 
+from lorafleet.cluster.client.calls import Pushed
 from lorafleet.cluster.commands import import_adapters, standing
 from lorafleet.cluster.commands.client import (
     REFUSED,
@@ -35,16 +38,10 @@ def main(argv: Sequence[str]) -> int:
 
     flag = add("push", push, "Register an adapter", "NAME")
     flag("source", metavar="DIR", help="A folder or archive; or a hub id, hf:// or s3:// URL")
-    flag("--dry-run", action="store_true", help="Give the verdict, and store nothing")
-    flag("--strict", action="store_true", help="Refuse it if it is partial or has no effect")
-    flag(
-        "--activate",
-        action=argparse.BooleanOptionalAction,
-        help="Give it all traffic, or none; by default all, unless it would displace a fuller one",
-    )
-    flag("--require-base", action="store_true", help="Refuse it if its config names another base")
-    flag("--keep-versions", type=int, metavar="N", help="Delete older ones that have no traffic")
-    flag("--wait", action="store_const", const="resident", help="Until a pipeline holds it")
+    _add_registration_flags(flag)
+    flag = add("mix", _mix, "Store a weighted sum of plain LoRA versions", "NAME")
+    flag("weights", nargs="+", metavar="NAME[@VERSION]=WEIGHT", help="As in a@1=0.7 b=-0.3")
+    _add_registration_flags(flag)
     add("pull", _pull, "Download a version's files into a new folder", "NAME[@VERSION]", "DIR")
     flag = add("import", import_adapters.command, "Register a whole folder of adapters")
     flag("prefix", metavar="PREFIX", help="A folder, or an s3:// or hf:// prefix")
@@ -78,17 +75,54 @@ def main(argv: Sequence[str]) -> int:
     return run(arguments.command, arguments)
 
 
+def _add_registration_flags(flag: Callable[..., object]) -> None:
+    flag("--dry-run", action="store_true", help="Give the verdict, and store nothing")
+    flag("--strict", action="store_true", help="Refuse it if it is partial or has no effect")
+    flag(
+        "--activate",
+        action=argparse.BooleanOptionalAction,
+        help="Give it all traffic, or none; by default all, unless it would displace a fuller one",
+    )
+    flag("--require-base", action="store_true", help="Refuse it if its config names another base")
+    flag("--keep-versions", type=int, metavar="N", help="Delete older ones that have no traffic")
+    flag("--wait", action="store_const", const="resident", help="Until a pipeline holds it")
+
+
 def push(client: Client, arguments: _Arguments, nameless: bool = False) -> int:
     """Registers an adapter and prints its verdict.
 
     `nameless` is for `check --url`, whose dry run has a made-up name that the output leaves out.
     """
+
+    def send(name: str, **wishes: Any) -> Pushed:
+        with byte_bars() as bars:
+            return client.push(name, arguments.source, **wishes, progress=bars)
+
+    return _register(client, arguments, send, nameless)
+
+
+def _mix(client: Client, arguments: _Arguments) -> int:
+    weights: dict[str, float] = {}
+    for entry in arguments.weights:
+        reference, _, text = entry.rpartition("=")
+        try:
+            weight = float(text)
+        except ValueError:
+            weight = math.nan
+        if not reference or reference in weights or not math.isfinite(weight):
+            raise SetupError(f"{brief(entry)}: give NAME[@VERSION]=WEIGHT, once for a version.")
+        weights[reference] = weight
+    return _register(client, arguments, partial(client.mix, weights=weights))
+
+
+def _register(
+    client: Client, arguments: _Arguments, send: Callable[..., Pushed], nameless: bool = False
+) -> int:
     flags = ("dry_run", "strict", "activate", "require_base", "keep_versions", "wait")
     wishes = {flag: value for flag, value in vars(arguments).items() if flag in flags}
     hidden = {"name": None, "version": None, "active": False} if nameless else {}
     try:
-        with byte_bars() as bars:
-            pushed = client.push(arguments.name, arguments.source, **wishes, progress=bars)
+        pushed = send(arguments.name, **wishes)
     except Declined as error:
         if "report" not in (refusal := error.body["error"]):
             raise

@@ -7,6 +7,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from lorafleet.cluster.commands.output import printable
+from lorafleet.registry.errors import some
 
 _MARKS = {"#": ("█", "green"), "x": ("x", "bold red"), ".": ("·", "dim"), " ": (" ", "")}
 _BORDER = "│"
@@ -37,6 +38,7 @@ def picture(report: dict[str, Any], refusal: dict[str, Any] | None = None) -> Te
         if refusal
         else [f"Warning: {w['message']}" for w in report["warnings"]]
     )
+    notes[:0] = [] if refusal else _purpose(report)
     if renamed := report["renamed"]:
         notes.append(
             f"Renamed {len(renamed)} keys, such as {renamed[0]['from']} to {renamed[0]['to']}."
@@ -44,6 +46,20 @@ def picture(report: dict[str, Any], refusal: dict[str, Any] | None = None) -> Te
     for note in map(printable, notes):
         lines.append(Text(textwrap.fill(note, 100, break_long_words=False, break_on_hyphens=False)))
     return Text("\n").join(lines)
+
+
+def _purpose(report: dict[str, Any]) -> list[str]:
+    """Says how an adapter is called, or was made, where that is not as usual."""
+    notes = []
+    if labels := report.get("labels"):
+        notes.append(f"It is a classifier, for /classify. Its labels: {some(labels)}.")
+    if report.get("task") == "embed":
+        notes.append("It is an embedder, for /v1/embeddings.")
+    if trigger := report.get("trigger"):
+        notes.append(f"It acts from its trigger on, which each prompt must hold: tokens {trigger}.")
+    if mix := report.get("mix"):
+        notes.append(f"It is a mix of {', '.join(f'{w:g} x {name}' for name, w in mix.items())}.")
+    return notes
 
 
 def _map(drawn: dict[str, Any]) -> list[Text]:

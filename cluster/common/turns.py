@@ -58,6 +58,7 @@ BODIES = Room("bytes of JSON bodies", 64 * MIB)
 DOWNLOADS = Room("bytes of image files", 320 * MIB)
 PIXELS = Room("bytes of processed images", 512 * MIB)
 ECHOES = Room("echoed tokens", 1 << 22)
+VECTORS = Room("bytes of embeddings and logits", 128 * MIB)
 LOGPROBS = Room("bytes of log-probabilities in replies that are not streamed", 512 * MIB)
 
 

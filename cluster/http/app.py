@@ -25,6 +25,7 @@ from lorafleet.cluster.http.routes import (
     cluster,
     completions,
     console,
+    pooling,
     tokenize,
     trainers,
     usage_audit,
@@ -38,13 +39,13 @@ from lorafleet.cluster.http.spec.responses import Deployment, Health, Ready
 from lorafleet.cluster.monitoring.cluster_view import ClusterView
 from lorafleet.cluster.monitoring.exposition import exposition
 from lorafleet.cluster.serving.context import FleetContext
-from lorafleet.registry.adapter.file_names import REPORTED, SHARD
+from lorafleet.registry.adapter.file_names import IN_SUBFOLDERS, REPORTED, SHARD
 from lorafleet.registry.uploads.adapter_files import NEEDED
 
 routes = Routes("Operating")
 # `versions` goes before `adapters`, whose names may hold anything and so would match its paths.
 _MODULES = (
-    *(completions, agents, versions, adapters, verify, usage_audit),
+    *(completions, agents, pooling, versions, adapters, verify, usage_audit),
     *(vllm_sglang, trainers, tokenize, admin, cluster),
 )
 _GROUPS = *(module.routes for module in _MODULES), routes, console.routes
@@ -117,6 +118,7 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
         "lora_target_modules": deployment.targets,
         "modules": list(deployment.served),
         "adapter_files": NEEDED,
+        "adapter_files_in_subfolders": [*IN_SUBFOLDERS],
         "adapter_file_patterns": {"shard": SHARD.pattern, "reported": REPORTED.pattern},
         "tenant": caller.tenant.name,
         "scope": caller.scope,

@@ -215,6 +215,17 @@ class Conversation(Body):
             self.add_generation_prompt = False
         return self
 
+    def require_either(self, name: str, given: bool) -> None:
+        """Checks a body that may have plain text in the field `name`, in place of messages."""
+        if given == bool(self.messages):
+            raise ValueError(f"give either {name} or messages")
+        if given:
+            for other in sorted(self.model_fields_set & Conversation.model_fields.keys()):
+                if other != "add_special_tokens":
+                    raise ValueError(f"{other} goes with messages, not with {name}")
+            if "add_special_tokens" not in self.model_fields_set:
+                self.add_special_tokens = True
+
     @property
     def image_urls(self) -> list[str]:
         return self._image_urls

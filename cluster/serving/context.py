@@ -24,6 +24,7 @@ from lorafleet.cluster.serving.canary import draw_version
 from lorafleet.cluster.serving.pauses import Pauses
 from lorafleet.cluster.text.images import Images
 from lorafleet.cluster.text.tokenization import Dialect, Dialects
+from lorafleet.registry.adapter.tasks import Tasks
 from lorafleet.registry.management.maintainer import Maintainer
 from lorafleet.registry.management.tenant_admin import TenantAdmin
 from lorafleet.registry.planning.report import report
@@ -49,6 +50,8 @@ class Target:
     version: int | None = None
     weight: float = 1.0  # the tenant's, against other tenants on a busy pipeline
     fingerprint: str | None = None  # a reply's `system_fingerprint`
+    tasks: Tasks = ("generate", "embed")  # the base's
+    trigger: tuple[int, ...] = ()  # of an activated LoRA
 
 
 def _no_pipeline() -> ApiError:
@@ -151,7 +154,8 @@ class FleetContext:
         adapter = AdapterRef(key, counts, plan.wide, pinned, label)
         weight = self.mirror.known(tenant).weight
         fingerprint = f"{name}@{number}+{version.digest.removeprefix('sha256:')[:12]}"
-        return Target(tenant, adapter, dialect, headers, name, number, weight, fingerprint)
+        version_of = name, number, weight, fingerprint
+        return Target(tenant, adapter, dialect, headers, *version_of, plan.tasks, plan.trigger)
 
     def lease_files(self, key: str, stack: ExitStack) -> None:
         """Keeps an adapter's files from the collector until `stack` closes."""

@@ -19,6 +19,7 @@ from lorafleet.cluster.serving.choice import Choice, Piece
 from lorafleet.cluster.serving.context import FleetContext, Target
 from lorafleet.cluster.serving.structured_output import grammar_for
 from lorafleet.cluster.serving.token_rules import token_rules
+from lorafleet.cluster.serving.trigger import find_trigger
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
 from lorafleet.replicas.messages import Output, Request
@@ -81,11 +82,12 @@ class Generation:
         allowed, banned = await token_rules(dialect, options, grammar is not None)
         processed = (options.logprobs_mode or fleet.settings.logprobs_mode) == "processed_logprobs"
         processed &= options.alternatives is not None
-        salt = f"{fleet.mirror.known(target.tenant).cache_epoch}:{options.cache_salt}"
+        salt = cache_salt(fleet, target, options.cache_salt)
         markers = {i: text for text, i in dialect.single_tokens(expected.markers).items()}
         choices: dict[str, Choice] = {}
         requests = []
         for prompt, left in zip(prompts, rooms, strict=True):
+            active_from = await find_trigger(target, prompt.tokens)
             for copy in range(count):
                 sampling = options.sampling(dialect, left, copy, grammar)
                 request = Request(
@@ -98,6 +100,7 @@ class Generation:
                     prompt.coordinates,
                     weight=target.weight,
                     cache_salt=salt,
+                    active_from=active_from,
                 )
                 requests.append(request)
                 choices[request.id] = Choice(len(choices), prompt, dialect, options, markers)
@@ -162,9 +165,7 @@ class Generation:
 
     def _count(self, choice: Choice, output: Output) -> None:
         tally = self.tally
-        if output.waits and tally.first_token is None:
-            load, queue = (round(seconds, 4) for seconds in output.waits)
-            note(pipeline=self._ticket.pipeline_id, load_seconds=load, queue_seconds=queue)
+        note_waits(output, self._ticket, tally)
         if output.token is not None:
             tally.last_token = time.monotonic()
             tally.first_token = tally.first_token or tally.last_token
@@ -187,13 +188,19 @@ class Generation:
         return [choice.prompt.tokens for choice in self._choices.values()]
 
     def usage(self) -> dict[str, object]:
-        tally = self.tally
-        return {
-            "prompt_tokens": tally.prompt_tokens,
-            "completion_tokens": tally.completion_tokens,
-            "total_tokens": tally.prompt_tokens + tally.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": tally.cached_tokens},
-        }
+        return self.tally.usage()
+
+
+def cache_salt(fleet: FleetContext, target: Target, own: str) -> str:
+    """Returns a request's salt, which changes when its tenant resets the prefix cache."""
+    return f"{fleet.mirror.known(target.tenant).cache_epoch}:{own}"
+
+
+def note_waits(output: Output, ticket: Ticket, tally: UsageTally) -> None:
+    """Gives the call's log line the waits of the first request to be answered."""
+    if output.waits and tally.first_token is None:
+        load, queue = (round(seconds, 4) for seconds in output.waits)
+        note(pipeline=ticket.pipeline_id, load_seconds=load, queue_seconds=queue)
 
 
 async def _make_room_for_echoes(tokens: int, alternatives: int | None, name: str) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -21,6 +21,7 @@ from lorafleet.cluster.text.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Out
 from lorafleet.cluster.text.prompt_writer import Chat, Template, Unfit, Written, write_prompt
 from lorafleet.registry import limits
 from lorafleet.registry.adapter.generation_config import parse_generation, sampling_defaults
+from lorafleet.registry.adapter.pooling import Pooling
 from lorafleet.registry.adapter.tokenizer_files import GenerationConfig, TextSettings
 from lorafleet.registry.errors import Refusal, SetupError
 from lorafleet.registry.models.chat_template import render
@@ -55,6 +56,7 @@ class Dialect:
     prefix: tuple[int, ...] | None = None  # what an adapter adds in place of the base's BOS
     max_len: int | None = None  # see `within`
     truncates: bool = False
+    pooling: Pooling = field(default_factory=Pooling)
 
     def single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
         """Returns the ids of those of `texts` that are a single token."""
@@ -138,6 +140,7 @@ class Dialects:
             text.tool_template or (None if text.template else base.tool_template),
             text.added,
             text.prefix,
+            pooling=text.pooling,
         )
 
     async def render(

@@ -36,7 +36,7 @@ class Pooling(Struct, frozen=True, omit_defaults=True):
     mean: bool = False
     normalize: bool = True
     dimensions: int | None = None
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # where training cut a text short of the base's context
     lower_case: bool = False
     as_message: bool = False  # a text goes through the chat template, as a user's message
     generation_prompt: bool = False
@@ -86,7 +86,7 @@ def read_classifier(upload: Path, count: int, pad: int | None) -> Pooling:
     )
 
 
-def read_embedder(upload: Path, hidden: int) -> Pooling:
+def read_embedder(upload: Path, hidden: int, positions: int) -> Pooling:
     """Reads sentence-transformers' files, if there are any, and refuses what is not computed."""
     if not (upload / MODULES).exists() and not (upload / POOLING).exists():
         return Pooling()
@@ -104,8 +104,8 @@ def read_embedder(upload: Path, hidden: int) -> Pooling:
         "dimensions": prompts.truncate_dim and min(prompts.truncate_dim, hidden),
         "prompts": texts,
         "default_prompt": "" if default is None else texts[default],
-    }
-    return _convert(found | _read_preprocessing(upload), Pooling, "sentence-transformers' files")
+    } | _read_preprocessing(upload, positions)
+    return _convert(found, Pooling, "sentence-transformers' files")
 
 
 def _read_modules(upload: Path) -> bool:
@@ -145,14 +145,14 @@ def _pools_by_mean(pooling: dict[str, Any]) -> bool:
     return modes == ["mean"]
 
 
-def _read_preprocessing(upload: Path) -> dict[str, Any]:
+def _read_preprocessing(upload: Path, positions: int) -> dict[str, Any]:
     """Returns the fields of a Pooling that say what happens to a text before the model."""
     rest = _document(upload, PREPROCESSING)
     limit = _document(upload, "tokenizer_config.json").get("model_max_length")
     limit = rest.pop("max_seq_length", None) or limit
     modalities = rest.pop("modality_config", None) or {}
     found = {
-        "max_tokens": limit if isinstance(limit, int) and 0 < limit < 1 << 31 else None,
+        "max_tokens": limit if isinstance(limit, int) and 0 < limit < positions else None,
         "lower_case": rest.pop("do_lower_case", False),
         "as_message": isinstance(modalities, dict) and "message" in modalities,
     }

@@ -22,18 +22,18 @@ def layer_map(plan: Plan, deployment: Deployment) -> dict[str, Any] | None:
         return None
     modules, count = {module.path: module for module in plan.modules}, deployment.spec.layers
     kinds: dict[str, list[Site]] = {}
-    for site in deployment.sites.values():
+    for site in [*deployment.sites.values(), deployment.score]:
         if not site.tower:
             kinds.setdefault(label(site.path), []).append(site)
     rows = []
     for name, sites in kinds.items():
         cells = {min(max(site.layer, 0), count - 1): modules.get(site.path) for site in sites}
         own = [module for module in cells.values() if module]
-        if own or sites[0].kind != "norm":  # few adapters touch a norm
+        if own or sites[0].kind not in ("norm", "score"):  # few adapters have those
             marks = (_mark(cells[layer]) if layer in cells else " " for layer in range(count))
             rows.append(_row(name, "".join(marks), _part(sites[0], deployment.spec), own))
             rows[-1]["experts"] = sites[0].experts
-    tower = [module for path, module in modules.items() if deployment.sites[path].tower]
+    tower = [modules[s.path] for s in deployment.sites.values() if s.tower and s.path in modules]
     applied = sum(module.applied for module in tower)
     vision = {"applied": applied, "skipped": len(tower) - applied, **_details(tower)}
     vision["rows"] = _tower_rows(modules, deployment) if tower else []

@@ -34,7 +34,7 @@ def plan_pooling(
         labels = modules[SCORE].tensors["weight"].shape[0]
         found = read_classifier(upload, labels, pad_token(upload, text, deployment))
     if "embed" in tasks:
-        found = read_embedder(upload, deployment.spec.hidden)
+        found = read_embedder(upload, deployment.spec.hidden, deployment.spec.rope.max_positions)
     elif (upload / MODULES).exists():
         text.unapplied = (*text.unapplied, f"sentence-transformers' {MODULES}")
     text.pooling = replace(found, suffix=text.pooling.suffix)

@@ -3,7 +3,7 @@
 from lorafleet.cluster.http.app import operations
 from lorafleet.cluster.http.spec.responses import Error
 from support.client import new_tenant
-from support.cluster import eventually
+from support.cluster import BASE, eventually
 from support.tenants import ADMIN_KEY, bearer
 
 DESCRIBED = {one.route: one for one in operations()}
@@ -46,6 +46,9 @@ def test_each_json_answer_is_as_described(guarded, base, adapter, s3):
     for path in ("pause", "resume", "reset_prefix_cache"):
         call(f"POST /{path}")
     assert tenant.call("PATCH", "/v1/adapters/a@1", json={"metadata": {"step": "1"}}).ok
+    tenant.add("c", adapter(base, task_type="SEQ_CLS"))
+    call("POST /classify", model="c", input=["Hi", "the user"])
+    call("POST /v1/embeddings", model=BASE, input="Hi")
     call("POST /tokenize", prompt="the user", return_token_strs=True)
     call("POST /detokenize", tokens=[5])
     call("POST /admin/tenants", name=f"{tenant.name}-2")

@@ -34,6 +34,8 @@ GENERATING = {
         ("GET", path): None
         for path in ("/is_paused", "/server_info", "/version", "/get_world_size")
     },
+    ("POST", "/classify"): {"model": ADAPTER, "input": "a"},
+    ("POST", "/v1/embeddings"): {"model": ADAPTER, "input": "a"},
     ("POST", "/tokenize"): {"model": ADAPTER, "prompt": "a"},
     ("POST", "/detokenize"): {"model": ADAPTER, "tokens": [5]},
     ("POST", "/v1/adapters/{name}:verify"): {},
@@ -81,7 +83,11 @@ def test_every_route_with_no_key_a_lesser_one_and_another_tenants(lines, files, 
                 assert ask(tenants_key, route).status_code == 401, route
             continue
         assert ask("watcher", route).status_code == 401, route
-        assert ask(lesser["api_key"], route).status_code == (200 if route in GENERATING else 403)
+        lessers = ask(lesser["api_key"], route)
+        if route[1] in ("/classify", "/v1/embeddings"):  # the key reaches this generating adapter
+            assert code(lessers) == (400, "wrong_task")
+        else:
+            assert lessers.status_code == (200 if route in GENERATING else 403)
         assert ask(stranger, route, **{"X-Lorafleet-Tenant": owner}).status_code == 403, route
 
         # To a stranger the name is exactly as one that nobody has.

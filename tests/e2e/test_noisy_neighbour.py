@@ -72,6 +72,8 @@ def site(tmp_path_factory):
         (tenant, key), (_, neighbour) = lines[0].new_tenant(), lines[0].new_tenant()
         files = variant(oracle.save_adapter(base, folder / "adapter"), 1)
         assert lines[0].put(key, floods.ADAPTER, files).is_success
+        classifier = oracle.save_adapter(base, folder / "c", task_type="SEQ_CLS", labels=1024)
+        assert lines[0].put(key, floods.CLASSIFIER, variant(classifier, 1)).is_success
         asyncio.run(fill_catalogue(redis.url, tenant))
         for warming in (key, neighbour):
             assert (

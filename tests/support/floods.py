@@ -18,7 +18,7 @@ from lorafleet.cluster.params.conversation import MOST_MESSAGES
 from support.cluster import BASE
 from support.tenants import bearer
 
-ADAPTER = "a"
+ADAPTER, CLASSIFIER = "a", "c"
 NAMES, VERSIONS = 10_000, 2000  # in the tenant's catalogue, and of ADAPTER
 ROOM = JSON_BYTES - 1000
 CHAT = [{"role": "user", "content": "Hello!"}]
@@ -249,6 +249,17 @@ def _sglang(context):
     }
 
 
+def _pooled(context, model):
+    cases = _conversations() | {
+        "15 MiB of text": {"input": prose(15 << 20)},
+        "15 MiB, truncated": {"input": prose(15 << 20), "truncate_prompt_tokens": -1},
+        "2048 texts": {"input": [prose(7000)] * 2048},
+        "2048 tokens": {"input": [[500]] * 2048},
+        "2048 lists": {"input": [[500] * 500] * 2048},
+    }
+    return {name: {"model": model} | case for name, case in cases.items()}
+
+
 def _names(context):
     return {"longest name": {"lora_name": "a/" * (ROOM // 2)}, "absent": {"lora_name": "absent"}}
 
@@ -266,6 +277,8 @@ _BODIES = {
     "POST /v1/messages/count_tokens": _messages,
     "POST /inference/v1/generate": _tokens,
     "POST /generate": _sglang,
+    "POST /classify": lambda context: _pooled(context, CLASSIFIER),
+    "POST /v1/embeddings": lambda context: _pooled(context, BASE),
     **{
         f"POST /{path}": lambda context: {"again": {}}
         for path in ("pause", "resume", "reset_prefix_cache")
@@ -277,7 +290,10 @@ _BODIES = {
     "POST /detokenize": lambda context: {"most tokens": {"tokens": [500] * (JSON_VALUES - 10)}},
     "POST /v1/adapters/{name}:verify": lambda context: {"15 MiB": {"prompt": prose(15 << 20)}},
     "POST /v1/adapters/{name}:rollback": lambda context: {"many versions": {}},
-    "PUT /v1/adapters/{name}": lambda context: {"longest source": {"source": "/a" * (ROOM // 2)}},
+    "PUT /v1/adapters/{name}": lambda context: {
+        "longest source": {"source": "/a" * (ROOM // 2)},
+        "mix": {"mix": {f"{ADAPTER}@1": 0.5}},
+    },
     "PATCH /v1/adapters/{name}": lambda context: {
         "all versions": {"traffic": dict.fromkeys(range(1, VERSIONS + 1), 1)},
         "most versions": {"traffic": dict.fromkeys(range(1, JSON_STRUCTURES - 10), 1)},

@@ -8,7 +8,13 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners import tuners_utils
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 # PEFT refuses Mamba's out_proj, which fused training kernels go round. Other trainers adapt it.
 tuners_utils._check_lora_target_modules_mamba = lambda *target: None
@@ -17,25 +23,29 @@ TOLERANCE = 2e-3
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def load_base(folder, dtype=torch.float32, vocab=None):
+def load_base(folder, dtype=torch.float32, vocab=None, task_type="CAUSAL_LM", labels=3):
     sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
-    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
-        folder, dtype=dtype
-    )
+    kind, options = {
+        "CAUSAL_LM": (AutoModelForImageTextToText if sees else AutoModelForCausalLM, {}),
+        "SEQ_CLS": (AutoModelForSequenceClassification, {"num_labels": labels}),
+        "FEATURE_EXTRACTION": (AutoModel, {}),
+    }[task_type]
+    model = kind.from_pretrained(folder, dtype=dtype, **options)
     if vocab:
         model.resize_token_embeddings(vocab, mean_resizing=False)
     return model.eval()
 
 
-def train(base, seed=0, strength=0.05, vocab=None, change_base=None, **options):
+def train(base, seed=0, strength=0.05, vocab=None, change_base=None, labels=3, **options):
     """A PEFT model whose every trainable tensor has been moved, as training would move it."""
     torch.manual_seed(seed)
-    model = load_base(base, vocab=vocab)
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
+    options = defaults | {"task_type": "CAUSAL_LM"} | options
+    model = load_base(base, vocab=vocab, task_type=options["task_type"], labels=labels)
     if change_base:
         change_base(model)
-    defaults = {"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
     with warnings.catch_warnings(action="ignore"):
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **defaults | options))
+        model = get_peft_model(model, LoraConfig(**options))
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             weight.data += torch.randn_like(weight) * strength / (4 if "embedding" in name else 1)
@@ -51,8 +61,8 @@ def save_adapter(base, folder, save_embedding_layers="auto", **options):
     return folder
 
 
-def load_oracle(base, adapter=None, dtype=torch.float32, vocab=None):
-    model = load_base(base, dtype, vocab)
+def load_oracle(base, adapter=None, dtype=torch.float32, vocab=None, **task):
+    model = load_base(base, dtype, vocab, **task)
     if adapter is None:
         return model
     # Without it PEFT only warns of keys that do not match. Older versions lack the option, and
@@ -76,6 +86,26 @@ def logprobs(model, tokens, **pictures):
     elif hasattr(model.config, "vision_config"):  # Qwen remembers the last picture's positions
         pictures["position_ids"] = torch.arange(len(tokens), device=ids.device)[None]
     return model(input_ids=ids, **pictures).logits[0].float().log_softmax(-1).cpu()
+
+
+@torch.no_grad()
+def pooled(model, tokens, pool_from=-1):
+    """A classifier's logits, or the sum of an embedder's final hidden states from a position on."""
+    output = model(input_ids=torch.tensor([tokens], device=next(model.parameters()).device))
+    if "logits" in output:
+        return output.logits[0].float().cpu()
+    return output.last_hidden_state[0, pool_from:].float().sum(0).cpu()
+
+
+def mixed(base, weights):
+    """PEFT's own sum of the adapters in these folders."""
+    (first, *others), names = weights, [str(i) for i in range(len(weights))]
+    model = PeftModel.from_pretrained(load_base(base), first, adapter_name="0")
+    for name, folder in zip(names[1:], others, strict=True):
+        model.load_adapter(folder, name)
+    model.add_weighted_adapter(names, [*weights.values()], "mix", combination_type="cat")
+    model.set_adapter("mix")
+    return model.eval()
 
 
 def scores(model, tokens, **pictures):

@@ -30,6 +30,7 @@ class Answer:
     finish: str | None = None
     failure: object = None
     cached: int = 0
+    pooled: object = None
 
 
 class Pipeline:
@@ -81,7 +82,8 @@ class Pipeline:
         counts = tuple(plan.summary().count(layers) for layers in self.deployment.stage_layers)
         return AdapterRef(key, counts, plan.wide)
 
-    def submit(self, prompt, adapter=None, tenant="default", shown=None, **sampling):
+    def submit(self, prompt, adapter=None, tenant="default", shown=None, job=None, **sampling):
+        """`job` has further fields of the request, such as its task."""
         request_id = str(next(self._ids))
         self._queues[request_id] = queue.SimpleQueue()
         sampling = Sampling(**{"max_tokens": 6, "logprobs": 0, "prompt_logprobs": 0} | sampling)
@@ -91,7 +93,9 @@ class Pipeline:
                 sampling, logit_bias={shown.tokens[shown.images[0].positions[0]]: -100}
             )
             images = shown.images, shown.coordinates
-        self.engine.submit(Request(request_id, tenant, prompt, sampling, adapter, *images))
+        job = job or {}
+        sampling = Sampling() if "task" in job else sampling
+        self.engine.submit(Request(request_id, tenant, prompt, sampling, adapter, *images, **job))
         return request_id
 
     def next_output(self, request_id):
@@ -106,6 +110,8 @@ class Pipeline:
             answer.logprobs += [output.scored.logprob] if output.scored else []
             answer.finish, answer.failure = output.finish, output.failure
             answer.cached += output.cached_tokens
+            if output.pooled:
+                answer.pooled = torch.frombuffer(bytearray(output.pooled), dtype=torch.float32)
         return answer
 
     def ask(self, prompt, adapter=None, **sampling):

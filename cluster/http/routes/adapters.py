@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Path, Request
 from msgspec import UNSET, Raw
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from redis import RedisError
 from starlette.responses import Response
 
@@ -28,13 +28,16 @@ from lorafleet.cluster.http.spec.responses import Adapter, Entry, Page, Report
 from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.cluster.serving.warm_up import make_resident
+from lorafleet.registry import limits
 from lorafleet.registry.errors import Refusal, StoreAway, StoreDamage, brief
 from lorafleet.registry.management import remedies, versions
 from lorafleet.registry.management.intake import refused_plan
+from lorafleet.registry.management.mixes import Term, plan_mix
+from lorafleet.registry.planning.plan import Plan
 from lorafleet.registry.planning.report import report
 from lorafleet.registry.storage.record import NAME_RULE, Record, is_name
 from lorafleet.registry.storage.record_patch import NOT_FOUND, RecordPatch, no_adapter
-from lorafleet.registry.storage.store import is_full
+from lorafleet.registry.storage.store import adapter_key, is_full
 from lorafleet.registry.storage.tenant_record import name_of
 from lorafleet.registry.uploads.scratch import Scratch
 from lorafleet.registry.uploads.sources import Source, UploadedFiles, keep_out_of, resolve
@@ -46,6 +49,7 @@ Reference = Annotated[str, Path(alias="name")]  # NAME or NAME@VERSION
 _Number = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,14}$")]
 _Weight = Annotated[int, Field(ge=0, le=1_000_000, strict=True)]
 _Text = Annotated[str, Field(max_length=1024)]
+_MixWeight = Annotated[float, Field(ge=-1e6, le=1e6, strict=True)]
 
 
 SourceText = Annotated[str, Field(max_length=4096)]  # a path or a URL
@@ -72,6 +76,19 @@ class SourceBody(Body):
     """An adapter for the server to fetch, from its own disk, a bucket or a hub."""
 
     source: SourceText
+
+
+class RegistrationBody(Body):
+    """A `source` for the server to fetch, or a `mix` of stored versions with their weights."""
+
+    source: SourceText | None = None
+    mix: dict[_Text, _MixWeight] | None = Field(None, min_length=1, max_length=limits.MIXED)
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if (self.source is None) == (self.mix is None):
+            raise ValueError("give either source or mix")
+        return self
 
 
 class Patch(BaseModel):
@@ -123,15 +140,20 @@ def source_for(fleet: FleetContext, tenant: str, text: str) -> Source:
 
 
 @routes.add(
-    "PUT /v1/adapters/{name:path}", "manage", {201: Report, 200: Report}, REGISTERING | WAITING
+    "PUT /v1/adapters/{name:path}",
+    "manage",
+    {201: Report, 200: Report},
+    REGISTERING | WAITING | NO_ADAPTER,
 )
-@takes(SourceBody, query=Registration, example={"source": "/adapters/support"}, takes_files=True)
+@takes(
+    RegistrationBody, query=Registration, example={"source": "/adapters/support"}, takes_files=True
+)
 async def register(request: Request, name: str) -> Response:
     """Register an adapter.
 
-    Send a PEFT folder's files, one zip or tar of it, or a `source` for the server to fetch. 201 is
-    a new version; 200 is a dry run, or content that the name has already. A refusal stores nothing,
-    and carries the report as `error.report`.
+    Send a PEFT folder's files, one zip or tar of it, a `source` for the server to fetch, or a `mix`
+    such as `{"a@1": 0.7, "b": -0.3}`. 201 is a new version; 200 is a dry run, or content that the
+    name has already. A refusal stores nothing, and carries the report as `error.report`.
     """
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
     check_name(fleet, name)
@@ -139,8 +161,7 @@ async def register(request: Request, name: str) -> Response:
     await fleet.mirror.catch_up()  # with Redis away, say so before gigabytes are sent
     async with registry.workspace(tenant) as space:
         try:
-            source = await _receive(request, fleet, tenant, space)
-            plan = await registry.inspect(source, space, not query.dry_run, tenant)
+            plan = await _plan(request, fleet, tenant, space, pack=not query.dry_run)
         except Refusal as refusal:
             plan = refused_plan(refusal)
         wishes = query.model_dump(exclude={"wait"})
@@ -167,18 +188,40 @@ async def _wait_for_slot(
         raise ApiError(error.status, error.code, message, "wait", body) from error
 
 
-async def _receive(
-    request: Request, fleet: FleetContext, tenant: str, space: Scratch
-) -> Source | UploadedFiles:
-    """Returns the files of a multipart body, once on disk, or the source that a JSON body names."""
+async def _plan(
+    request: Request, fleet: FleetContext, tenant: str, space: Scratch, pack: bool
+) -> Plan:
+    """Plans the files of a multipart body, or the source or mix that a JSON body names."""
+    source: Source | UploadedFiles
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         try:
-            return await receive_parts(request, space)
+            source = await receive_parts(request, space)
         except OSError as error:
             if is_full(error):
                 raise Refusal("no_space", "The server's disk is full. Try again later.") from error
             raise
-    return source_for(fleet, tenant, (await read_json(request, SourceBody)).source)
+    elif (body := await read_json(request, RegistrationBody)).mix:
+        with contextlib.ExitStack() as stack:
+            terms = await _terms(fleet, tenant, body.mix, stack)
+            return await plan_mix(fleet.registry, tenant, terms, space, pack)
+    else:
+        source = source_for(fleet, tenant, body.source or "")
+    return await fleet.registry.inspect(source, space, pack, tenant)
+
+
+async def _terms(
+    fleet: FleetContext, tenant: str, mix: dict[str, float], stack: contextlib.ExitStack
+) -> list[Term]:
+    """Finds a mix's versions, and leases their files. A bare name is the one with most traffic."""
+    terms: dict[str, Term] = {}
+    for given, weight in mix.items():
+        name, record, number = await fleet.find(tenant, given, NOT_FOUND)
+        number = number or record.default_version
+        if (reference := f"{name}@{number}") in terms:
+            raise ApiError(400, "invalid_request", f"The mix has {reference} twice.", "mix")
+        terms[reference] = Term(reference, record.versions[number], weight)
+        fleet.lease_files(adapter_key(tenant, record.versions[number].digest), stack)
+    return [*terms.values()]
 
 
 @routes.add("GET /v1/adapters", "generate", {200: Page[Entry]})

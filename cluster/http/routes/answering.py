@@ -21,8 +21,14 @@ from lorafleet.cluster.serving.context import Target
 from lorafleet.cluster.serving.generation import Generation, Piece, check_total
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
+from lorafleet.replicas.messages import Task
 
 _CHOICES_WITH_IMAGES = 4  # the vision tower encodes the images again for each
+_ROUTES = {
+    "generate": "/v1/chat/completions or /v1/completions to generate",
+    "classify": "/classify to classify",
+    "embed": "/v1/embeddings to embed",
+}
 _STREAMING = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -77,20 +83,34 @@ def answer_chat(request: Request, body: ChatBody, wording: MakeWording[ChatBody]
     return CancelOnDisconnect(work)
 
 
-async def _target(
-    request: Request, options: Options, stack: ExitStack, images: bool = False
+async def target_of(
+    request: Request, model: str, task: Task, session: str | None, stack: ExitStack
 ) -> Target:
-    """Returns the call's target, whose dialect tokenizes no more text than the call can use.
+    """Returns what serves a call, or raises a 400 if that was trained for another task.
 
     A pause comes first, so that a call which waits through a push gets the new version.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
-    model = options.chosen_model(*fleet.settings.base_names)
     if fleet.pauses.seconds_left(tenant):
         await fleet.enter(tenant)
         await fleet.pauses.wait(tenant)
-    session = request.headers.get("x-session-id") or options.prompt_cache_key or options.user
-    target = await fleet.target(tenant, model, stack, session)
+    target = await fleet.target(
+        tenant, model, stack, request.headers.get("x-session-id") or session
+    )
+    if task.value not in target.tasks:
+        who = f"{target.name}@{target.version}" if target.name else "The base model"
+        routes = ", or ".join(_ROUTES[own] for own in target.tasks)
+        raise ApiError(400, "wrong_task", f"{who} does not {task.value}. Call {routes}.", "model")
+    return target
+
+
+async def _target(
+    request: Request, options: Options, stack: ExitStack, images: bool = False
+) -> Target:
+    """Returns a generation's target, whose dialect tokenizes no more text than the call can use."""
+    fleet, session = fleet_of(request), options.prompt_cache_key or options.user
+    model = options.chosen_model(*fleet.settings.base_names)
+    target = await target_of(request, model, Task.GENERATE, session, stack)
     longest, kept = fleet.longest_request(), options.truncate_prompt_tokens
     if kept is None or kept > longest or images:
         dialect = target.dialect.within(longest)

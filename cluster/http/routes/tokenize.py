@@ -37,14 +37,7 @@ class TokenizeBody(Conversation):
 
     @model_validator(mode="after")
     def _one_input(self) -> "TokenizeBody":
-        if (self.prompt is None) != bool(self.messages):
-            raise ValueError("give either prompt or messages")
-        if self.prompt is not None:
-            for name in sorted(self.model_fields_set & Conversation.model_fields.keys()):
-                if name != "add_special_tokens":
-                    raise ValueError(f"{name} goes with messages, not with prompt")
-            if "add_special_tokens" not in self.model_fields_set:
-                self.add_special_tokens = True
+        self.require_either("prompt", self.prompt is not None)
         return self
 
 

@@ -22,6 +22,7 @@ from lorafleet.cluster.params.fields import Body
 from lorafleet.cluster.serving.generation import check_prompt
 from lorafleet.registry.storage.record_patch import NOT_FOUND
 from lorafleet.replicas import messages
+from lorafleet.replicas.messages import Task
 
 routes = Routes("Adapters")
 
@@ -40,7 +41,8 @@ async def verify(request: Request, reference: Reference) -> Response:
     """See that an adapter acts.
 
     Runs one prompt on a live pipeline with the adapter and without, and compares the last logits.
-    Takes `NAME@VERSION` too.
+    An activated LoRA gets its trigger after the prompt. For a classifier or an embedder, the logits
+    are those of the base's head, and a classifier's own head is run too. Takes `NAME@VERSION`.
     """
     fleet, tenant = fleet_of(request), tenant_of(request)
     body = await read_json(request, VerifyBody)
@@ -50,36 +52,42 @@ async def verify(request: Request, reference: Reference) -> Response:
         pipeline, base = fleet.pipeline_for(target), fleet.dialects.base
         base = base.within(pipeline.max_len)
         prompt = await base.encode(body.prompt, add_special_tokens=True)  # tokens that both have
+        prompt += target.trigger
         shared = min(base.vocab, target.dialect.vocab)
         check_prompt(prompt, 0, shared, pipeline.max_len)
-        tally = UsageTally(tenant, target.name, target.version, time.monotonic(), 2 * len(prompt))
+        runs = [(Task.PROBE, target.adapter), (Task.PROBE, None)]
+        runs += [(Task.CLASSIFY, target.adapter)] * ("classify" in target.tasks)
+        tally = UsageTally(tenant, target.name, target.version, time.monotonic())
+        tally.prompt_tokens = len(runs) * len(prompt)
         await fleet.admit(target, tally, stack)
-        sampling, probe = messages.Sampling(max_tokens=0), messages.Task.PROBE
-        pair = [
+        sampling = messages.Sampling(max_tokens=0)
+        start = len(prompt) - len(target.trigger) if target.trigger else 0
+        requests = [
             messages.Request(
-                uuid.uuid4().hex,
-                tenant,
-                prompt,
-                sampling,
-                adapter,
+                *(uuid.uuid4().hex, tenant, prompt, sampling, adapter),
                 weight=target.weight,
-                task=probe,
+                task=task,
+                active_from=start,  # both probes end a chunk there, so that they round alike
             )
-            for adapter in (target.adapter, None)
+            for task, adapter in runs
         ]
-        ticket = fleet.pipelines.submit(pipeline, pair)
+        ticket = fleet.pipelines.submit(pipeline, requests)
         stack.callback(ticket.close)
         logits: list[NDArray[np.float32]] = []
-        while len(logits) < len(pair):
+        scored, ended = False, 0
+        while ended < len(requests):
             for output in await ticket.outputs():
                 if output.failure:
                     tally.outcome = output.failure.code
                     raise failure_error(output.failure)
                 if output.logits:
                     logits.append(np.frombuffer(output.logits, np.float32))
+                if output.pooled:
+                    scored = bool(np.frombuffer(output.pooled, np.float32).any())
+                ended += output.finish is not None
         tally.outcome = OK
         difference = float(np.abs(logits[0][:shared].astype(np.float64) - logits[1][:shared]).max())
-        applied = difference > 0 or target.dialect.vocab > base.vocab
+        applied = difference > 0 or scored or target.dialect.vocab > base.vocab
         return JSONResponse(
             {"applied": applied, "max_logit_difference": difference}, headers=target.headers
         )

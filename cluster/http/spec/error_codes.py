@@ -11,7 +11,8 @@ NO_KEY = {404: "tenant_not_found key_not_found"}
 NO_MODEL = {404: "model_not_found"}
 MODEL = NO_MODEL | {409: BARRED, 429: "concurrency_limit_exceeded"}
 RUNNING = {
-    400: "context_length_exceeded grammar_failed chat_template_failed reply_too_large",
+    400: "context_length_exceeded grammar_failed chat_template_failed reply_too_large wrong_task "
+    "missing_trigger",
     408: "client_too_slow",
     409: BARRED,
     422: "non_finite_logits",

@@ -174,3 +174,46 @@ class Detokenized(Answer):
     """The text of the given token ids."""
 
     prompt: str
+
+
+class Pooled(FromAdapter):
+    """What the answers of a classifier and an embedder both have."""
+
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    usage: TokenCounts
+
+
+class Classes(Answer):
+    """What a classifier makes of one input."""
+
+    index: int
+    label: str
+    """Of the largest logit."""
+    probs: list[float]
+    """A softmax; a sigmoid for one label or independent ones; the logits for a regression."""
+    num_classes: int
+    logits: list[float]
+
+
+class Classified(Pooled):
+    """A classifier's answer."""
+
+    data: list[Classes]
+
+
+class Embedding(Answer):
+    """The embedding of one input."""
+
+    index: int
+    object: Literal["embedding"]
+    embedding: list[float] | str
+    """As base64, it is little-endian float32."""
+
+
+class Embeddings(Pooled):
+    """An embedder's answer."""
+
+    data: list[Embedding]

@@ -118,6 +118,7 @@ class Report(Answer):
     digest: str | None
     active: bool
     """Whether this version has traffic, and is not barred."""
+    task: Literal["generate", "classify", "embed"] = "generate"
     coverage: Literal["full", "partial", "none"]
     wrapped_modules: int
     """Modules that apply, counted as PEFT names them."""
@@ -127,6 +128,12 @@ class Report(Answer):
     warnings: list[Notice]
     rank: int
     forms: list[str]
+    labels: list[str] = []
+    """Of a classifier, in the order of its logits."""
+    trigger: list[int] = []
+    """Of an activated LoRA: the tokens that each prompt must hold."""
+    mix: dict[str, float] = {}
+    """Of a mix: the weight of each version that it was made of."""
     slot_bytes: int
     map: LayerMap | None
     refused: Notice | None = None
@@ -253,6 +260,7 @@ class Deployment(Answer):
     """Every module that an adapter may change."""
     adapter_files: list[str]
     """The files of a folder that are read. Others need not be sent."""
+    adapter_files_in_subfolders: list[str] = []
     adapter_file_patterns: dict[str, str] = {}
     """Regular expressions for whole paths in that folder. A `shard` of the weights is read too.
     A file that matches `reported`, in any case, gets a warning, and may be sent empty."""

@@ -6,7 +6,9 @@ import random
 import pytest
 import torch
 
+from lorafleet.replicas.messages import Task
 from support import oracle
+from support.jobs import CLASSIFIER, EMBEDDER, Job, save_mix
 from support.models import LAYERS, VOCAB, deploy, prompt
 from support.oracle import PROJECTIONS
 from support.pipeline import Pipeline
@@ -139,3 +141,71 @@ def judge(plan, folder, peft, deployment, unsupported):
         answer = pipeline.ask(TOKENS, pipeline.add(folder), max_tokens=3)
     oracle.assert_equals_oracle(peft, TOKENS, answer.tokens, answer.logprobs)
     return "partial" if plan.lost else "full"
+
+
+JOBS = {
+    "classify": (CLASSIFIER, {"task": Task.CLASSIFY}),
+    "embed": (EMBEDDER, {"task": Task.EMBED}),
+    "activated": ({}, {"active_from": 17}),
+    "mix": ({}, {}),
+}
+NOT_PLAIN = {"use_dora", "bias", "modules_to_save", "trainable_token_indices"}
+
+
+@pytest.mark.parametrize("draws", [32, pytest.param(DRAWS, marks=pytest.mark.long)])
+def test_any_options_of_the_other_jobs_equal_peft_or_are_unsupported(model, tmp_path, draws):
+    outcomes = collections.Counter()
+    for seed in range(draws):
+        draw, kind = random.Random(seed), [*JOBS][seed % len(JOBS)]
+        base, (task, fields) = model(draw.choice(["llama", "qwen2", "qwen3"])), JOBS[kind]
+        drawn = [draw_options(draw) for _ in range(1 + (kind == "mix"))]
+        for options, _ in drawn:
+            if kind == "activated":
+                options["alora_invocation_tokens"] = TOKENS[17:20]
+            if kind == "mix" or (kind == "activated" and draw.random() < 0.7):
+                for name in NOT_PLAIN | {"ensure_weight_tying", "lora_bias" * (kind == "mix")}:
+                    options.pop(name, None)
+        if kind == "mix":  # PEFT's `cat` would apply the first one's filters to all
+            for name in ("exclude_modules", "layers_to_transform"):
+                drawn[0][0].pop(name, None)
+        unsupported = any(refused for _, refused in drawn)
+        try:
+            parts = {
+                oracle.save_adapter(
+                    base, tmp_path / f"{seed}-{i}", seed=seed + i, **task, **options
+                ): draw.uniform(-1, 2)
+                for i, (options, _) in enumerate(drawn)
+            }
+            folder = next(iter(parts))
+            peft = (
+                oracle.mixed(base, parts)
+                if kind == "mix"
+                else oracle.load_oracle(base, folder, **task)
+            )
+            (oracle.pooled if task else oracle.logprobs)(peft, TOKENS)
+        except (ValueError, TypeError, AttributeError, LookupError, RuntimeError):
+            outcomes["PEFT cannot run it"] += 1
+            continue
+        if kind == "mix" and unsupported:  # such a part is never stored
+            continue
+        folder = save_mix(base, parts, tmp_path / str(seed)) if kind == "mix" else folder
+        deployment = deploy(base, stages=draw.choice([1, 2]))
+        try:
+            if refused := plan_of(folder, deployment).refused:
+                assert refused.code == "unsupported", refused
+                assert unsupported or (kind == "activated" and acts_before_trigger(peft)), refused
+            else:
+                job = Job(folder, peft, fields)
+                with Pipeline(deployment, max_loras=1, max_num_batched_tokens=16) as pipeline:
+                    job.assert_exact(TOKENS, pipeline.answer(job.submit(pipeline, TOKENS)))
+            outcomes["unsupported" if refused else kind] += 1
+        except AssertionError as error:
+            error.add_note(f"seed {seed}: {kind} on {base.name}, {drawn}")
+            raise
+    print(dict(outcomes))
+    assert min(outcomes[kind] for kind in JOBS) >= draws // 16 and outcomes["unsupported"]
+
+
+def acts_before_trigger(peft):
+    plain = oracle.load_oracle(peft.peft_config["default"].base_model_name_or_path)
+    return not torch.allclose(*(oracle.logprobs(m, TOKENS)[:17] for m in (peft, plain)), atol=1e-4)
