@@ -15,7 +15,12 @@ from torch import Tensor
 
 from lorafleet.kernels.columns import PAGE
 from lorafleet.kernels.layout import Rows, cdiv, latent_group, next_power_of_2
-from lorafleet.kernels.tuning import HOPPER_SHARED_BYTES, shared_bytes
+from lorafleet.kernels.tuning import (
+    A100_SHARED_BYTES,
+    HOPPER_SHARED_BYTES,
+    TURING_SHARED_BYTES,
+    shared_bytes,
+)
 
 _PROGRAMS = 256  # about two for each multiprocessor
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -40,13 +45,27 @@ _LAUNCHES = {
 }
 # Where a card has Hopper's shared memory, large 16-bit heads take prompts up to twice as fast.
 _ROOMY = {512: _Launch(128, 64, 8, 2, 16), 1024: _Launch(64, 32, 8, 2, 16)}
+# The cards with 99 KiB, such as the A10 and the L4, have no room for the largest heads' tiles.
+_TIGHT = {1024: _Launch(32, 16, 8, 2, 16), 2048: _Launch(16, 16, 8, 1, 16)}
+# Turing has 64 KiB, and Triton multiplies in float32 there, so these go by a head's numbers.
+_TURING = {
+    64: _Launch(64, 32, 4, 1, 32),
+    128: _Launch(32, 32, 4, 1, 32),
+    256: _Launch(16, 16, 4, 1, 16),
+    math.inf: _Launch(8, 16, 4, 1, 16),
+}
 
 
 @functools.cache
 def _launch_for(head_dim: int, dtype: torch.dtype) -> _Launch:
-    size = next_power_of_2(head_dim) * dtype.itemsize
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if dtype.itemsize == 2 and size in _ROOMY and shared_bytes(device) >= HOPPER_SHARED_BYTES:
+    numbers = next_power_of_2(head_dim)
+    size = numbers * dtype.itemsize
+    shared = shared_bytes(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    if shared <= TURING_SHARED_BYTES:
+        return next(launch for most, launch in _TURING.items() if numbers <= most)
+    if size in _TIGHT and shared < A100_SHARED_BYTES:
+        return _TIGHT[size]
+    if dtype.itemsize == 2 and size in _ROOMY and shared >= HOPPER_SHARED_BYTES:
         return _ROOMY[size]
     return next(launch for most, launch in _LAUNCHES.items() if size <= most)
 
@@ -70,7 +89,8 @@ def attend(
 
 
 def attend_latent(q: Tensor, q_rotated: Tensor, cache: Tensor, rows: Rows, scale: float) -> Tensor:
-    return _run(q, q_rotated, cache, cache, rows, latent_group(q.shape[1]), 0, scale)
+    group = latent_group(q.shape[1], _launch_for(q.shape[2], q.dtype).height)
+    return _run(q, q_rotated, cache, cache, rows, group, 0, scale)
 
 
 def _run(
@@ -92,7 +112,8 @@ def _run(
     tuned = _launch_for(head_dim, q.dtype)
 
     def launch(work: Tensor, tokens: int, splits: int, partials: Tensor | None) -> None:
-        height, prompts = max(16, next_power_of_2(tokens * group)), work is rows.prefill_work
+        height = max(min(16, tuned.height), next_power_of_2(tokens * group))
+        prompts = work is rows.prefill_work
         tiles = max(1, cdiv(rows.prefill_height, tokens)) if prompts else 1
         _attend[(len(work) * tiles, kv_heads, splits)](
             out, partials, q, q_rotated, keys, values, sinks, ahead if prompts else None, work,

@@ -40,7 +40,7 @@ _FP8_FOLD = tl.constexpr(256)  # FP8's scales are raised by this, or float16 wou
 def decoder(matrix: QuantizedMatrix, dtype: torch.dtype) -> tuple[str, str]:
     """Returns the programs for the two runs of a block. Where they are empty, a table is read."""
     device = matrix.codes.device
-    if device.type != "cuda" or dtype.itemsize > 2:
+    if device.type == "cpu" or dtype.itemsize > 2:
         return "", ""
     return program(matrix.code, dtype, False), program(matrix.code, dtype, True)
 

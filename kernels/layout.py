@@ -42,9 +42,9 @@ def next_power_of_2(count: int) -> int:
     return 1 << max(0, count - 1).bit_length()
 
 
-def latent_group(heads: int) -> int:
-    """Returns how many heads of latent attention are computed together."""
-    return max(size for size in range(1, 17) if heads % size == 0)
+def latent_group(heads: int, height: int = 16) -> int:
+    """Returns how many heads of latent attention are computed together, in a tile of `height`."""
+    return max(size for size in range(1, min(height, 16) + 1) if heads % size == 0)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from lorafleet.kernels import expert_twins, latent_twins, quantized_twins, recurrent_twins, twins
 
 _F = TypeVar("_F", bound=Callable[..., object])
+FP8_CAPABILITY = (8, 9)
 
 
 class Ops:
@@ -62,4 +63,4 @@ def ops_for(device: torch.device) -> Ops:
 
 def has_fp8(device: torch.device) -> bool:
     """Whether the device converts and multiplies FP8, as cards from Ada on do. A CPU imitates."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= FP8_CAPABILITY

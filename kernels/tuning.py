@@ -14,7 +14,8 @@ import torch
 from lorafleet.kernels import layout
 
 RANKS = 16  # the fewest in one product
-HOPPER_SHARED_BYTES = 227 << 10
+# The shared memory that one program may have on these cards.
+TURING_SHARED_BYTES, A100_SHARED_BYTES, HOPPER_SHARED_BYTES = 64 << 10, 163 << 10, 227 << 10
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def fitted_step(longest: int, rows: int, itemsize: int, device: torch.device) ->
 
 def shared_bytes(device: torch.device) -> int:
     """Returns the shared memory that one program may have. The interpreter is given Hopper's."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         return HOPPER_SHARED_BYTES
     card: Any = torch.cuda.get_device_properties(device)
     return int(card.shared_memory_per_block_optin)

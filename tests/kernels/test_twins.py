@@ -15,8 +15,8 @@ from support.kernels import (
     assert_same,
     both,
     make_pool,
-    make_rows,
     random,
+    written,
 )
 
 
@@ -247,17 +247,6 @@ def test_attend_with_sinks_and_whole_images_on_items_cut_for_other_heads(
         return ops.attend(q, cache, rows, window, None, sinks, ahead)
 
     assert_same(*both(compute, 1, 16, dtype))
-
-
-def written(kv_heads, head_dim, dtype):
-    """A cache that holds the chunks and all before them, and NaN elsewhere."""
-    cache = torch.full((2, 71 * PAGE, kv_heads, head_dim), torch.nan, dtype=dtype, device=DEVICE)
-    pages = make_rows(layout.Tiles(lambda *load: 1, 1)).pages
-    for lane, (_, start, count) in enumerate(CHUNKS):
-        positions = torch.arange(start + count, device=DEVICE)
-        places = pages[lane, positions // PAGE] * PAGE + positions % PAGE
-        cache[:, places] = random(2, start + count, kv_heads, head_dim, dtype=dtype)
-    return cache
 
 
 @pytest.mark.parametrize("adapted", [False, True])

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from lorafleet.kernels import layout
-from lorafleet.kernels.layout import Pool
+from lorafleet.kernels.layout import PAGE, Pool
 from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.execution.batch import Batch, BatchShape
 from lorafleet.replicas.messages import LATEST, Chunk, Step
@@ -60,6 +60,17 @@ def make_pool(parts, dtype):
         table[slot, site, layout.RANK] = len(columns.get(layout.B, ()))
     views = (arena.view(kind) for kind in (dtype, torch.float32, torch.int32))
     return Pool(*views, table.to(DEVICE), 64)
+
+
+def written(kv_heads, head_dim, dtype):
+    """A cache that holds the chunks and all before them, and NaN elsewhere."""
+    cache = torch.full((2, 71 * PAGE, kv_heads, head_dim), torch.nan, dtype=dtype, device=DEVICE)
+    pages = make_rows(layout.Tiles(lambda *load: 1, 1)).pages
+    for lane, (_, start, count) in enumerate(CHUNKS):
+        positions = torch.arange(start + count, device=DEVICE)
+        places = pages[lane, positions // PAGE] * PAGE + positions % PAGE
+        cache[:, places] = random(2, start + count, kv_heads, head_dim, dtype=dtype)
+    return cache
 
 
 def both(compute, group=1, head_dim=16, dtype=torch.float32):
