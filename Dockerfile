@@ -1,6 +1,7 @@
 # docker build -t lorafleet:0.1.0 .
-# PyPI's torch brings its own CUDA libraries. For a small image without them, add
-#   --build-arg TORCH_INDEX=<the index of PyTorch's CPU builds>
+# PyPI's torch brings its own CUDA 13 libraries, which need NVIDIA's driver 580 or later. For an older
+# driver, or for a small image without CUDA, add
+#   --build-arg TORCH_INDEX=<the index of PyTorch's CUDA 12 builds, or of its CPU builds>
 FROM python:3.12-slim-bookworm
 
 # Triton compiles its launchers with gcc as it runs. redis-server is for `lorafleet serve` alone.
@@ -10,6 +11,8 @@ RUN apt-get update \
     && useradd --uid 1000 --create-home lorafleet
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+# GKE mounts the driver here. Docker's --gpus and NVIDIA's own runtime put it where it is found anyway.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
 ARG TORCH=torch==2.13.0
 ARG TORCH_INDEX=
 RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"

@@ -1,6 +1,7 @@
 """The entry point under KubeRay, where no launcher runs: `lorafleet.cluster.rayservice:build`."""
 
 import logging
+import time
 from typing import Any
 
 from ray import serve
@@ -8,16 +9,19 @@ from ray import serve
 from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.config.settings import KNOWN_NAMES, load_settings
 from lorafleet.cluster.deploy import application
+from lorafleet.cluster.launch.gpus import inspect_cards
 from lorafleet.cluster.launch.preflight import prepare
-from lorafleet.registry.errors import SetupError
+from lorafleet.registry.errors import Outage, SetupError
 
 log = logging.getLogger(__name__)
+_FIRST_PAUSE, _LONGEST_PAUSE = 1, 60
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     """Returns the Serve application for a config's `args`, which stand for the flags of `serve`.
 
-    Serve logs the `args`, so API keys belong in variables.
+    Serve logs the `args`, so API keys belong in variables. It does not call this again after a
+    failure, so this waits out an outage of the hub, Redis or the store, however long that lasts.
     """
     flags = {name.replace("-", "_"): value for name, value in args.items()}
     if unknown := sorted(flags.keys() - KNOWN_NAMES):
@@ -32,4 +36,12 @@ def build(args: dict[str, Any]) -> serve.Application:
     configure_logs(settings)
     for note in settings.notes:
         log.warning("%s", note)
-    return application.build(prepare(settings, settings.redis_url, settings.device == "cuda"))
+    on_gpu, pause = settings.device == "cuda", _FIRST_PAUSE
+    cards = inspect_cards(settings, through_ray=True) if on_gpu else []
+    while True:
+        try:
+            return application.build(prepare(settings, settings.redis_url, on_gpu, cards))
+        except Outage as outage:
+            log.warning("The start is tried again in %d s. %s", pause, outage)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)

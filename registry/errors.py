@@ -25,6 +25,10 @@ class SetupError(Exception):
     """A deployment cannot start with the flags, model or state folder that it was given."""
 
 
+class Outage(SetupError):
+    """A start has failed because the hub, Redis or the store is away. A later one may work."""
+
+
 class Refusal(Exception):
     """An adapter cannot be served. The message tells its owner why, and what to do."""
 
@@ -56,6 +60,20 @@ class StoreDamage(Exception):
 
 class StoreAway(OSError):
     """The store did not answer, or would not let a file be read or written."""
+
+
+def may_pass(error: BaseException) -> bool:
+    """Says whether a failed download may work later, unlike one with a wrong name or token."""
+    causes = [error]
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+    for cause in causes:
+        if status := getattr(getattr(cause, "response", None), "status_code", None):
+            return status in (408, 429) or status >= 500
+    # The hub client's class for HF_HUB_OFFLINE is slow to import.
+    offline = any(type(cause).__name__ == "OfflineModeIsEnabled" for cause in causes)
+    wrong = isinstance(error, ValueError) or type(error) in (FileNotFoundError, PermissionError)
+    return not (offline or wrong)
 
 
 def foremost(refusals: Sequence[Refusal]) -> Refusal:

@@ -21,6 +21,7 @@ from lorafleet.cluster.host.private_ray import connect_ray, explaining, ray_faul
 from lorafleet.cluster.host.private_redis import PrivateRedis, private_redis
 from lorafleet.cluster.host.ray_log import RayLog
 from lorafleet.cluster.host.reaper import reaped
+from lorafleet.cluster.launch.gpus import inspect_cards
 from lorafleet.cluster.launch.preflight import prepare
 from lorafleet.registry.errors import SetupError
 
@@ -103,7 +104,8 @@ def _start(settings: Settings, stack: contextlib.ExitStack) -> tuple[PrivateRedi
     if settings.ray_address:
         join_ray("Joining")
         on_gpu = settings.device == "cuda" or (settings.device == "auto" and _gpus() > 0)
-    blueprint = prepare(settings, redis_url, on_gpu)
+    cards = inspect_cards(settings, through_ray=bool(settings.ray_address)) if on_gpu else []
+    blueprint = prepare(settings, redis_url, on_gpu, cards)
     if not settings.ray_address:
         stack.enter_context(relaying_logs(run_dir / "log.sock"))
         join_ray("Starting")

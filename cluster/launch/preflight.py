@@ -1,23 +1,26 @@
 """The checks and registrations that precede any replica, under the launcher and KubeRay alike."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
 import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import redis
 from jinja2 import TemplateSyntaxError
-from redis import RedisError
 
 from lorafleet.cluster.config.blueprint import Blueprint, absolute, describe
 from lorafleet.cluster.config.settings import Settings
-from lorafleet.cluster.deploy import startup_progress
+from lorafleet.cluster.deploy import known_weights
+from lorafleet.cluster.launch.gpus import suited_to
 from lorafleet.cluster.text.images import Images
 from lorafleet.cluster.text.tokenization import read_generation
 from lorafleet.registry.adapter.generation_config import GENERATION_CONFIG, unapplied_generation
 from lorafleet.registry.documents import decode
-from lorafleet.registry.errors import Refusal, SetupError
+from lorafleet.registry.errors import Outage, Refusal, SetupError
 from lorafleet.registry.management.maintenance import review_at_start
 from lorafleet.registry.management.migration import upgrade_records
 from lorafleet.registry.management.service import Registry
@@ -26,23 +29,27 @@ from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.tokenizer import base_tokenizer
 from lorafleet.registry.storage.store import Store
 from lorafleet.registry.storage.tenant_record import DEFAULT_TENANT, name_of
-from lorafleet.registry.uploads.sources import resolve
+from lorafleet.registry.uploads.sources import TRY_LATER, resolve
+from lorafleet.replicas.execution.cards import Card
 from lorafleet.replicas.execution.memory import longest_request
 
 log = logging.getLogger(__name__)
 
 
-def prepare(settings: Settings, redis_url: str, on_gpu: bool) -> Blueprint:
+def prepare(
+    settings: Settings, redis_url: str, on_gpu: bool, cards: Sequence[Card] = ()
+) -> Blueprint:
     """Checks the settings against the model, registers --lora-modules, and returns the blueprint.
 
-    It raises SetupError for a wrong setting or a refused adapter. The blueprint gives each stage a
-    whole device, which the launcher lowers if stages outnumber devices.
+    It raises SetupError for a wrong setting or a refused adapter, and Outage for a fault that may
+    pass. The blueprint gives each stage a whole device, which the launcher lowers if stages
+    outnumber devices.
     """
     settings.adapter_root = [absolute(root) for root in settings.adapter_root]
     blueprint = Blueprint(
         uuid.uuid4().hex[:12],
         settings,
-        describe(settings, on_gpu),
+        suited_to(cards, describe(settings, on_gpu)),
         redis_url,
         Store(absolute(settings.store or str(settings.state_dir / "store"))),
         _read_template(settings.chat_template),
@@ -55,11 +62,10 @@ def prepare(settings: Settings, redis_url: str, on_gpu: bool) -> Blueprint:
     warn_of_generation_settings(blueprint.deployment)
     if blueprint.deployment.spec.vision:
         Images(blueprint.deployment, settings)
-    log.info("Reading the weights of %s.", settings.model)
-    with startup_progress.hashing_bar(blueprint):
-        fingerprint = blueprint.deployment.fingerprint
-    log.info("Adapters are packed under the fingerprint %s.", fingerprint)
-    asyncio.run(_prepare_registry(blueprint))
+    with _reaching(blueprint):
+        known_weights.recall_or_hash(blueprint)
+        log.info("Adapters are packed under the fingerprint %s.", blueprint.deployment.fingerprint)
+        asyncio.run(_prepare_registry(blueprint))
     return blueprint
 
 
@@ -87,13 +93,26 @@ def _read_template(given: str | None) -> str | None:
     return template
 
 
-async def _prepare_registry(blueprint: Blueprint) -> None:
-    """Checks that the catalogue, the store and the base belong together, then preloads adapters."""
-    settings = blueprint.settings
+@contextlib.contextmanager
+def _reaching(blueprint: Blueprint) -> Iterator[None]:
+    """Turns the errors of Redis and the store into those of a start."""
     try:
-        registry = blueprint.registry()
+        redis.ConnectionPool.from_url(blueprint.redis_url)
     except ValueError as error:
         raise SetupError(f"--redis-url: {error}") from error
+    try:
+        yield
+    except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+        raise SetupError(f"Redis refuses the user or password of --redis-url: {error}") from error
+    except redis.RedisError as error:
+        raise Outage(f"Redis does not answer: {error}") from error
+    except OSError as error:
+        raise Outage(f"Cannot use the store at {blueprint.store.location}: {error}") from error
+
+
+async def _prepare_registry(blueprint: Blueprint) -> None:
+    """Checks that the catalogue, the store and the base belong together, then preloads adapters."""
+    settings, registry = blueprint.settings, blueprint.registry()
     try:
         await registry.pair(settings.allow_base_change)
         if settings.redis_url:
@@ -104,10 +123,6 @@ async def _prepare_registry(blueprint: Blueprint) -> None:
         for name, source in settings.lora_modules.items():
             await _preload(registry, name, source)
         await review_at_start(registry)
-    except RedisError as error:
-        raise SetupError(f"Redis does not answer: {error}") from error
-    except OSError as error:
-        raise SetupError(f"Cannot use the store at {blueprint.store.location}: {error}") from error
     finally:
         await registry.close()
 
@@ -143,4 +158,5 @@ async def _preload(registry: Registry, name: str, source: str) -> None:
                 raise refusal
             await registry.catalogue.remember(DEFAULT_TENANT, name, plan.digest)
     except Refusal as refusal:
-        raise SetupError(f"--lora-modules: {name} is refused ({refusal.code}). {refusal}") from None
+        kind = Outage if refusal.message.endswith(TRY_LATER) else SetupError
+        raise kind(f"--lora-modules: {name} is refused ({refusal.code}). {refusal}") from None

@@ -1,24 +1,25 @@
 """Finds each of the base's weights in its safetensors files, whatever names and form they have."""
 
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from lorafleet.registry.errors import SetupError, some
 from lorafleet.registry.models.checkpoint_names import Piece, split_expert, todays_path
+from lorafleet.registry.models.checksums import Checksums, OtherWeights, WeightHash
 from lorafleet.registry.models.quantization.formats import Format, Fp8, Shape
 from lorafleet.registry.models.quantization.quantized import Quantized, concatenate, stack
 from lorafleet.registry.models.sites import HEAD, list_sites, sliced_modules, whole_module
 from lorafleet.registry.models.spec import ModelSpec
+from lorafleet.registry.models.tensor_files import FLOATS, Header, read_headers
 
 log = logging.getLogger(__name__)
 
-_PLAIN = ("F64", "F32", "F16", "BF16")
 # Scales that were calibrated for rounding activations and the KV cache.
 _CALIBRATED = (
     "input_scale", "activation_scale", ".input_global_scale", ".input_zero_point", ".q_scale",
@@ -27,34 +28,35 @@ _CALIBRATED = (
 
 
 @dataclass(frozen=True)
-class _Header:
-    shard: Path
-    key: str
-    shape: Shape
-    dtype: str
-
-    def read(self) -> Tensor:
-        with safe_open(self.shard, "pt", backend="pread") as file:
-            tensor: Tensor = file.get_tensor(self.key)
-        return tensor
-
-
-@dataclass(frozen=True)
 class _Stored:
     """A weight, or one expert's piece of it, and what turns it into the decoder's layout."""
 
-    parts: Mapping[str, _Header]  # by the suffixes of its format; a plain weight has only ""
+    parts: Mapping[str, Header]  # by the suffixes of its format; a plain weight has only ""
     shape: Shape
     format: Format | None = None
     transposed: bool = False
     rows: slice | None = None
     halves: int = 1  # 2 if the outputs are gate and up by turns
 
-    def read(self, device: torch.device) -> Tensor | Quantized:
-        if self.format is None:
-            return self._arrange(self._turn(self.parts[""].read())).to(device)
-        parts = {suffix: self._turn(own.read()).to(device) for suffix, own in self.parts.items()}
-        return self.format.read(parts).by_rows(self._arrange)
+    def read(self, device: torch.device, hashed: WeightHash | None) -> Tensor | Quantized:
+        parts = {}
+        for suffix, own in sorted(self.parts.items()):
+            tensor = own.read() if self.format else self._arrange(self._turn(own.read()))
+            if hashed:
+                hashed.add([tensor])
+            parts[suffix] = (self._turn(tensor) if self.format else tensor).to(device)
+        return self.format.read(parts).by_rows(self._arrange) if self.format else parts[""]
+
+    def blocks(self, suffix: str) -> Iterator[Tensor]:
+        """Yields, a block at a time, what `read` hashes of one part."""
+        own = self.parts[suffix]
+        if self.format:
+            return own.blocks()
+        moved = self.transposed or self.halves == 2
+        blocks = (block.view(FLOATS[own.dtype]) for block in own.blocks(self.rows, moved))
+        if not moved:
+            return blocks
+        return (self._arrange(self._turn(block.view(-1, *own.shape[1:]))) for block in blocks)
 
     def _turn(self, tensor: Tensor) -> Tensor:
         return tensor.mT if self.transposed and tensor.dim() == 3 else tensor
@@ -68,14 +70,23 @@ _Pieces = dict[Piece | None, _Stored]
 
 
 class Checkpoint:
-    """Says where each weight lies, whole or expert by expert. Opening it checks all the shapes."""
+    """Says where each weight lies, whole or expert by expert. Opening it checks all the shapes.
+
+    Given the `checksums` that these files should have, it checks each weight as it reads it.
+    """
 
     def __init__(
-        self, spec: ModelSpec, shapes: Mapping[str, Shape], shards: Iterable[Path], name: str
+        self,
+        spec: ModelSpec,
+        shapes: Mapping[str, Shape],
+        shards: Iterable[Path],
+        name: str,
+        checksums: Checksums | None = None,
     ) -> None:
         self._spec, self._shapes, self._name = spec, shapes, name
+        self.checksums = checksums
         self._stored: dict[str, _Pieces] = {}
-        for key, stored in self._weights_among(dict(_headers(shards))):
+        for key, stored in self._weights_among(read_headers(shards)):
             if located := self._locate(key):
                 self._stored.setdefault(located[0], {})[located[1]] = stored
         self._drop_copies()
@@ -84,34 +95,57 @@ class Checkpoint:
         self._check()
 
     def read(self, name: str, device: torch.device) -> Tensor | Quantized:
+        hashed = self._new_hash(name) if self.checksums else None
         try:
-            return self._join(self._stored[name], self._shapes[name], device)
+            weight = self._join(self._stored[name], self._shapes[name], device, hashed)
         except (KeyError, ValueError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError) or not self.format_of(name):
                 raise
             why = f"its tensor {error} is missing" if isinstance(error, KeyError) else error
             raise SetupError(f"Cannot read the quantised {name} of {self._name}: {why}.") from error
+        if self.checksums and hashed and not self.checksums.agree(name, hashed.digest()):
+            shard = next(self._headers_of(name)).shard
+            raise OtherWeights(
+                f"{name} in {shard} is not the weight that {self._name} had when it was hashed. "
+                "Every machine must have the same files, and they must not change while they are "
+                "served. Restore them, or start again to hash them anew."
+            )
+        return weight
+
+    def digest(self, name: str) -> bytes:
+        """Hashes a weight in bounded memory, however large it is."""
+        hashed = self._new_hash(name)
+        for _, stored in sorted(self._stored[name].items()):
+            for suffix in sorted(stored.parts):
+                hashed.add(stored.blocks(suffix))
+        return hashed.digest()
 
     def format_of(self, name: str) -> Format | None:
         return next(iter(self._stored[name].values())).format
 
-    def tensors_of(self, name: str) -> Iterator[Tensor]:
-        """Yields what the files hold of a weight, in an order that does not depend on them."""
-        for _, stored in sorted(self._stored[name].items()):
-            yield from (stored.parts[suffix].read() for suffix in sorted(stored.parts))
+    def _headers_of(self, name: str) -> Iterator[Header]:
+        return (own for stored in self._stored[name].values() for own in stored.parts.values())
+
+    def _new_hash(self, name: str) -> WeightHash:
+        if self.format_of(name):
+            return WeightHash(None)
+        dtypes = {FLOATS[own.dtype] for own in self._headers_of(name)}
+        return WeightHash(functools.reduce(torch.promote_types, dtypes))
 
     @staticmethod
-    def _join(pieces: _Pieces, shape: Shape, device: torch.device) -> Tensor | Quantized:
+    def _join(
+        pieces: _Pieces, shape: Shape, device: torch.device, hashed: WeightHash | None
+    ) -> Tensor | Quantized:
         if None in pieces:
-            return pieces[None].read(device)
-        parts = [pieces[piece].read(device) for piece in sorted(filter(None, pieces))]
+            return pieces[None].read(device, hashed)
+        parts = [pieces[piece].read(device, hashed) for piece in sorted(filter(None, pieces))]
         quantized = [part for part in parts if isinstance(part, Quantized)]
         if not quantized:
             return torch.cat([part for part in parts if isinstance(part, Tensor)]).view(shape)
         halves = len(parts) // shape[0]
         return stack([concatenate(quantized[i : i + halves]) for i in range(0, len(parts), halves)])
 
-    def _weights_among(self, headers: dict[str, _Header]) -> Iterator[tuple[str, _Stored]]:
+    def _weights_among(self, headers: dict[str, Header]) -> Iterator[tuple[str, _Stored]]:
         """Gathers the tensors of each quantised weight under its name. The rest are plain."""
         scheme = self._spec.quantization
         # Those that a bare name marks go last, since another format's scales may have their dtype.
@@ -149,14 +183,15 @@ class Checkpoint:
         """Leaves out a tied head, and the biases of zeros that AutoGPTQ gives every module."""
         stored, ends = self._stored, (f"{HEAD}.weight", f"{self._spec.embedding}.weight")
         if self._spec.tied and stored.keys() >= set(ends):
-            if not torch.equal(*(next(self.tensors_of(name)) for name in ends)):
+            # With checksums, whoever made them has compared the two.
+            if not (self.checksums or _equal(*(next(self._headers_of(name)) for name in ends))):
                 raise SetupError(
                     "config.json ties the head to the embedding, but the checkpoint holds two "
                     "different weights. Set tie_word_embeddings to false."
                 )
             del stored[ends[0]]
         for name in stored.keys() - self._shapes.keys() if self._spec.quantization else ():
-            if name.endswith(".bias") and not any(map(torch.any, self.tensors_of(name))):
+            if name.endswith(".bias") and not any(h.read().any() for h in self._headers_of(name)):
                 del stored[name]
 
     def _orient_experts(self) -> None:
@@ -200,7 +235,7 @@ class Checkpoint:
             plain = [piece.parts[""] for piece in pieces.values() if piece.format is None]
             if 0 < len(plain) < len(pieces):
                 raise SetupError(f"In {self._name}, only some experts of {name} are quantised.")
-            if plain and plain[0].dtype not in _PLAIN:
+            if plain and plain[0].dtype not in FLOATS:
                 raise SetupError(
                     f"{self._name} holds {plain[0].key} as {plain[0].dtype}, which no "
                     "quantization_config in its config.json explains."
@@ -218,12 +253,12 @@ def side_by_side(outputs: Tensor, axis: int) -> Tensor:
     return pairs.transpose(axis, axis + 1).flatten(axis, axis + 1)
 
 
-def _headers(shards: Iterable[Path]) -> Iterator[tuple[str, _Header]]:
-    for shard in shards:
-        with safe_open(shard, "pt", backend="pread") as file:
-            for key in file.keys():  # noqa: SIM118 (not a mapping)
-                own = file.get_slice(key)
-                yield key, _Header(shard, key, tuple(own.get_shape()), own.get_dtype())
+def _equal(first: Header, second: Header) -> bool:
+    """Compares two tensors, a block at a time if they are stored alike."""
+    if first.dtype != second.dtype or first.shape != second.shape or first.dtype not in FLOATS:
+        return torch.equal(first.read(), second.read())
+    pairs, dtype = zip(first.blocks(), second.blocks(), strict=True), FLOATS[first.dtype]
+    return all(torch.equal(one.view(dtype), other.view(dtype)) for one, other in pairs)
 
 
 def _whole_shape(pieces: _Pieces) -> Shape:

@@ -1,21 +1,24 @@
 """This module finds the base model's files, in a folder or on the hub, and reads its weights."""
 
+import contextlib
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
 from safetensors import SafetensorError
 
 from lorafleet.kernels.layout import Code
-from lorafleet.registry.errors import SetupError
+from lorafleet.registry.errors import Outage, SetupError, may_pass
 from lorafleet.registry.models.checkpoint import Checkpoint
+from lorafleet.registry.models.checksums import Checksums
 from lorafleet.registry.models.quantization.quantized import Quantized
 from lorafleet.registry.models.quantization.recipes import Recipe, imitation, recipe_for
 from lorafleet.registry.models.sites import HEAD, Site, list_sites, sliced_modules
@@ -72,6 +75,17 @@ class ModelFiles:
             return folder
         return _download(self.name, self.commit, _SMALL_FILES + patterns)
 
+    def stamp(self) -> str:
+        """Returns a name for the weights' files that changes when they do, without reading them."""
+        facts: list[object] = [self.name, self.commit]
+        if self.commit is None:
+            folder = self.folder()
+            facts += [(folder / n).read_bytes() for n in CONFIG_FILES if (folder / n).exists()]
+            with _reading(self):
+                found = [(shard.name, shard.stat()) for shard in _shards(folder)]
+            facts += [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found]
+        return xxhash.xxh3_128_hexdigest(repr(facts).encode())
+
     def _cached_folder(self) -> Path | None:
         """Returns the commit's folder in this machine's cache, if every small file is there."""
         from huggingface_hub import try_to_load_from_cache
@@ -91,9 +105,17 @@ def _download(repository: str, revision: str, patterns: tuple[str, ...]) -> Path
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub client passes on the errors of its HTTP library
-        raise SetupError(
+        raise (Outage if may_pass(error) else SetupError)(
             f"{repository!r} is not a folder, and the hub did not deliver it: {error}"
         ) from error
+
+
+@contextlib.contextmanager
+def _reading(files: ModelFiles) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise SetupError(f"Cannot read the safetensors weights of {files.name}: {error}") from error
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -108,6 +130,7 @@ class BaseWeights:
     """BaseWeights reads the base model's tensors by name.
 
     Nothing is fetched or opened until one is read, since many processes need only the shapes.
+    Once it has `checksums`, which are kept when it is pickled, it checks each weight that it reads.
     """
 
     def __init__(self, spec: ModelSpec, files: ModelFiles, quantize: str | None = None) -> None:
@@ -115,6 +138,7 @@ class BaseWeights:
         self.files = files
         self.quantize = quantize  # how 16-bit weights are quantised as they are read
         self.on_read: Callable[[str], None] | None = None  # for progress bars
+        self.checksums: Checksums | None = None
         self.shapes: dict[str, tuple[int, ...]] = {}
         for site in list_sites(spec):
             self.shapes[site.weight_name] = site.weight_shape
@@ -126,6 +150,10 @@ class BaseWeights:
         self.shapes.update(spec.constants())
         if spec.tied:
             del self.shapes[f"{HEAD}.weight"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out where the weights lie, since another machine has them in its own cache."""
+        return {name: value for name, value in vars(self).items() if name != "_checkpoint"}
 
     def read(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
         """Returns the values that the model computes with, dequantised if need be."""
@@ -151,20 +179,27 @@ class BaseWeights:
         return math.prod(site.weight_shape) * {None: itemsize, "fp8": 1}.get(code, 0.5)
 
     def identity(self) -> str:
-        """Hashes every tensor. The result does not depend on how the files are sharded."""
+        """Returns a hash of every tensor, which does not depend on how the files are sharded."""
+        return self._marked((self.checksums or self.hash_all()).identity)
+
+    @cached_property
+    def stamp(self) -> str:
+        """The files' stamp, as the machine that first asked for it saw them."""
+        return self.files.stamp()
+
+    def hash_all(self) -> Checksums:
+        """Reads every weight, in bounded memory, and keeps the checksums."""
         checkpoint = self._checkpoint  # this fetches the files, which the threads must not each do
 
-        def of_weight(name: str) -> bytes:
+        def of_weight(name: str) -> tuple[str, bytes]:
             if self.on_read:
                 self.on_read(name)
-            plain = None if checkpoint.format_of(name) else checkpoint.read(name, _CPU)
-            tensors = [plain] if isinstance(plain, torch.Tensor) else checkpoint.tensors_of(name)
-            raw = (tensor.flatten().view(torch.uint8).numpy().data for tensor in tensors)
-            return b"".join(map(xxhash.xxh3_128_digest, raw))
+            return name, checkpoint.digest(name)
 
-        with ThreadPoolExecutor(8) as threads:
-            digests = b"".join(threads.map(of_weight, sorted(self.shapes)))
-        return self._marked(xxhash.xxh3_128_hexdigest(digests))
+        with _reading(self.files), ThreadPoolExecutor(8) as threads:
+            self.checksums = Checksums.of(dict(threads.map(of_weight, self.shapes)))
+        checkpoint.checksums = self.checksums
+        return self.checksums
 
     def _marked(self, identity: str) -> str:
         """The same files under another quantisation are another base."""
@@ -198,13 +233,9 @@ class BaseWeights:
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        try:
+        with _reading(self.files):
             shards = _shards(self.files.folder(WEIGHT_FILES))
-            return Checkpoint(self.spec, self.shapes, shards, self.files.name)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise SetupError(
-                f"Cannot read the safetensors weights of {self.files.name}: {error}"
-            ) from error
+            return Checkpoint(self.spec, self.shapes, shards, self.files.name, self.checksums)
 
 
 class RandomWeights(BaseWeights):

@@ -6,6 +6,7 @@ adapter key, TENANT/DIGEST. Times are on Redis's clock, and "zset" is a sorted s
 """
 
 META = "lorafleet:meta"  # hash: the catalogue's format and id, and the base's identity
+CHECKSUMS = "lorafleet:checksums:"  # STAMP of the base's files, string: their Checksums, as JSON
 RESTORING = "lorafleet:restoring"  # string: the checksum of the backup that is being restored
 CHANGES = "lorafleet:changes"  # stream: the latest writes to RECORD and TENANT keys, for mirrors
 TENANT = "lorafleet:account:"  # NAME, string: a Tenant, as JSON

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lorafleet.registry.adapter.file_names import NOTE
-from lorafleet.registry.errors import SetupError, StoreAway
+from lorafleet.registry.errors import Outage, SetupError, StoreAway
 from lorafleet.registry.planning.plan import PLAN
 
 FORMAT = 1
@@ -74,7 +74,8 @@ class Store:
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SetupError(f"Cannot read {self.location}/{_MARK}: {error}") from error
+            kind = Outage if isinstance(error, OSError) else SetupError
+            raise kind(f"Cannot read {self.location}/{_MARK}: {error}") from error
         if version != FORMAT:
             raise SetupError(f"The store has format {version}; this release reads {FORMAT}.")
         return identity

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from lorafleet.registry.adapter.file_names import CONFIG, IN_SUBFOLDERS, reported_below
-from lorafleet.registry.errors import Refusal, brief
+from lorafleet.registry.errors import Refusal, brief, may_pass
 from lorafleet.registry.uploads.adapter_files import Entry, Received, copy_stream, gather
 from lorafleet.registry.uploads.scratch import Scratch
 
+TRY_LATER = "The source may be away: try again later."
 _HUB = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?", re.ASCII)
 
@@ -99,9 +100,9 @@ def fetch(source: Source | UploadedFiles, scratch: Scratch) -> None:
     except Exception as error:  # each client has errors of its own
         if isinstance(error, OSError) and error.errno == 28:
             raise
-        raise Refusal(
-            "invalid_adapter", f"Cannot read {brief(source.location)}: {brief(str(error), 400)}"
-        ) from error
+        advice = f" {TRY_LATER}" if "://" in source.location and may_pass(error) else ""
+        message = f"Cannot read {brief(source.location)}: {brief(str(error), 400)}{advice}"
+        raise Refusal("invalid_adapter", message) from error
 
 
 def _list_local(source: Source, scratch: Scratch) -> Iterator[Entry]:

@@ -18,6 +18,7 @@ _API = "/api/models/org/repo"
 def local_hub(monkeypatch, revisions):
     """`revisions` has each one's files by name. Their commits are aaa…, bbb… and so on."""
     pages, requests = {}, []
+    state = SimpleNamespace(requests=requests, failing=None)  # the status of every reply, if set
     for letter, (revision, files) in zip("abcdef", revisions.items(), strict=False):
         commit = letter * 40
         siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
@@ -37,7 +38,9 @@ def local_hub(monkeypatch, revisions):
         def send_head(self):
             requests.append(path := self.path.partition("?")[0])
             commit, body = pages.get(path, ("", b""))
-            self.send_response(200 if commit else 404)
+            if state.failing:
+                commit, body = "", b""
+            self.send_response(state.failing or (200 if commit else 404))
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("X-Repo-Commit", commit)
@@ -57,6 +60,6 @@ def local_hub(monkeypatch, revisions):
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         try:
-            yield SimpleNamespace(requests=requests)
+            yield state
         finally:
             server.shutdown()

@@ -1,6 +1,8 @@
 """The base model's files: its tokenizer in each published form, and its download."""
 
+import dataclasses
 import json
+import pickle
 import shutil
 
 import pytest
@@ -8,7 +10,7 @@ import sentencepiece
 from huggingface_hub import constants, hf_hub_download
 from transformers import AutoTokenizer
 
-from lorafleet.registry.errors import SetupError
+from lorafleet.registry.errors import Outage, SetupError
 from lorafleet.registry.models.tokenizer import base_tokenizer
 from lorafleet.registry.models.weights import WEIGHT_FILES, ModelFiles
 from support.hub import local_hub
@@ -106,3 +108,34 @@ def test_interrupted_download_is_named_while_the_hub_is_away(hub, machine, monke
     for attempt in (files.folder, lambda: ModelFiles.find("org/repo")):
         with pytest.raises(SetupError, match="did not deliver"):
             attempt()
+
+
+def test_a_machine_with_its_own_cache_downloads_the_weights_that_another_hashed(
+    hub, machine, tmp_path
+):
+    machine("head")
+    files = ModelFiles.find("org/repo")
+    deployment = dataclasses.replace(deploy(files.folder()), files=files)
+    _ = deployment.fingerprint
+    expected, sent = deployment.base.read("model.norm.weight"), pickle.dumps(deployment)
+    shutil.rmtree(tmp_path / "head")
+    machine("worker")
+    assert pickle.loads(sent).base.read("model.norm.weight").equal(expected)
+
+
+@pytest.mark.parametrize(("status", "passes"), [(503, True), (401, False), (404, False)])
+def test_a_hub_that_is_away_is_told_from_a_wrong_name_or_token(hub, machine, status, passes):
+    machine("head")
+    hub.failing = status
+    with pytest.raises(SetupError, match="did not deliver") as raised:
+        ModelFiles.find("org/repo")
+    assert isinstance(raised.value, Outage) == passes
+
+
+def test_a_missing_folder_and_offline_mode_are_no_outage(hub, machine, monkeypatch):
+    machine("head")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for name in ("/no/such/folder", "org/repo"):
+        with pytest.raises(SetupError) as raised:
+            ModelFiles.find(name)
+        assert not isinstance(raised.value, Outage)
