@@ -1,7 +1,8 @@
 # docs/kubernetes.md explains these. No value holds a key or a password: they stay in Secrets.
 
 model: "" # required: a hub id, or a folder on a mounted volume
-stages: 1 # in each pipeline; each takes one GPU
+stages: 1 # in each pipeline
+shards: 1 # in each stage; each takes one GPU, all in one pod
 pipelines: 1
 maxPipelines: 0 # above `pipelines`, it turns autoscaling on
 
@@ -23,7 +24,7 @@ upgradeStrategy: NewCluster
 # Puts all Ray pods on one node. Without it, the store and the model cache must be ReadWriteMany.
 singleNode: false
 
-head: # also reads every weight once, to take the model's fingerprint
+head: # also hashes the model's weights, the first time that it sees them
   resources:
     requests: {cpu: 1, memory: 8Gi}
     limits: {memory: 8Gi}
@@ -33,6 +34,7 @@ head: # also reads every weight once, to take the model's fingerprint
 
 routers:
   replicas: 2
+  spread: required # over the nodes that may run them; with `preferred`, two may share a node
   drainSeconds: 60 # for running requests, when a pod is deleted
   resources:
     requests: {cpu: 2, memory: 8Gi}
@@ -42,9 +44,9 @@ routers:
   affinity: {}
 
 workers:
-  gpus: 1 # in each pod, and so its number of stages; with 0, a pod runs one stage on the CPU
+  gpus: 1 # in each pod: `shards`, or a multiple of it; with 0, a pod runs one stage on the CPU
   gpuResource: nvidia.com/gpu
-  cpuThreads: 2 # of a stage on the CPU
+  cpuThreads: 2 # of a stage, or of each of its shards, on the CPU
   sharedMemory: 4Gi # /dev/shm, for NCCL and Ray; it counts towards the memory limit
   drainSeconds: 120 # for running requests, when a pod is deleted
   idleSeconds: 120 # before autoscaling removes a pod without a stage

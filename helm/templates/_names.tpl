@@ -34,10 +34,18 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{ max .Values.pipelines .Values.maxPipelines }}
 {{- end }}
 
+{{- define "lorafleet.shards" -}}
+{{- $shards := int (.Values.shards | default 1) -}}
+{{- if mod .Values.workers.gpus $shards -}}
+{{- fail (printf "A stage's %d shards must be in one pod: set workers.gpus to %d, or a multiple of it." $shards $shards) -}}
+{{- end -}}
+{{ $shards }}
+{{- end }}
+
 {{/* How many worker pods hold a number of pipelines. Takes the root and that number. */}}
 {{- define "lorafleet.workerPods" -}}
 {{- $values := (first .).Values -}}
-{{- $each := max 1 $values.workers.gpus -}}
+{{- $each := max 1 (div $values.workers.gpus (include "lorafleet.shards" (first .))) -}}
 {{ div (add (mul $values.stages (last .)) $each -1) $each }}
 {{- end }}
 

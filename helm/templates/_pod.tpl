@@ -4,6 +4,7 @@
   "model" .Values.model
   "device" (ternary "cuda" "cpu" (gt (int .Values.workers.gpus) 0))
   "pipeline-parallel-size" .Values.stages
+  "tensor-parallel-size" (include "lorafleet.shards" . | int)
   "pipelines" .Values.pipelines
   "max-pipelines" (include "lorafleet.mostPipelines" . | int)
   "routers" .Values.routers.replicas
@@ -97,7 +98,9 @@ spec:
   topologySpreadConstraints:
     - maxSkew: 1
       topologyKey: kubernetes.io/hostname
-      whenUnsatisfiable: ScheduleAnyway
+      whenUnsatisfiable: {{ ternary "ScheduleAnyway" "DoNotSchedule" (eq (toString $group.spread) "preferred") }}
+      nodeTaintsPolicy: Honor # or a node that takes no router would hold up every second one
+      matchLabelKeys: [ray.io/cluster] # in an upgrade, the old cluster's routers do not count
       labelSelector:
         matchLabels:
           {{- include "lorafleet.selector" $root | nindent 10 }}

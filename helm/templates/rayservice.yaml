@@ -16,16 +16,7 @@ spec:
   rayClusterDeletionDelaySeconds: {{ max 60 .Values.routers.drainSeconds }}
   excludeHeadPodFromServeSvc: true
   serveService:
-    metadata:
-      name: {{ $name }}
-      labels:
-        {{- include "lorafleet.selector" . | nindent 8 }}
-      annotations: {{ toJson .Values.service.annotations }}
-    spec:
-      type: {{ .Values.service.type }}
-      ports:
-        # KubeRay selects every worker pod, but only routers have a port of this name.
-        - {name: serve, port: {{ .Values.service.port }}, targetPort: serve}
+    {{- include "lorafleet.service" . | nindent 4 }}
   serveConfigV2: |
     proxy_location: Disabled
     logging_config: {log_level: WARNING, enable_access_log: false}
@@ -88,7 +79,7 @@ spec:
         minReplicas: {{ include "lorafleet.workerPods" (list . .Values.pipelines) }}
         maxReplicas: {{ include "lorafleet.workerPods" (list . $most) }}
         resources:
-          CPU: {{ $workers.gpus | default $workers.cpuThreads | quote }}
+          CPU: {{ $workers.gpus | default (mul $workers.cpuThreads (include "lorafleet.shards" .)) | quote }}
           GPU: {{ quote $workers.gpus }}
         rayStartParams: {object-store-memory: {{ quote $objects }}}
         template:

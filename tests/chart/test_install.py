@@ -6,37 +6,17 @@ import copy
 import pytest
 
 from support.chart import CHART, EXAMPLES, documents, of_kind, ray_groups, render
-from support.kubernetes import RAYSERVICE_CRD, api_server
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("kubernetes")) as running:
-        yield running
-
-
-def restricted_namespace(server, name):
-    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-    metadata = {"name": name, "labels": labels}
-    account = {"name": "default", "namespace": name}  # no controller is there to make it
-    server.create(
-        [
-            {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata},
-            {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account},
-        ]
-    )
-    return ["-n", name]
+from support.kubernetes import RAYSERVICE_CRD, restricted_namespace
 
 
 def made_by_controllers(manifests):
-    """The pods and the Service, which the server checks further than it does their templates."""
+    """The pods, which the server checks further than it does their templates."""
     templates = [group["template"] for group in ray_groups(manifests).values()]
     templates += [redis["spec"]["template"] for redis in of_kind(manifests, "StatefulSet")]
     pods = [{"apiVersion": "v1", "kind": "Pod", **copy.deepcopy(t)} for t in templates]
     for pod in pods:
         pod["metadata"]["name"] = pod["spec"]["containers"][0]["name"]
-    service = of_kind(manifests, "RayService")[0]["spec"]["serveService"]
-    return [*pods, {"apiVersion": "v1", "kind": "Service", **service}]
+    return pods
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
@@ -72,7 +52,7 @@ def test_example_installs_and_upgrades_and_keeps_its_keys_and_data(server, examp
         assert text.count(key) == 1 and base64.b64decode(key).decode() not in text
 
     server.helm("uninstall", "lorafleet", *where)
-    assert server.get("rayservice,statefulset", *where)["items"] == []
+    assert server.get("rayservice,statefulset,service", *where)["items"] == []
     server.helm("install", *release)
     assert kept() == before
 
@@ -85,6 +65,7 @@ def test_every_option_at_once_is_valid(server):
         keys={"existingSecret": "mine"},
         redis={"external": external},
         modelCache={"enabled": False},
+        shards=2,
         workers={"gpus": 4},
         service={"type": "LoadBalancer", "port": 80, "annotations": {"a": "b"}},
         networkPolicy={"clients": [{"namespaceSelector": {"matchLabels": {"tenant": "yes"}}}]},

@@ -1,6 +1,7 @@
 """What the chart makes of its values, and what it refuses."""
 
 import json
+import re
 import tomllib
 
 import pytest
@@ -27,6 +28,9 @@ def settings_of(manifests, tmp_path):
         ({"store": {"url": "/a/folder"}}, "store.url"),
         ({"model": ""}, "model"),
         ({"stages": 0}, "stages"),
+        ({"shards": 4}, "set workers.gpus to 4"),
+        ({"shards": 2, "workers": {"gpus": 3}}, "set workers.gpus to 2"),
+        ({"routers": {"spread": True}}, "routers.spread"),
         ({"maxPipelines": 1}, "maxPipelines cannot be less"),
         ({"pipeline": 2}, "pipeline"),
         ({"settings": {"api-key": "secret"}}, "api-key"),
@@ -59,6 +63,18 @@ def test_workers_are_sized_from_stages_and_pipelines(stages, pipelines, most, gp
     assert [limit.get("nvidia.com/gpu", 0) for limit in limits] == [0, 0, gpus]
 
 
+@pytest.mark.parametrize(
+    ("stages", "shards", "gpus", "pods", "offered"),
+    [(1, 4, 4, 2, ("4", "4")), (3, 2, 4, 3, ("4", "4")), (2, 2, 0, 4, ("4", "0"))],
+)
+def test_a_worker_holds_whole_stages_of_shards(stages, shards, gpus, pods, offered, tmp_path):
+    manifests = render("two-stages", stages=stages, shards=shards, workers={"gpus": gpus})
+    workers = ray_groups(manifests)["workers"]
+    assert (workers["minReplicas"], workers["maxReplicas"]) == (pods, 2 * pods)
+    assert (workers["resources"]["CPU"], workers["resources"]["GPU"]) == offered
+    assert settings_of(manifests, tmp_path).tensor_parallel_size == shards
+
+
 def test_rays_autoscaler_reads_the_groups_as_meant():
     from ray.autoscaler._private.kuberay import autoscaling_config
 
@@ -83,7 +99,8 @@ def test_rays_autoscaler_reads_the_groups_as_meant():
 def test_example_values_and_their_config_file_serve_the_same(example, tmp_path):
     chart = settings_of(render(example), tmp_path)
     plain = load_settings(SECRET, CHART.parent / "configs" / f"{example}.yaml")
-    for name in ("model", "device", "max_loras", "max_lora_rank", "most_pipelines", "adapter_root"):
+    names = ("model", "device", "max_loras", "max_lora_rank", "most_pipelines", "adapter_root")
+    for name in (*names, "tensor_parallel_size"):
         assert getattr(chart, name) == getattr(plain, name)
 
 
@@ -126,6 +143,13 @@ def test_only_the_api_is_open_to_other_pods():
 
     found = [open_ports(pod["metadata"]["labels"]) for pod in pods]
     assert found == [[(8265, True)], [(8000, False)], [], []]  # head, routers, workers, Redis
+
+
+def test_the_image_looks_for_the_driver_where_gke_mounts_it():
+    (path,) = re.findall(
+        r"^ENV LD_LIBRARY_PATH=(\S+)", (CHART.parent / "Dockerfile").read_text(), re.M
+    )
+    assert "/usr/local/nvidia/lib64" in path.split(":")
 
 
 def test_chart_names_this_release_and_its_ray():

@@ -203,7 +203,9 @@ class LocalKubeRay:
         def local(text):
             return re.sub(rf"(?<!\S)({'|'.join(folders)})\b", lambda m: folders[m[0]], text)
 
-        environment = {"PATH": os.environ["PATH"]}
+        environment = {
+            name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ
+        }
         for variable in container["env"]:
             value = re.sub(r"\$\((\w+)\)", lambda m: environment[m[1]], self._value(variable))
             environment[variable["name"]] = local(self._local_redis(value))
@@ -214,7 +216,8 @@ class LocalKubeRay:
         return self.keys[source["secretKeyRef"]["key"]] if source else variable["value"]
 
     def _local_redis(self, text):
-        (service,) = of_kind(self._manifests, "Service")
+        services = of_kind(self._manifests, "Service")
+        (service,) = (own for own in services if own["metadata"]["name"].endswith("-redis"))
         address = f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
         return text.replace(address, f"127.0.0.1:{self._redis_port}")
 

@@ -83,6 +83,20 @@ def api_server(folder):
         yield server
 
 
+def restricted_namespace(server, name):
+    """Makes a namespace that admits only restricted pods, and returns the flags that name it."""
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    metadata = {"name": name, "labels": labels}
+    account = {"name": "default", "namespace": name}  # no controller is there to make it
+    server.create(
+        [
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata},
+            {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account},
+        ]
+    )
+    return ["-n", name]
+
+
 def _define_kinds(server):
     kinds = [
         _open_kind("monitoring.coreos.com", "v1", "PrometheusRule"),
