@@ -20,6 +20,7 @@ _LEVELS = {
     "engine": "engine",
     "http": "http",
     "floor": "floor",
+    "shard": "shard",
     "experts": "experts",
     "modules": "target_modules",
     "flag": "target_flag",
@@ -49,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
         default="dummy",
         help="dummy is seeded random weights (default: dummy)",
     )
+    parser.add_argument(
+        "--shards", type=int, metavar="N", help="The level shard runs one of N (default: 4)"
+    )
     parser.add_argument("--quick", action="store_true", help="Tiny loads, to try the benchmark out")
     parser.add_argument("--json", type=Path, metavar="FILE", help="Written, or added to")
     parser.add_argument(
@@ -67,6 +71,8 @@ def main(argv: Sequence[str]) -> int:
         parser.error("name a MODEL")
     if arguments.chart and not arguments.json:
         parser.error("--chart needs --json")
+    if arguments.shards is not None and (arguments.shards < 1 or "shard" not in arguments.levels):
+        parser.error("--shards must be at least 1, and needs the level shard")
     for package, wanted in (("matplotlib", arguments.chart), ("peft", "peft" in arguments.levels)):
         if wanted and not importlib.util.find_spec(package):
             raise SetupError(f"This needs {package}: install lorafleet[bench].")
@@ -121,8 +127,10 @@ def _run(arguments: argparse.Namespace) -> bool:
         for level in progress.track(arguments.levels, task_id=task):
             module = importlib.import_module(f"lorafleet.cluster.bench.{_LEVELS[level]}")
             with tempfile.TemporaryDirectory(prefix="lorafleet-bench-") as work:
+                shards = arguments.shards or Rig.shards
+                rig = Rig(deployment, device, method, Path(work), figures, doing, shards)
                 try:
-                    module.measure(Rig(deployment, device, method, Path(work), figures, doing))
+                    module.measure(rig)
                 except WrongOutput as error:
                     print(f"lorafleet: wrong output at the level {level}. {error}", file=sys.stderr)
                     return False

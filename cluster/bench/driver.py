@@ -18,6 +18,7 @@ from lorafleet.cluster.bench.rig import Rig
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
+from lorafleet.replicas.collectives import Collectives
 from lorafleet.replicas.execution.runner import Runner
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import AdapterRef, Output, Request, Sampling
@@ -47,17 +48,19 @@ def driving(
     deployment: Deployment,
     ops: Ops | None = None,
     runner: Callable[[Stage], Runner] | None = None,
+    collectives: Collectives | None = None,
     **options: Any,
 ) -> Iterator["Driver"]:
     """Starts a one-stage engine with these EngineOptions, and frees its memory afterwards.
 
-    `runner` makes a runner to take the place of the stage's own.
+    `runner` makes a runner to take the place of the stage's own. With `collectives`, it is a shard.
     """
     rig.doing("Starting an engine")
     method = rig.method
     longest = max(method.prompt + 2 * method.long, PROMPT + FORCED)
     usual = EngineOptions(longest, max(method.batches), enable_prefix_caching=False)
-    stage = Stage(deployment, 0, replace(usual, **options), store_of(rig), rig.device, ops)
+    chosen = replace(usual, **options)
+    stage = Stage(deployment, 0, chosen, store_of(rig), rig.device, ops, collectives=collectives)
     if runner:
         stage.runner = runner(stage)
     driver = Driver(rig, stage)

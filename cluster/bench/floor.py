@@ -43,17 +43,17 @@ def measure(rig: Rig) -> None:
         gpu_memory_utilization=0.98,
         lora_load_timeout=600,  # a load is confirmed between steps, which may be compiling
     ) as driver:
-        if rig.device.type == "cuda":
-            from triton import knobs
-
-            knobs.runtime.jit_post_compile_hook = None  # kernels compile late here on purpose
+        allow_late_compiles(rig)
         rig.doing("Compiling kernels, and checking the outputs")
         loads: dict[str, Load] = {"base": [None] * batch, "adapters": spread([*stored], batch)}
         driver.run([driver.request(ref, reference.prompt, max_tokens=1) for ref in stored])
         errors = [driver.check(reference, stored, load) for load in loads.values()]
         add("floor, error over an adapter's effect", max(errors))
         rig.doing("Timing")
-        rounds = [[_step(driver, load, tokens) for load in loads.values()] for _ in range(_ROUNDS)]
+        rounds = [
+            [full_step_seconds(driver, load, tokens) for load in loads.values()]
+            for _ in range(_ROUNDS)
+        ]
         base, adapted = (1000 * statistics.mean(own) for own in zip(*rounds, strict=True))
         add("floor, base, step ms", base)
         add("floor, adapters, step ms", adapted)
@@ -67,7 +67,15 @@ def measure(rig: Rig) -> None:
     add("floor, base over its floor", base / (1000 * moved / bandwidth))
 
 
-def _step(driver: Driver, load: Load, tokens: int) -> float:
+def allow_late_compiles(rig: Rig) -> None:
+    """Silences the warnings of kernels that compile late, as they do under a FullBatchRunner."""
+    if rig.device.type == "cuda":
+        from triton import knobs
+
+        knobs.runtime.jit_post_compile_hook = None
+
+
+def full_step_seconds(driver: Driver, load: Load, tokens: int) -> float:
     """Returns the mean seconds of a step, between the last prompt and the first request's end."""
     runner = driver.engine.stage.runner
     replayed = runner.replays

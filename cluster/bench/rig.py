@@ -46,6 +46,7 @@ class Rig:
     work: Path
     figures: Figures
     doing: Callable[[str], None]  # shows progress
+    shards: int = 4  # of which the level `shard` runs one
 
     def prompts(self, count: int, length: int | None = None) -> list[list[int]]:
         draw, spec = random.Random(0), self.deployment.spec

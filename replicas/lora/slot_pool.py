@@ -57,6 +57,7 @@ class Contents:
     # By path, the parts of the sites that run outside the graphs: heads, and the vision tower.
     eager: dict[str, dict[Part, torch.Tensor]] = field(default_factory=dict)
     vocab: int = 0  # of the whole adapter
+    nbytes: int = 0  # of the slot that it fills
 
 
 @dataclass
@@ -136,7 +137,7 @@ class SlotPool:
         if (mapped := self._maps.get(share)) is None:
             mapped = self._maps[share] = self._map(share)
         table, contents = mapped.table.copy(), Contents(mapped.mode, mapped.touched)
-        contents.vocab = share.vocab
+        contents.vocab, contents.nbytes = share.vocab, len(share.data)
         for part, column in _COLUMNS.items():
             offsets, size = table[:, column], part_dtype(part, self._dtype).itemsize
             table[:, column] = np.where(

@@ -1,5 +1,6 @@
-"""The whole cluster on one GPU in bfloat16: Ray, Redis, HTTP, two stages and CUDA graphs."""
+"""The whole cluster on one GPU in bfloat16: Ray, Redis, HTTP, stages, shards and CUDA graphs."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,12 +9,13 @@ import torch
 from support import oracle
 from support.cluster import BASE, Cluster
 from support.forms import FORMS
+from support.gangs import assert_survives_killing, failed_start
 from support.models import VOCAB, prompt, save_model
 
 SIZES = {"hidden_size": 512, "intermediate_size": 1408, "head_dim": 128}
 
 
-def errors_by_form(tmp_path, name, *flags):
+def errors_by_form(tmp_path, name, *flags, then=lambda cluster: None):
     """Each form's error against PEFT in float32, and PEFT's own in bfloat16, on the same tokens."""
     base, forms = save_model(name, tmp_path / "base", **SIZES), FORMS[name]
     folders = {
@@ -29,6 +31,7 @@ def errors_by_form(tmp_path, name, *flags):
         with ThreadPoolExecutor(len(names)) as threads:
             answers = list(threads.map(lambda model: cluster.score(model, tokens, 96), names))
         log = cluster.log.read_text()
+        then(cluster)
     errors = {}
     for form, (generated, found) in zip(names, answers, strict=True):
         vocab = forms.get(form, {}).get("vocab")
@@ -51,6 +54,44 @@ def errors_by_form(tmp_path, name, *flags):
 @pytest.mark.parametrize("name", FORMS)
 def test_mixed_batch_errs_at_most_twice_as_much_as_peft_in_bfloat16(tmp_path, name):
     errors, log = errors_by_form(tmp_path, name, "--gpu-memory-utilization", 0.2)
+    assert_within_twice_peft(name, errors, log)
+
+
+# By what is divided: the flags, the link that NCCL carries, and the process to kill.
+OVER_NCCL = {
+    "stages": (["--pipeline-parallel-size", 2], "from stage 0", "Stage 1"),
+    "shards": (
+        ["--pipeline-parallel-size", 1, "--tensor-parallel-size", 2],
+        "among the shards of stage 0",
+        "Shard 1 of stage 0",
+    ),
+}
+NCCL = ["--stage-transport", "nccl", "--gpu-memory-utilization", 0.2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("divided", OVER_NCCL)
+def test_over_nccl_it_errs_as_little_and_survives_a_kill(tmp_path, divided):
+    flags, link, victim = OVER_NCCL[divided]
+
+    def kill(cluster):
+        assert_survives_killing(cluster, victim, "dora", prompt(12))
+
+    flags = [*NCCL, *flags, "--log-format", "json"]
+    errors, log = errors_by_form(tmp_path, "llama", *flags, then=kill)
+    assert re.search(f"The link {link} .* works over NCCL", log)
+    assert_within_twice_peft(divided, errors, log)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("divided", OVER_NCCL)
+def test_over_nccl_a_wrong_interface_fails_the_start(model, tmp_path, divided):
+    flags, link, _ = OVER_NCCL[divided]
+    said = failed_start(model("llama"), tmp_path, *NCCL, *flags, NCCL_SOCKET_IFNAME="=missing0")
+    assert re.search(f"The link {link} .* does not work over NCCL: .*=missing0", said), said
+
+
+def assert_within_twice_peft(name, errors, log):
     assert log.count("on cuda:0, with CUDA graphs") == 2
     for form, (ours, peft) in errors.items():
         print(

@@ -215,4 +215,5 @@ async def world_size(request: Request) -> dict[str, int]:
     As in vLLM.
     """
     tenant_of(request)
-    return {"world_size": fleet_of(request).deployment.stages}
+    fleet = fleet_of(request)
+    return {"world_size": fleet.deployment.stages * fleet.settings.tensor_parallel_size}

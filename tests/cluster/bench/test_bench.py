@@ -53,6 +53,16 @@ def test_floor_level_takes_a_recurrent_mixture(tmp_path):
     assert values["floor, base over its floor"] > 0
 
 
+def test_shard_level_counts_only_its_own_part(small, tmp_path):
+    values = {}
+    for shards in (1, 2):
+        code, values = bench(small, tmp_path, "--levels", "shard", "--shards", shards)
+        assert code == 0 and values[f"shard of {shards}, adapters over their floor"] > 0
+    for kind, most in (("weights and cache", 0.55), ("adapters", 0.8)):
+        whole, half = (values[f"shard of {n}, MB of {kind} in a step"] for n in (1, 2))
+        assert whole / 2 <= half < most * whole
+
+
 def test_nothing_is_timed_when_a_slot_holds_the_wrong_adapter(model, tmp_path, monkeypatch, capsys):
     fill, first = SlotPool.fill, {}
     monkeypatch.setattr(

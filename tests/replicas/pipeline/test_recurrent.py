@@ -30,10 +30,11 @@ def trained(request, model, tmp_path_factory):
 
 @pytest.fixture(
     params=[
-        ("cpu", 1),
-        ("cpu", 2),
-        pytest.param(("cuda", 1), marks=pytest.mark.gpu),
-        pytest.param(("cuda", 2), marks=pytest.mark.gpu),
+        ("cpu", 1, 1),
+        ("cpu", 2, 1),
+        pytest.param(("cpu", 1, 2), marks=pytest.mark.long),
+        pytest.param(("cuda", 1, 1), marks=pytest.mark.gpu),
+        pytest.param(("cuda", 2, 1), marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -41,10 +42,9 @@ def serve(request, trained):
     """Starts a pipeline whose states are all NaN, as a failed request may leave them."""
 
     def start(**options):
-        device, stages = request.param
-        pipeline = Pipeline(
-            deploy(trained[0], stages=stages), device, **{"max_num_seqs": 4} | options
-        )
+        device, stages, shards = request.param
+        options = {"max_num_seqs": 4, "tensor_parallel_size": shards} | options
+        pipeline = Pipeline(deploy(trained[0], stages=stages), device, **options)
         for worker in pipeline.workers:
             worker.stage.decoder.states.rows.fill_(torch.nan)
         return pipeline

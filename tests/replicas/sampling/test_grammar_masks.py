@@ -31,12 +31,20 @@ def peft_digits(model, start, count, penalty):
     return [*tokens, END]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("stages", [1, 2])
-def test_mixed_batch_under_preemption_equals_peft(model, adapter, stages, device):
+@pytest.mark.parametrize(
+    ("device", "stages", "shards"),
+    [
+        *(("cpu", stages, 1) for stages in (1, 2)),
+        *(pytest.param("cuda", stages, 1, marks=pytest.mark.gpu) for stages in (1, 2)),
+        ("cpu", 1, 2),
+        pytest.param("cpu", 2, 2, marks=pytest.mark.long),
+    ],
+)
+def test_mixed_batch_under_preemption_equals_peft(model, adapter, device, stages, shards):
     base = model("llama")
     folder, starts = adapter(base), [prompt(14, seed) for seed in range(3)]
-    with Pipeline(deploy(base, stages=stages), device, kv_cache_tokens=96) as pipeline:
+    options = {"kv_cache_tokens": 96, "tensor_parallel_size": shards}
+    with Pipeline(deploy(base, stages=stages), device, **options) as pipeline:
         ref = pipeline.add(folder)
         free = pipeline.submit(prompt(14, 9), ref, max_tokens=24)
         asked = [
