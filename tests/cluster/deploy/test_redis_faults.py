@@ -117,6 +117,8 @@ async def test_every_route_answers_within_two_seconds_of_a_freeze(model, tmp_pat
         "/inference/v1/generate": {"model": "a", "token_ids": [5]},
         "/generate": {"lora_path": "a", "text": "a"},
         "/skyrl/v1/load_lora_adapter": load,
+        "/classify": {"model": "a", "input": "a"},
+        "/v1/embeddings": {"model": "a", "input": "a"},
         "/tokenize": {"model": "a", "prompt": "a"},
         "/detokenize": {"model": "a", "tokens": [5]},
         "/v1/load_lora_adapter": load,
