@@ -35,7 +35,24 @@ def _serve(argv: Sequence[str]) -> int:
         "The usual flags of vLLM and SGLang are understood too: see docs/migrating.md.",
     )
     add_serve_flags(parser)
-    settings = serve_settings(parser.parse_args(argv))
+    sizing = parser.add_argument_group("Sizing, on the command line alone")
+    sizing.add_argument(
+        "--dry-run", action="store_true", help="Start nothing, and print how the model would fit"
+    )
+    sizing.add_argument(
+        "--card-memory-gb", type=float, metavar="GB", help="Of each GPU; by default this machine's"
+    )
+    arguments = parser.parse_args(argv)
+    settings = serve_settings(arguments)
+    if arguments.dry_run:
+        from lorafleet.cluster.commands.dry_run import dry_run
+
+        return dry_run(settings, arguments.card_memory_gb)
+    if arguments.card_memory_gb is not None:
+        raise SetupError(
+            "--card-memory-gb is for --dry-run. To use less of a card, lower "
+            "--gpu-memory-utilization."
+        )
     configure_logs(settings)
     log.info("Starting. Waiting is normal: it takes from half a minute to several minutes.")
 

@@ -1,5 +1,6 @@
 """The blueprint: the settings, resolved once at start into what every replica is given."""
 
+import math
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -54,6 +55,18 @@ def describe(settings: Settings, on_gpu: bool) -> Deployment:
     )
 
 
+def engine_options(settings: Settings, device_share: float) -> EngineOptions:
+    """Returns the settings that a stage reads, which have the same names in EngineOptions."""
+    names = [field.name for field in fields(EngineOptions) if field.name != "device_share"]
+    chosen = {name: getattr(settings, name) for name in names}
+    return EngineOptions(device_share=device_share, **chosen)
+
+
+def fraction_of_a_device(settings: Settings, devices: int) -> float:
+    """Returns what each stage or shard gets of a device, to the four places that Ray takes."""
+    return math.floor(10_000 / math.ceil(settings.most_processes / devices)) / 10_000
+
+
 def absolute(location: str) -> str:
     """Makes a local path absolute, since replicas have another working folder and another home."""
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
@@ -89,10 +102,7 @@ class Blueprint:
         return self.settings.state_dir / "scratch"
 
     def engine_options(self) -> EngineOptions:
-        """Returns the settings that a stage reads, which have the same names in EngineOptions."""
-        names = [field.name for field in fields(EngineOptions) if field.name != "device_share"]
-        chosen = {name: getattr(self.settings, name) for name in names}
-        return EngineOptions(device_share=self.device_share, **chosen)
+        return engine_options(self.settings, self.device_share)
 
     def registry(self) -> Registry:
         """Opens a new registry, with its own connections to Redis. The caller closes it."""

@@ -34,6 +34,8 @@ from lorafleet.cluster.config.values import (
 )
 from lorafleet.registry.errors import SetupError
 
+ROUTER_DRAIN_SECONDS, PIPELINE_DRAIN_SECONDS = 60, 300
+
 _Words = Annotated[list[str], NoDecode, BeforeValidator(read_words)]
 _Names = Annotated[str | list[str] | None, NoDecode, BeforeValidator(read_names)]
 _Count = Annotated[int, BeforeValidator(read_count)]
@@ -121,6 +123,12 @@ class Settings(BaseSettings):
     )
     scale_down_seconds: float = _flag(
         60, "How long a pipeline must be spare before it is drained", ge=0
+    )
+    router_drain_seconds: int = _flag(
+        ROUTER_DRAIN_SECONDS, "How long a router that is stopped lets its calls finish", ge=0
+    )
+    pipeline_drain_seconds: int = _flag(
+        PIPELINE_DRAIN_SECONDS, "How long a pipeline that is removed lets its requests finish", ge=0
     )
     max_queued_requests: _Count | None = _flag(
         None,
@@ -218,6 +226,11 @@ class Settings(BaseSettings):
     @property
     def most_pipelines(self) -> int:
         return self.max_pipelines or self.pipelines
+
+    @property
+    def most_processes(self) -> int:
+        """The stages, or their shards, of all pipelines together."""
+        return self.most_pipelines * self.pipeline_parallel_size * self.tensor_parallel_size
 
     @property
     def has_key(self) -> bool:

@@ -17,10 +17,10 @@ from ray.serve.config import (
 from ray.serve.handle import DeploymentHandle
 
 from lorafleet.cluster.config.blueprint import Blueprint
-from lorafleet.cluster.deploy import discovery, stage_replica
+from lorafleet.cluster.deploy import discovery
 from lorafleet.cluster.deploy.autoscaling import Policy
 from lorafleet.cluster.deploy.gang_router import GangRouter
-from lorafleet.cluster.deploy.router_replica import DRAIN_SECONDS, Router
+from lorafleet.cluster.deploy.router_replica import Router
 from lorafleet.cluster.deploy.stage_replica import StageReplica
 from lorafleet.cluster.host.private_ray import ray_fault
 from lorafleet.registry.errors import SetupError
@@ -43,7 +43,7 @@ def build(blueprint: Blueprint) -> serve.Application:
         },
         request_router_config=RequestRouterConfig(request_router_class=GangRouter),  # type: ignore[arg-type]
         max_ongoing_requests=100_000,  # every router asks for the address at once
-        graceful_shutdown_timeout_s=stage_replica.DRAIN_SECONDS + 10,
+        graceful_shutdown_timeout_s=settings.pipeline_drain_seconds + 10,
         graceful_shutdown_wait_loop_s=0.1,
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_SECONDS,
@@ -52,7 +52,7 @@ def build(blueprint: Blueprint) -> serve.Application:
     router = serve.deployment(Router).options(
         num_replicas=settings.routers,
         ray_actor_options={"num_cpus": 0},
-        graceful_shutdown_timeout_s=DRAIN_SECONDS + 10,
+        graceful_shutdown_timeout_s=settings.router_drain_seconds + 10,
         graceful_shutdown_wait_loop_s=0.1,
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_SECONDS,
@@ -101,7 +101,8 @@ def running(blueprint: Blueprint) -> Iterator[None]:
         if not ray_fault():
             log.info("Draining.")
             try:
-                routers.broadcast("drain").results(timeout_s=DRAIN_SECONDS + 10)
+                seconds = blueprint.settings.router_drain_seconds + 10
+                routers.broadcast("drain").results(timeout_s=seconds)
             except Exception as error:  # noqa: BLE001 (each also drains when Serve stops it)
                 log.warning("Not every router drained when it was asked to: %r", error)
             serve.delete(name)

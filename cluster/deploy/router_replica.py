@@ -16,6 +16,7 @@ from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.common.periodic import repeat
 from lorafleet.cluster.common.turns import tune_process
 from lorafleet.cluster.config.blueprint import Blueprint
+from lorafleet.cluster.config.settings import ROUTER_DRAIN_SECONDS
 from lorafleet.cluster.deploy import discovery
 from lorafleet.cluster.host.locks import bind
 from lorafleet.cluster.http.app import create_app
@@ -28,7 +29,7 @@ from lorafleet.registry.management.maintainer import RENEW_SECONDS
 from lorafleet.registry.uploads.scratch import sweep
 
 log = logging.getLogger(__name__)
-DRAIN_SECONDS = 60
+DRAIN_SECONDS = ROUTER_DRAIN_SECONDS  # the default, under its released name
 
 
 def start_tasks(fleet: FleetContext) -> list[asyncio.Task[None]]:
@@ -85,7 +86,7 @@ class Router:
             lifespan="off",
             ws="none",
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_graceful_shutdown=blueprint.settings.router_drain_seconds,
         )
         self._server = uvicorn.Server(config)
         listener = bind(blueprint.settings.host, blueprint.settings.port, shared=True)

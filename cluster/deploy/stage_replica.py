@@ -12,20 +12,23 @@ from ray import serve
 from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.common.periodic import repeat
 from lorafleet.cluster.config.blueprint import Blueprint
-from lorafleet.cluster.deploy import autoscaling, discovery, startup_progress
+from lorafleet.cluster.config.settings import PIPELINE_DRAIN_SECONDS
+from lorafleet.cluster.deploy import autoscaling, discovery, known_weights, startup_progress
 from lorafleet.cluster.deploy.rendezvous import RedisRendezvous
 from lorafleet.cluster.dispatch.pipeline_server import PipelineServer
 from lorafleet.cluster.dispatch.protocol import Address
 from lorafleet.cluster.text.largest_image import largest_image
 from lorafleet.registry.errors import SetupError
+from lorafleet.registry.models.checksums import OtherWeights
 from lorafleet.registry.storage.catalogue import Catalogue
+from lorafleet.replicas.execution.cards import find_cards
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.messages import Output
 from lorafleet.replicas.pipeline.assembly import Place
 from lorafleet.replicas.pipeline.engine import Engine
 from lorafleet.replicas.pipeline.worker import Worker
 
-DRAIN_SECONDS = 300  # that a pipeline has for its last requests, when it is no longer needed
+DRAIN_SECONDS = PIPELINE_DRAIN_SECONDS  # the default, under its released name
 
 
 class StageReplica:
@@ -42,11 +45,13 @@ class StageReplica:
         self._pipeline = gang.gang_id if gang else context.replica_id.unique_id
         self._server: PipelineServer | None = None
         self._worker: Worker | None = None
-        self._healthy = True
+        self._healthy, self._drain_seconds = True, blueprint.settings.pipeline_drain_seconds
         self._redis = Catalogue(blueprint.redis_url).redis
         try:
             self._worker = await self._start(blueprint)
         except SetupError as error:
+            if isinstance(error, OtherWeights):
+                await asyncio.to_thread(known_weights.forget, blueprint)
             key = discovery.fatal_key(blueprint.cluster)
             await self._redis.set(key, str(error), ex=60, nx=True)  # later ones may follow from it
             raise
@@ -66,6 +71,8 @@ class StageReplica:
         """Proves its links, loads its part, and starts the thread that runs the steps."""
         device = torch.device("cuda", 0) if blueprint.on_gpu else torch.device("cpu")
         torch.set_num_threads(_threads(blueprint))
+        if blueprint.on_gpu:  # the start has looked at only one node of many
+            await asyncio.to_thread(find_cards)
         place = await self._join(blueprint, device)
         counted = place.collectives.shard.index == 0  # every shard reads its stage's weights
         with startup_progress.reporting(blueprint) if counted else contextlib.nullcontext():
@@ -114,7 +121,7 @@ class StageReplica:
         if isinstance(self._worker, Engine):
             if self._server:
                 self._announcing.cancel()
-                await self._server.drain(DRAIN_SECONDS if self._healthy else 0)
+                await self._server.drain(self._drain_seconds if self._healthy else 0)
             await asyncio.to_thread(self._worker.stop)
         elif self._worker:  # Serve calls this early on a follower, which looks idle to it
             await asyncio.to_thread(self._worker.join)

@@ -16,8 +16,7 @@ _SLIVER = 0.001  # of a GPU, which is enough for Ray to show it to a task
 
 def inspect_cards(settings: Settings, through_ray: bool) -> list[Card]:
     """Returns cards that the stages would get, or raises if they cannot serve these settings."""
-    processes = settings.pipeline_parallel_size * settings.tensor_parallel_size
-    cards = _on_a_node() if through_ray else find_cards(settings.most_pipelines * processes)
+    cards = _on_a_node() if through_ray else find_cards(settings.most_processes)
     for card in cards:
         card.check(settings.dtype, settings.kv_cache_dtype)
     return cards

@@ -12,7 +12,7 @@ import time
 
 from lorafleet.cluster.common.logs import configure_logs
 from lorafleet.cluster.common.progress_bars import polling
-from lorafleet.cluster.config.blueprint import Blueprint, wants_gpu
+from lorafleet.cluster.config.blueprint import Blueprint, fraction_of_a_device, wants_gpu
 from lorafleet.cluster.config.settings import Settings
 from lorafleet.cluster.deploy import startup_progress
 from lorafleet.cluster.host.locks import hold_port, lock_state, private_run_dir
@@ -159,11 +159,10 @@ def _gpus() -> int:
 
 
 def _share(blueprint: Blueprint) -> float:
-    """Returns the fraction of a device for each stage, to the four places that Ray takes."""
-    settings = blueprint.settings
-    stages, devices = settings.most_pipelines * settings.pipeline_parallel_size, 1
-    if blueprint.on_gpu:
-        devices = _gpus() or (stages if settings.ray_address else 0)  # it may scale up from none
+    """Returns the fraction of a device for each stage or shard."""
+    settings, devices = blueprint.settings, 1
+    if blueprint.on_gpu:  # a Ray of the operator's may scale up from none
+        devices = _gpus() or (settings.most_processes if settings.ray_address else 0)
     if not devices:
-        raise SetupError("--device cuda was given, but torch sees no GPU.")
-    return math.floor(10_000 / math.ceil(stages / devices)) / 10_000
+        raise SetupError("--device cuda was given, but Ray sees no GPU.")
+    return fraction_of_a_device(settings, devices)

@@ -13,6 +13,13 @@
   "state-dir" "/lorafleet/state"
   "store" (.Values.store.url | default "/lorafleet/store")
 }}
+{{- /* A pod's drain may outlast a replica's default. A shorter one ends with the pod. */}}
+{{- if gt (int .Values.routers.drainSeconds) 60 }}
+{{- $_ := set $own "router-drain-seconds" (int .Values.routers.drainSeconds) }}
+{{- end }}
+{{- if gt (int .Values.workers.drainSeconds) 300 }}
+{{- $_ := set $own "pipeline-drain-seconds" (int .Values.workers.drainSeconds) }}
+{{- end }}
 {{- /* Ray sends a replica's output to files; this is the container's own. */}}
 {{- $log := dict "log-file" "/proc/1/fd/1" }}
 {{- toYaml (mergeOverwrite $log (deepCopy .Values.settings) $own) }}

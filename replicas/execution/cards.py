@@ -19,6 +19,11 @@ class Card:
     capability: tuple[int, int]
     memory: int
 
+    @classmethod
+    def of(cls, device: torch.device | int) -> "Card":
+        own = torch.cuda.get_device_properties(device)
+        return cls(own.name, (own.major, own.minor), own.total_memory)
+
     def __str__(self) -> str:
         return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
 
@@ -58,8 +63,7 @@ def find_cards(most: int = 1) -> list[Card]:
             "the driver, or install a torch for an older CUDA. A container also needs to be given "
             f"a GPU, and the driver's folder in LD_LIBRARY_PATH. torch says: {error}"
         ) from error
-    found = map(torch.cuda.get_device_properties, range(min(most, torch.cuda.device_count())))
-    cards = [Card(own.name, (own.major, own.minor), own.total_memory) for own in found]
+    cards = [Card.of(index) for index in range(min(most, torch.cuda.device_count()))]
     targets = torch.cuda.get_arch_list()
     for card in cards:
         if card.capability < _TRITON_CAPABILITY:

@@ -4,6 +4,7 @@ import bisect
 import logging
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -49,19 +50,36 @@ def count_snapshots(deployment: Deployment, options: EngineOptions) -> int:
     return max(4, options.max_num_seqs // 4) if deployment.spec.recurrent else 0
 
 
+class Parts(NamedTuple):
+    """A stage's budget and its parts, in bytes, without what only a GPU can measure."""
+
+    budget: float
+    weights: float
+    slots: float
+    states: float
+    overhead: float
+    cache: float
+
+
 class StageMemory:
     """A stage's budget, and what takes it. Make it before anything is allocated.
 
     Its `options` are the operator's, with fewer lanes if the default leaves too little room.
-    A shard gives its own view of the deployment.
+    A shard gives its own view of the deployment. With `card_bytes`, the device is not asked.
     """
 
     def __init__(
-        self, deployment: Deployment, stage: int, options: EngineOptions, device: torch.device
+        self,
+        deployment: Deployment,
+        stage: int,
+        options: EngineOptions,
+        device: torch.device,
+        card_bytes: float | None = None,
     ) -> None:
         spec, layers = deployment.spec, deployment.stage_layers[stage]
-        self._deployment, self._stage, self._layers = deployment, stage, layers
-        self._on_gpu, self._budget = device.type == "cuda", _budget(options, device)
+        self._deployment, self._stage, self.layers = deployment, stage, layers
+        self._on_gpu = device.type == "cuda"
+        self._budget = _allowance(options, card_bytes) if card_bytes else _budget(options, device)
         sites = {path: site for path, site in deployment.sites.items() if site.layer in layers}
         if spec.tied and spec.embedding in sites:
             sites.pop(HEAD, None)
@@ -94,7 +112,7 @@ class StageMemory:
         held = states * self._state
         buffers = max(0, loaded - self._weights - sum(slots) - held)
         if (spare := self._spare - held - buffers - working) < 0:
-            cache = self.split.nbytes(self._least, self._layers)
+            cache = self.split.nbytes(self._least, self.layers)
             parts = [
                 f"weights {self._weights / GIB:.2f}",
                 f"{len(slots)} slots of rank {self._deployment.max_rank} {sum(slots) / GIB:.2f} "
@@ -118,10 +136,16 @@ class StageMemory:
             )
         if options.kv_cache_tokens:
             return self._least + 1
-        room = spare - tower + self.split.nbytes(self._least, self._layers)
+        room = spare - tower + self.split.nbytes(self._least, self.layers)
         if not self._on_gpu:
             room = min(room, _CPU_CACHE * options.device_share)
-        return max(self._least, self.split.most_pages(room, self._layers)) + 1
+        return max(self._least, self.split.most_pages(room, self.layers)) + 1
+
+    def parts(self, pages: int | None) -> Parts:
+        """Returns what takes the budget with so many pages, or with the fewest that would do."""
+        states = self._count_states(self.options) * self._state
+        cache = self.split.nbytes(pages - 1 if pages else self._least, self.layers)
+        return Parts(self._budget, self._weights, sum(self._slots), states, self._overhead, cache)
 
     def _count_states(self, options: EngineOptions) -> int:
         return options.max_num_seqs + 1 + count_snapshots(self._deployment, options)
@@ -156,4 +180,8 @@ def _budget(options: EngineOptions, device: torch.device) -> float:
         return float(psutil.virtual_memory().total * options.device_share)
     free, total = torch.cuda.mem_get_info(device)
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return min(total * options.gpu_memory_utilization * options.device_share, free)
+    return min(_allowance(options, total), free)
+
+
+def _allowance(options: EngineOptions, card_bytes: float) -> float:
+    return card_bytes * options.gpu_memory_utilization * options.device_share

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from lorafleet.kernels.layout import BASE_SLOT
-from lorafleet.kernels.ops import Ops, has_fp8, ops_for
-from lorafleet.registry.errors import SetupError
+from lorafleet.kernels.ops import Ops, ops_for
 from lorafleet.registry.limits import GIB
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.shard_view import ShardView, shard_view
 from lorafleet.registry.storage.store import Store
 from lorafleet.replicas.collectives import Collectives
 from lorafleet.replicas.execution import memory, rehearsal
+from lorafleet.replicas.execution.cards import Card
 from lorafleet.replicas.execution.runner import Runner
 from lorafleet.replicas.lora.host_cache import HostCache
 from lorafleet.replicas.lora.loader import Loader
@@ -69,11 +69,7 @@ class Stage:
             log.warning("%s has no CUDA graphs, which cannot hold gloo's collectives.", self.name)
         if on_gpu:
             _report_compiles(False)
-        if options.kv_cache_dtype == "fp8" and not has_fp8(device):
-            raise SetupError(
-                f"--kv-cache-dtype fp8 needs a card of compute capability 8.9 or more, which a "
-                f"{torch.cuda.get_device_name(device)} is not."
-            )
+            Card.of(device).check(deployment.dtype_name, options.kv_cache_dtype)
         before = rehearsal.reserved_bytes(device) if on_gpu else 0
         budget = self._budget(view, options)
         self.most_pages = budget.count_pages()  # this refuses before any weight is read

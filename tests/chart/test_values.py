@@ -112,12 +112,20 @@ def test_settings_arrive_as_they_were_written(tmp_path):
     assert {name: getattr(settings, name.replace("-", "_")) for name in given} == given
 
 
+@pytest.mark.parametrize(("routers", "workers"), [(60, 300), (61, 301), (900, 3600)])
+def test_replicas_drain_for_as_long_as_their_pods(routers, workers, tmp_path):
+    drains = {"routers": {"drainSeconds": routers}, "workers": {"drainSeconds": workers}}
+    settings = settings_of(render("two-stages", **drains), tmp_path)
+    assert (settings.router_drain_seconds, settings.pipeline_drain_seconds) == (routers, workers)
+
+
 def test_schema_knows_every_setting():
     schema = json.loads((CHART / "values.schema.json").read_text())
     allowed = schema["properties"]["settings"]["propertyNames"]["enum"]
     secret = {"api_key", "admin_key", "metrics_key", "redis_url", "allow_anonymous"}
     from_values = {"model", "device", "store", "routers", "pipelines", "max_pipelines"}
     from_values |= {"pipeline_parallel_size", "tensor_parallel_size"}
+    from_values |= {"router_drain_seconds", "pipeline_drain_seconds"}
     fixed = {"host", "port", "state_dir", "ray_address"}
     expected = Settings.model_fields.keys() - secret - from_values - fixed
     assert {name.replace("-", "_") for name in allowed} == expected

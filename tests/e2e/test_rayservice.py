@@ -36,6 +36,12 @@ def service(base, trained):
         workers={"cpuThreads": 1},
         settings={"served-model-name": BASE, "lora-modules": [f"first={trained}"]},
     )
+    with running(manifests) as local:
+        yield local
+
+
+@contextlib.contextmanager
+def running(manifests):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as stack:
         local = LocalKubeRay(manifests, Path(folder), stack)
         local.start()
@@ -64,6 +70,18 @@ def assert_serves(service, name, base, folder):
 def replicas(service):
     deployments = eventually(service.application, 120)["deployments"].values()
     return {(r["node_id"], r["pid"]) for deployment in deployments for r in deployment["replicas"]}
+
+
+def test_a_worker_pod_holds_the_shards_of_a_stage(base, trained):
+    need("redis-server", "redis-cli")
+    settings = {"served-model-name": BASE, "lora-modules": [f"first={trained}"]}
+    manifests = render(
+        "cpu-trial", model=str(base), shards=2, workers={"cpuThreads": 1}, settings=settings
+    )
+    with running(manifests) as local:
+        assert_serves(local, "first", base, trained)
+        nodes = [node for node, _ in replicas(local)]
+        assert (len(nodes), len(set(nodes))) == (3, 2)  # a router, and two shards together
 
 
 def test_it_serves_adapters_with_one_replica_in_each_pod(service, base, trained, adapter):

@@ -33,7 +33,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 node = Node(RayParams(
-    gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0,
+    gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, num_gpus=int(sys.argv[2]),
     object_store_memory=256 << 20, min_worker_port=0, max_worker_port=0, node_manager_port=0,
     dashboard_agent_listen_port=None, include_log_monitor=False,
 ))
@@ -69,9 +69,10 @@ class OwnRay:
         self.head.stdin.write(b"\n")
         return int(self.head.stdout.readline())
 
-    def add_node(self):
+    def add_node(self, gpus=0):
+        """Ray takes its word for the GPUs."""
         private = {"HOME": f"{self._folder}/home", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1"}
-        command = [sys.executable, "-c", _NODE, self.address]
+        command = [sys.executable, "-c", _NODE, self.address, str(gpus)]
         self.nodes.append(subprocess.Popen(command, env=self.env | private, stdin=subprocess.PIPE))
         return self.nodes[-1]
 
