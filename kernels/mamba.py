@@ -13,6 +13,7 @@ from lorafleet.kernels import recurrent
 from lorafleet.kernels.fused import load_sum, load_weight, norm_entries
 from lorafleet.kernels.layout import Norm, Pool, Rows, Scan, cdiv, next_power_of_2
 from lorafleet.kernels.recurrent import decays, load_state, softplus
+from lorafleet.kernels.tuning import TURING_SHARED_BYTES, shared_bytes
 
 _WIDE = 64  # the columns of a state that one program takes
 
@@ -23,6 +24,8 @@ def selective_scan(xbc: Tensor, scan: Scan, states: Tensor, rows: Rows) -> Tenso
     out = xbc.new_empty((len(xbc), heads * head_dim))
     wide = max(16, min(_WIDE, next_power_of_2(head_dim)))
     chunks, tall = len(rows.chunk_work), 16 if xbc.dtype == torch.float32 else 64
+    if shared_bytes(xbc.device) <= TURING_SHARED_BYTES:
+        wide, tall = min(wide, 32), 16
     for work, programs, height in (
         (rows.decode_work, len(rows.decode_work), 1),
         (rows.chunk_work, min(chunks, recurrent.CHUNKS_AT_ONCE), tall),
