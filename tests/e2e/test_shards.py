@@ -32,7 +32,11 @@ def registered(model, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("shards", "stages", "victims"),
-    [(2, 1, ["Shard 1 of stage 0"]), (4, 1, []), (2, 2, ["Shard 1 of stage 1", "Stage 1"])],
+    [
+        (2, 1, [("Shard 1 of stage 0", False), ("Shard 1 of stage 0", True)]),  # if only frozen
+        (4, 1, []),
+        (2, 2, [("Shard 1 of stage 1", False), ("Stage 1", False)]),
+    ],
 )
 def test_it_equals_peft_on_the_same_stored_files_and_survives_a_kill(
     model, registered, shards, stages, victims
@@ -55,8 +59,8 @@ def test_it_equals_peft_on_the_same_stored_files_and_survives_a_kill(
             again = cluster.add(f"again-{shards}", folders["dora"])
             same = "coverage", "digest", "wrapped_modules", "stages", "slot_bytes", "warnings"
             assert [again[key] for key in same] == [reports["dora"][key] for key in same]
-        for victim in victims:
-            assert_survives_killing(cluster, victim, "dora", TOKENS)
+        for victim, frozen in victims:
+            assert_survives_killing(cluster, victim, "dora", TOKENS, frozen)
     assert victims or "Traceback" not in cluster.log.read_text()
 
 

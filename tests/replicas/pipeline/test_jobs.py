@@ -10,7 +10,7 @@ from lorafleet.replicas.messages import Task
 from support import oracle
 from support.jobs import CLASSIFIER, EMBEDDER, TRIGGER, Job, every_job, save_mix
 from support.models import VOCAB, deploy, prompt, save_model
-from support.pipeline import Pipeline
+from support.pipeline import SHARDED, Pipeline
 
 ATTENTION = ["q_proj", "v_proj", "o_proj"]
 FAMILIES = {
@@ -26,10 +26,14 @@ def jobs(request, model, tmp_path_factory):
     return base, *every_job(base, tmp_path_factory.mktemp("jobs"), FAMILIES[request.param])
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-def test_each_equals_peft_alone_and_together_in_chunks_and_from_the_cache(jobs, stages):
+@pytest.mark.parametrize(
+    ("shards", "stages"),
+    [(1, 1), (1, 2), *(pytest.param(*layout, marks=pytest.mark.long) for layout in SHARDED)],
+)
+def test_each_equals_peft_alone_and_together_in_chunks_and_from_the_cache(jobs, shards, stages):
     base, tokens, jobs = jobs
-    with Pipeline(deploy(base, stages=stages), max_loras=8, max_num_seqs=128) as pipeline:
+    options = {"max_loras": 8, "max_num_seqs": 128, "tensor_parallel_size": shards}
+    with Pipeline(deploy(base, stages=stages), **options) as pipeline:
         for job in jobs.values():
             job.assert_exact(tokens, pipeline.answer(job.submit(pipeline, tokens)))
         longer, steps = tokens + prompt(9, 1), pipeline.engine.scheduler.counters().steps
@@ -83,23 +87,24 @@ def test_a_classifier_that_overflows_fails_alone(model, adapter):
     jobs[1].assert_exact(prompt(20), sound)
 
 
-@pytest.mark.parametrize("name", ["llama-tied", "qwen3"])
-def test_a_classifier_with_a_new_pad_token_needs_no_resized_head(model, adapter, name):
+@pytest.mark.parametrize(("name", "shards"), [("llama-tied", 1), ("qwen3", 1), ("llama-tied", 2)])
+def test_a_classifier_with_a_new_pad_token_needs_no_resized_head(model, adapter, name, shards):
     base, task = model(name), CLASSIFIER | {"vocab": VOCAB + 1}
     folder = adapter(base, modules_to_save=["embed_tokens"], **task)
     job = Job(folder, oracle.load_oracle(base, folder, **task), {"task": Task.CLASSIFY})
-    with Pipeline(deploy(base)) as pipeline:
+    with Pipeline(deploy(base), tensor_parallel_size=shards) as pipeline:
         tokens = [VOCAB, *prompt(20)]
         job.assert_exact(tokens, pipeline.answer(job.submit(pipeline, tokens)))
 
 
-def test_the_largest_head_fits_a_slot_under_any_targets(model, adapter):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_largest_head_fits_a_slot_under_any_targets(model, adapter, shards):
     base, task = model("llama"), CLASSIFIER | {"labels": 1024}
     folder = adapter(base, **task)
     job = Job(folder, oracle.load_oracle(base, folder, **task), {"task": Task.CLASSIFY})
     for targets in (("q_proj", "v_proj"), ("q_proj", "v_proj", "lm_head")):
         deployment = deploy(base, targets=targets, max_rank=4, saved_module_slots=0)
-        with Pipeline(deployment) as pipeline:
+        with Pipeline(deployment, tensor_parallel_size=shards) as pipeline:
             job.assert_exact(prompt(9), pipeline.answer(job.submit(pipeline, prompt(9))))
 
 
