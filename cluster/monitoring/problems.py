@@ -97,7 +97,7 @@ def _store(view: View) -> _Found:
 def _barred(view: View) -> _Found:
     if not (barred := view["barred"]):
         return
-    advice = "Go back to the earlier flags, or have the owners accept less or move their traffic."
+    advice = "Go back to the earlier flags, or have owners accept partial coverage or roll back."
     if serving := barred["with_traffic"]:
         message = f"Today's flags bar {_count(serving, 'version')} with traffic, so calls fail."
         yield "error", "versions_barred", f"{message} {advice}"

@@ -7,12 +7,9 @@ import pytest
 from playwright.sync_api import expect
 
 from lorafleet.cluster.http.app import operations
-from support.browser import chromium, drop
+from support.browser import MARKUP, chromium, drop, press, sign_in, watched_page
 from support.client import admin, new_tenant, traffic
 from support.cluster import BASE
-
-MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -28,26 +25,8 @@ def tenant(browser, guarded):
 
 @pytest.fixture
 def page(browser, tmp_path):
-    """Fails the test on a script's error, a breach of the policy, or a request to elsewhere."""
-    with browser.new_context(viewport={"width": 1200, "height": 900}) as context:
-        page, faults, origins = context.new_page(), [], set()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
-        yield page
-        page.screenshot(path=tmp_path / "page.png", full_page=True)
-    assert (faults, len(origins)) == ([], 1)
-
-
-def sign_in(page, url, key, view=""):
-    page.goto(f"{url}/ui#/{view}")
-    expect(page.get_by_label("API key")).to_be_focused()
-    page.keyboard.insert_text(key)
-    page.keyboard.press("Enter")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).press("Enter")
+    with watched_page(browser, tmp_path) as opened:
+        yield opened
 
 
 def test_a_dropped_folder_is_registered_and_its_map_is_drawn(page, tenant, base, adapter, tmp_path):
@@ -122,7 +101,7 @@ def test_rollback_canary_and_deletion(page, tenant, base, adapter):
     page.get_by_role("link", name="team/a v2").press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("damaged")
     press(page, "Roll back to version 1")
-    expect(page.get_by_role("link", name="Version 1")).to_be_focused()
+    expect(page.get_by_role("link", name="Version 2")).to_be_focused()  # the page stays on it
     assert (
         tenant.complete("team/a", "the", max_tokens=1).headers["X-Lorafleet-Adapter"] == "team/a@1"
     )
@@ -135,7 +114,8 @@ def test_rollback_canary_and_deletion(page, tenant, base, adapter):
     assert traffic(tenant, "team/a") == {"1": 90, "2": 10}
 
     press(page, "Delete team/a")
-    page.keyboard.press("Enter")  # on Cancel
+    expect(page.get_by_role("button", name="Cancel")).to_be_focused()
+    page.keyboard.press("Enter")
     expect(page.get_by_role("dialog")).to_have_count(0)
     assert traffic(tenant, "team/a")
     press(page, "Delete team/a")
@@ -176,6 +156,9 @@ def test_without_keys_nobody_signs_in_and_no_string_can_become_markup(page, clus
     assert "default-src 'none'" in policy and "unsafe" not in policy
     page.get_by_role("link", name="Usage").click()
     expect(page.get_by_role("heading", name="The last 30 days")).to_be_visible()
+    page.get_by_role("link", name="Cluster").click()
+    expect(page.get_by_role("list", name="Stages").get_by_role("listitem")).to_have_count(2)
+    expect(page.get_by_role("link", name="Tenants")).to_have_count(0)
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
 

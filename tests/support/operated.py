@@ -1,10 +1,12 @@
 """A router in the test's process as an operator runs it, and ways to put it into a state."""
 
-import asyncio
 import contextlib
+import time
 
 from lorafleet.cluster.dispatch.pipeline_server import PipelineServer
 from lorafleet.registry.management import maintenance
+from lorafleet.registry.storage.catalogue import write_record
+from lorafleet.registry.storage.record import Record
 from support import shelf
 from support.cluster import eventually
 from support.local_router import local_router
@@ -45,7 +47,20 @@ def store(site, tenant, named_files):
             for name, files in named_files:
                 await shelf.register(registry, name, files, tenant)
 
-    asyncio.run_coroutine_threadsafe(register(), site.loop).result(600)
+    site.run(register())
+
+
+def copy_name(site, tenant, name, others):
+    """Gives each of `others` the versions that `name` has."""
+
+    async def copy():
+        catalogue = site.fleet.registry.catalogue
+        record, batch = await catalogue.record(tenant, name), catalogue.redis.pipeline()
+        for other in others:
+            write_record(batch, tenant, other, Record(), record, time.time())
+        await batch.execute()
+
+    site.run(copy())
 
 
 def store_under_wider_flags(site, tenant, name, folder):

@@ -1,121 +1,172 @@
-// One adapter: its verdict, a comparison with the base, and its versions.
+// One adapter: how it stands, a version's verdict, a place to try it, and its versions.
 
-import { adapterPath, call, failing } from "./api.js";
+import { adapterPath, call, forPeople, readAdapter } from "./api.js";
 import { compareCard } from "./compare.js";
-import { act, button, card, confirmed, fill, h, problem, toast } from "./dom.js";
+import { act, button, card, chip, confirmed, fill, h, notice, problem, toast } from "./dom.js";
+import { exampleCard } from "./example.js";
+import { count } from "./format.js";
+import { keepingFocus, morph, poll } from "./live.js";
+import { metadataCard } from "./metadata.js";
+import { claimAddress } from "./session.js";
+import { RECENT_MINUTES, standing } from "./standing.js";
+import { readStats, statsCard } from "./stats.js";
 import { verdict } from "./verdict.js";
 import { versionsCard } from "./versions.js";
 
-export async function adapterView(app, name, version, signal) {
-  const view = h("div");
-  const errors = h("div");
-  let comparing;
+const POLL_SECONDS = 10;
 
-  async function draw(number) {
-    const adapter = await call("GET", adapterPath(name, number)).catch(async (failure) => {
-      // A damaged version has no report, and that is just when one wants to roll back.
-      if (![500, 503].includes(failure.status)) throw failure;
-      await app.refresh();
-      const listed = app.adapters.find((entry) => entry.name === name);
-      if (!listed) throw failure;
-      return { ...listed, version: Number(number ?? listed.version), failure };
+export async function adapterView(app, { name, version }, signal) {
+  const [title, state, alarms, errors] = [h("div.row.top"), h("span"), h("div.stack"), h("div")];
+  const [judged, trying, versions, about, example] = Array.from({ length: 5 }, () => h("div"));
+  const stats = statsCard(name);
+  const view = h(
+    "div",
+    title,
+    alarms,
+    errors,
+    judged,
+    trying,
+    versions,
+    stats.element,
+    about,
+    example,
+  );
+  let shown,
+    comparison,
+    reads = 0;
+
+  /** Reads the adapter again. The page stays on its version for as long as that exists. */
+  async function refresh(options, byItself) {
+    const [own, number] = [++reads, shown?.version ?? version];
+    const adapter = await readAdapter(name, number, options).catch((error) => {
+      if (error.status !== 404 || !number) throw error;
+      return readAdapter(name, null, options);
     });
-    if (signal.aborted) return;
-    comparing?.abort();
-    comparing = new AbortController();
-    fill(
-      view,
-      heading(adapter),
-      errors,
-      card(
-        `Verdict on version ${adapter.version}`,
-        adapter.failure
-          ? problem(adapter.failure, () => act(view, errors, () => draw(number)))
-          : adapter.refused
-            ? barred(adapter)
-            : verdict(adapter),
+    const recent = await readStats(name, RECENT_MINUTES, options).catch((error) => ({ error }));
+    if (signal.aborted || own !== reads) return;
+    if (number && adapter.version !== Number(number)) {
+      const instead = `This is version ${adapter.version}.`;
+      fill(
+        errors,
+        notice(".warn", `${name} has no version ${number}: it may have been deleted. ${instead}`),
+      );
+    }
+    if (number && (!byItself || adapter.version !== Number(number)))
+      claimAddress(`#/adapters/${name}@${adapter.version}`);
+    showStanding(standing(app, adapter, recent));
+    if (!(byItself && (isSame(adapter, shown) || isBeingEdited())))
+      keepingFocus(view, () => draw(adapter), "[aria-label=Versions] [aria-current]");
+    await stats.show(adapter, options);
+  }
+
+  const changed = () => Promise.all([refresh(), app.refresh()]);
+
+  const isBeingEdited = () =>
+    document.querySelector("dialog") || view.querySelector("[aria-busy], [data-edited]");
+
+  function showStanding({ tone, label, reasons }) {
+    morph(state, chip(tone, label));
+    morph(
+      alarms,
+      h(
+        "div.stack",
+        reasons.map((words) => notice(tone, words)),
       ),
-      compareCard(app, adapter, AbortSignal.any([signal, comparing.signal])),
-      versionsCard(app, adapter, (next) => changed(next, "[aria-label=Versions] [aria-current]")),
-      card("Call it", h("pre", { tabindex: 0 }, example(app, name))),
     );
   }
 
-  /** Draws it all again, and puts the keyboard back where it was. */
-  async function changed(number, focus) {
-    await Promise.all([draw(number), app.refresh()]);
-    if (signal.aborted) return;
-    history.replaceState(null, "", `#/adapters/${name}${number ? `@${number}` : ""}`);
-    view.querySelector(focus)?.focus();
+  function draw(adapter) {
+    if (comparison?.fits(adapter)) comparison.offer(adapter);
+    else {
+      comparison?.stop();
+      comparison = compareCard(app, adapter, signal);
+      fill(trying, comparison.element);
+    }
+    shown = adapter;
+    fill(title, heading(adapter));
+    fill(judged, card(`Verdict on version ${adapter.version}`, judgement(adapter)));
+    fill(versions, versionsCard(app, adapter, changed));
+    fill(about, metadataCard(app, adapter, changed));
+    fill(example, exampleCard(app, adapter));
   }
 
-  /** The verdict on a version that the server's flags bar, with what its owner can do about it. */
-  function barred(adapter) {
+  /** The verdict. On a version that the server's flags bar, it has what its owner can do. */
+  function judgement(adapter) {
+    if (adapter.failure) return problem(adapter.failure, () => act(view, errors, changed));
+    if (!adapter.refused) return verdict(adapter);
     const { code } = adapter.refused;
     const mendable = code === "partial_coverage" && !app.deployment.lora_strict_loading;
     const cause = mendable ? adapter.warnings.find((one) => one.code === code) : adapter.refused;
-    const message = `The server's flags have changed, and calls to it fail. ${cause.message}`;
+    const message = `The server's flags have changed, and calls to it fail. ${forPeople(cause.message)}`;
     const accept = () =>
       act(remedy, errors, async () => {
         await call("PATCH", adapterPath(name, adapter.version), { accept_coverage: true });
         toast(`${name}@${adapter.version} answers again, without the skipped modules.`);
-        await changed(adapter.version, "[aria-label=Versions] [aria-current]");
+        await changed();
       });
     const remedy = h("div.row.end", button(".primary", "Accept partial coverage", accept));
-    return h("div", verdict(adapter, { code, message }, "Barred"), mendable && app.manages && remedy);
+    return [verdict(adapter, { code, message }, "Barred"), mendable && app.manages && remedy];
   }
 
   function heading(adapter) {
-    const serving = Object.keys(adapter.traffic).length > 0;
     const pin = () =>
-      act(top, errors, async () => {
+      act(title, errors, async () => {
         await call("PATCH", adapterPath(name), { pinned: !adapter.pinned });
         toast(adapter.pinned ? `${name} is no longer pinned.` : `${name} now stays in a slot.`);
-        await changed(adapter.version, ".pin");
+        await changed();
       });
-    const remove = async () => {
-      if (
-        !(await confirmed(
-          `Delete ${name}?`,
-          "All its versions are removed, and requests for it will fail.",
-          "Delete",
-        ))
-      )
-        return;
-      act(top, errors, async () => {
+    const remove = () =>
+      act(title, errors, async () => {
+        const all = count((await readAdapter(name)).versions.length, "version");
+        const loss = `This removes ${all} for good, and calls to ${name} will fail.`;
+        if (signal.aborted || !(await confirmed(`Delete ${name}?`, loss, "Delete"))) return;
         await call("DELETE", adapterPath(name));
         toast(`Deleted ${name}.`);
-        location.hash = "#/";
+        if (!signal.aborted) location.hash = "#/add";
       });
-    };
-    const top = h(
-      "div.row.top",
+    return [
       h("h1", name),
-      failing(adapter).length || (adapter.failure && adapter.version in adapter.traffic)
-        ? h("span.chip.bad", "Failing")
-        : serving
-          ? h("span.chip.good", "Serving")
-          : h("span.chip", "No traffic"),
-      adapter.pinned && h("span.chip", "Pinned"),
+      state,
+      adapter.pinned && chip("", "Pinned"),
       h("span.grow"),
-      app.manages && [
-        h("a.button", { href: `#/add/${name}` }, "New version"),
-        serving &&
-          button(".pin", adapter.pinned ? "Unpin" : "Pin", pin, {
-            title: "A pinned adapter stays in a slot, so no request waits for it to load",
-          }),
-        button(".quiet", "Delete", remove, { "aria-label": `Delete ${name}` }),
-      ],
-    );
-    return top;
+      app.manages &&
+        h(
+          "div.row",
+          h("a.button", { href: `#/add/${name}` }, "New version"),
+          Object.keys(adapter.traffic).length > 0 &&
+            button("", adapter.pinned ? "Unpin" : "Pin", pin, {
+              "data-key": "pin",
+              title: "A pinned adapter stays in a slot, so no request waits for it to load",
+            }),
+          button(".quiet", "Delete", remove, { "aria-label": `Delete ${name}` }),
+        ),
+    ];
   }
 
-  await draw(version);
+  try {
+    await refresh();
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    const add = app.manages && h("a", { href: `#/add/${name}` }, "Add one of that name");
+    return h(
+      "div",
+      h("h1", name),
+      notice(".warn", "There is no such adapter. It may have been deleted. ", add),
+    );
+  }
+  const again = async (options) => {
+    const before = shown;
+    app.deployment = await call("GET", "v1/deployment", null, options);
+    await refresh(options, true);
+    if (shown !== before) await app.refresh();
+  };
+  poll(POLL_SECONDS, signal, again, (error) => {
+    const reasons = [`This page is out of date. ${error.message}`];
+    showStanding({ tone: ".warn", label: error.status === 404 ? "Deleted" : "Not known", reasons });
+  });
   return view;
 }
 
-function example(app, model) {
-  const body = JSON.stringify({ model, messages: [{ role: "user", content: "Hello!" }] });
-  const key = app.signedIn ? '\n  -H "Authorization: Bearer $LORAFLEET_API_KEY" \\' : "";
-  return `curl ${new URL("v1/chat/completions", location)} \\${key}\n  -d '${body}'`;
-}
+/** Where a version is resident changes all the time, and is not drawn. */
+const isSame = (a, b) =>
+  JSON.stringify({ ...a, resident: null }) === JSON.stringify({ ...b, resident: null });

@@ -1,80 +1,52 @@
-// Adding an adapter, or a version of one.
+// Adding an adapter, or a version of one, from its files.
 
-import { NAME_RULE, isName, upload } from "./api.js";
-import {
-  act,
-  busy,
-  button,
-  card,
-  count,
-  field,
-  fill,
-  h,
-  problem,
-  select,
-  size,
-  toast,
-} from "./dom.js";
-import { choose, fromInput, suggestName } from "./files.js";
-import { verdict } from "./verdict.js";
+import { upload } from "./api.js";
+import { busy, button, fill, h, problem, toast } from "./dom.js";
+import { choose, fromInput, joined, suggestName } from "./files.js";
+import { count, size } from "./format.js";
+import { registration } from "./registration.js";
 
-export function addView(app, givenName, signal) {
+export function addView(app, { name: givenName }, signal) {
+  const first = app.adapters?.length === 0;
   if (!app.manages) {
     const why = "This key can try adapters, but not add or change them. That takes a manage key.";
-    return h(
-      "div",
-      h("h1", app.adapters.length ? "Choose an adapter" : "No adapters yet"),
-      h("p.note", why),
-    );
+    return h("div", h("h1", first ? "No adapters yet" : "Choose an adapter"), h("p.note", why));
   }
-  let parts = [];
-  let nameIsOwn = Boolean(givenName);
-  const [chosen, status, result, hint] = [h("div.chosen"), h("div"), h("div"), h("small")];
-  const name = h("input", {
-    value: givenName,
-    maxlength: 128,
-    spellcheck: "false",
-    autocomplete: "off",
-  });
-  const strict = h("input", { type: "checkbox" });
-  const activate = select([
-    ["", "Serve it, unless it would displace a fuller one"],
-    ["true", "Serve it in any case"],
-    ["false", "Give it no traffic yet"],
-  ]);
+  let [files, parts, nameIsOwn] = [[], [], Boolean(givenName)];
+  const chosen = h("div.chosen");
 
-  function checkName() {
-    const known = app.adapters.some((adapter) => adapter.name === name.value);
-    name.setCustomValidity(isName(name.value) ? "" : NAME_RULE);
-    fill(
-      hint,
-      known ? "This adds a version to that adapter." : "What requests give as their model.",
-    );
-  }
-
-  function take(files) {
+  function take(given) {
     if (form.ariaBusy) return toast("Wait for this upload, or cancel it.");
-    parts = choose(files, app.deployment);
-    fill(result);
-    fill(status, !parts.length && problem(new Error("That holds no files.")));
-    const left = files.length - parts.length;
-    fill(
-      chosen,
-      h(
-        "ul",
-        parts
-          .slice(0, 6)
-          .map(({ path, file }) =>
-            h("li", h("code", path), h("span", file.size ? size(file.size) : "")),
-          ),
-      ),
-      parts.length > 6 && h("small", `And ${parts.length - 6} more. `),
-      left > 0 && h("small", `${count(left, "other file")} will stay on your machine.`),
-    );
-    if (!parts.length) return;
+    hold(joined(files, given));
+    if (!parts.length) return fill(status, problem(new Error("That holds no files.")));
     if (!nameIsOwn) name.value = suggestName(files);
     checkName();
     name.focus();
+  }
+
+  function hold(all) {
+    [files, parts] = [all, all.length ? choose(all, app.deployment) : []];
+    const left = files.length - parts.length;
+    const clear = () => {
+      hold([]);
+      form.querySelector("button").focus();
+    };
+    const listed = parts
+      .slice(0, 6)
+      .map(({ path, file }) =>
+        h("li", h("code", path), h("span", file.size ? size(file.size) : "")),
+      );
+    const rest = h(
+      "small.grow",
+      parts.length > 6 && `And ${parts.length - 6} more. `,
+      left > 0 && `${count(left, "other file")} will stay on your machine.`,
+    );
+    fill(result);
+    fill(status);
+    fill(
+      chosen,
+      parts.length > 0 && [h("ul", listed), h("div.row", rest, button(".small", "Clear", clear))],
+    );
   }
 
   function picker(label, attributes) {
@@ -86,19 +58,13 @@ export function addView(app, givenName, signal) {
     return [button("", label, () => input.click()), input];
   }
 
-  async function send(dryRun) {
+  function check() {
     if (!parts.length) throw new Error("Choose the adapter's folder or archive first.");
-    if (!form.reportValidity()) return;
-    const [cancel, bar, doing] = [
-      new AbortController(),
-      h("progress", { "aria-label": "Upload" }),
-      busy("Sending…"),
-    ];
-    const query = {
-      dry_run: dryRun,
-      strict: strict.checked,
-      ...(activate.value && { activate: activate.value }),
-    };
+  }
+
+  async function send(target, query, place) {
+    const [cancel, doing] = [new AbortController(), busy("Sending…")];
+    const bar = h("progress", { "aria-label": "Upload" });
     const stop = button(".cancel", "Cancel", () => cancel.abort());
     const onProgress = (sent, total) => {
       if (sent < total) return Object.assign(bar, { max: total, value: sent });
@@ -106,87 +72,41 @@ export function addView(app, givenName, signal) {
       fill(doing, "Checking every tensor…");
       stop.remove(); // the server has it all, and would go on
     };
-    fill(result);
-    fill(status, h("div.row", doing, bar, stop));
-    try {
-      const { created, report } = await upload(name.value, parts, query, onProgress, cancel.signal);
-      if (dryRun) return show(verdict(report), "This was only a check: nothing is stored.");
-      const reference = `${report.name}@${report.version}`;
-      const traffic = report.refused
-        ? "The server's flags bar it, so calls to it fail."
-        : report.active
-          ? "It is serving."
-          : "It has no traffic yet.";
-      toast(
-        `${created ? `Registered ${reference}.` : `${reference} has this content already.`} ${traffic}`,
-      );
-      if (signal.aborted) app.refresh();
-      else location.hash = `#/adapters/${reference}`;
-    } catch (error) {
-      if (cancel.signal.aborted) return toast("The upload is cancelled.");
-      if (signal.aborted) return toast(`${name.value} was not registered. ${error.message}`);
-      if (!error.report) throw error;
-      show(verdict(error.report, error), "Nothing is stored, and what was serving still is.");
-    } finally {
-      fill(status);
-    }
+    fill(place, h("div.row", doing, bar, stop));
+    return upload(target, parts, query, onProgress, cancel.signal).catch((error) => {
+      if (!cancel.signal.aborted) throw error;
+      toast("The upload is cancelled.");
+      return null;
+    });
   }
 
-  function show(content, note) {
-    fill(result, card("Verdict", content, h("p.note", note)));
-    result.scrollIntoView({ block: "nearest" });
-  }
-
-  const submit = (dryRun) => (event) => {
-    event.preventDefault();
-    act(form, status, () => send(dryRun));
-  };
-  const form = h(
-    "form.card",
-    { novalidate: true, onsubmit: submit(false) },
+  const element = h(
+    "div.drop",
+    h("p.lead", "Drop an adapter's folder or zip here"),
     h(
-      "div.drop",
-      h("p.lead", "Drop an adapter's folder or zip here"),
-      h(
-        "p.note",
-        "The one that PEFT's save_pretrained wrote. Only the files that are needed are sent.",
-      ),
-      h(
-        "div.row",
-        picker("Choose a folder", { webkitdirectory: true }),
-        picker("Choose a zip or files", { multiple: true }),
-      ),
-      chosen,
+      "p.note",
+      "The one that PEFT's save_pretrained wrote. Only the files that are needed are sent.",
     ),
-    h("div.pair", h("div", field("Name", name), hint), field("Traffic", activate)),
     h(
       "div.row",
-      h("button.primary", "Register"),
-      button("", "Check only", submit(true)),
-      h("label.tick", strict, "Refuse it unless all of it applies"),
+      picker("Choose a folder", { webkitdirectory: true }),
+      picker("Choose a zip or files", { multiple: true }),
     ),
-    status,
+    chosen,
   );
-  name.addEventListener("input", () => {
-    nameIsOwn = Boolean(name.value);
-    checkName();
-  });
-  checkName();
+  const source = { element, check, send };
+  const { form, result, status, name, checkName } = registration(app, source, givenName, signal);
+  name.addEventListener("input", () => (nameIsOwn = Boolean(name.value)));
   addEventListener("dropped", (event) => take(event.detail), { signal });
   addEventListener("beforeunload", (event) => form.ariaBusy && event.preventDefault(), { signal });
 
   const { model, max_lora_rank: rank, lora_target_modules: targets } = app.deployment;
   const where = targets.join() === "all" ? "any module" : targets.join(", ");
+  const known = app.adapters?.some((adapter) => adapter.name === givenName);
+  const title = first ? "Add your first adapter" : "Add an adapter";
   return h(
     "div",
-    h(
-      "h1",
-      givenName
-        ? `New version of ${givenName}`
-        : app.adapters.length
-          ? "Add an adapter"
-          : "Add your first adapter",
-    ),
+    h("h1", known ? `New version of ${givenName}` : title),
     h("p.note", `This deployment serves adapters of ${model}, up to rank ${rank}, on ${where}.`),
     form,
     result,

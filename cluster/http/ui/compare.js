@@ -1,82 +1,80 @@
-// One prompt, and two answers side by side.
+// One input, and two models' answers to it side by side.
 
-import { stream } from "./api.js";
-import { button, card, count, field, fill, h, problem, select } from "./dom.js";
+import { call } from "./api.js";
+import { button, card, field, fill, h, problem, select } from "./dom.js";
+import { TASKS } from "./tasks.js";
 
-const draft = { prompt: "", mode: "chat", tokens: 128 }; // it follows from one adapter to the next
-
+/** The card outlives changes to the adapter: `offer` gives it the versions that there are now. */
 export function compareCard(app, adapter, signal) {
-  const base = app.deployment.model;
-  const versions = adapter.versions.map(({ version }) => `${adapter.name}@${version}`).reverse();
-  const choices = [[base, "Base model"], ...versions.map((reference) => [reference, reference])];
-  const sides = [
-    side("Left", choices, base),
-    side("Right", choices, `${adapter.name}@${adapter.version}`),
-  ];
+  const task = TASKS[adapter.task ?? "generate"];
+  const { draft } = app; // it follows from one adapter to the next
+  const reference = (number) => `${adapter.name}@${number}`;
+  const outcome = h("p.note", { role: "status" }, task.hint);
+  const sides = ["Left", "Right"].map((place) => side(place, task, forget));
   const prompt = h(
     "textarea",
     {
-      rows: 2,
+      rows: task.plainText ? 3 : 2,
       required: true,
       "aria-label": "Prompt",
-      placeholder: "Ask something that the adapter was trained for",
+      placeholder: task.placeholder,
     },
     draft.prompt,
   );
   const mode = select([
     ["chat", "A chat message"],
-    ["text", "Text to continue"],
+    ["text", task === TASKS.generate ? "Text to continue" : "Plain text"],
   ]);
   const tokens = h("input.number", { type: "number", min: 1, required: true, value: draft.tokens });
-  const outcome = h(
-    "p.note",
-    { role: "status" },
-    "Both take the likeliest token each time, so chance plays no part.",
-  );
   const stop = button("", "Stop", () => running.abort(), { hidden: true });
-  const start = h("button.primary", { title: "Ctrl+Enter" }, "Compare");
-  let running;
-  mode.value = draft.mode;
+  const start = h("button.primary", { title: "Ctrl+Enter" }, task.verb);
+  let running, asked;
+  mode.value = task === TASKS.generate ? draft.mode : "text";
+
+  /** What was said of two answers is not left standing beside another model or input. */
+  function forget() {
+    asked = null;
+    fill(outcome, task.hint);
+  }
+
+  function offer({ versions }) {
+    const own = versions.map(({ version }) => reference(version)).reverse();
+    const shown = reference(adapter.version);
+    const base = task.withBase ? [[app.deployment.model, "Base model"]] : [];
+    const choices = [...base, ...own.map((one) => [one, one])];
+    sides[0].offer(choices, choices.find(([model]) => model !== shown)?.[0]);
+    sides[1].offer(choices, shown);
+  }
 
   async function compare(event) {
     event.preventDefault();
     running?.abort();
     const own = (running = new AbortController());
-    const chat = draft.mode === "chat";
-    const request = {
-      ...(chat
-        ? { messages: [{ role: "user", content: draft.prompt }] }
-        : { prompt: draft.prompt }),
-      max_tokens: Number(draft.tokens),
-      temperature: 0,
-      stream_options: { include_usage: true },
-    };
-    stop.hidden = false;
-    fill(outcome, "Generating…");
     const until = AbortSignal.any([own.signal, signal]);
-    const texts = await Promise.all(sides.map((one) => one.ask(chat, request, until)));
+    const given = (asked = { prompt: prompt.value, mode: mode.value, tokens: tokens.value });
+    const used = sides.filter((one) => !one.element.hidden);
+    stop.hidden = false;
+    fill(outcome, "Waiting for the answers…");
+    const results = await answers(used, given, until);
     if (own !== running) return;
     if (document.activeElement === stop) start.focus();
     stop.hidden = true;
-    if (texts.includes(null)) return fill(outcome, own.signal.aborted ? "Stopped." : "");
-    if (texts[0] === texts[1]) return fill(outcome, "The two answers are the same.");
-    const [left, right] = texts.map((text) => [...text]);
-    const shared = left.findIndex((character, i) => character !== right[i]);
-    for (const one of sides) one.dim(left.slice(0, shared < 0 ? left.length : shared).join(""));
-    fill(
-      outcome,
-      shared
-        ? "The answers differ. What they begin with alike is grey."
-        : "The answers differ from the start.",
-    );
+    if (given !== asked) return;
+    if (results.includes(null)) return fill(outcome, own.signal.aborted ? "Stopped." : "");
+    fill(outcome, results.length > 1 && task.judge(results));
+  }
+
+  function edited() {
+    draft.prompt = prompt.value;
+    if (task === TASKS.generate) Object.assign(draft, { mode: mode.value, tokens: tokens.value });
+    forget();
   }
 
   const form = h(
     "form",
     {
       onsubmit: compare,
-      oninput: () =>
-        Object.assign(draft, { prompt: prompt.value, mode: mode.value, tokens: tokens.value }),
+      oninput: edited,
       onkeydown: (event) =>
         event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit(),
     },
@@ -86,85 +84,85 @@ export function compareCard(app, adapter, signal) {
       start,
       stop,
       h("span.grow"),
-      field("Send as", mode),
-      field("Most tokens", tokens),
+      !task.plainText && field("Send as", mode),
+      task === TASKS.generate && field("Most tokens", tokens),
     ),
   );
-  return card(
-    "Compare",
-    form,
-    h(
-      "div.pair",
-      sides.map((one) => one.element),
+  offer(adapter);
+  return {
+    element: card(
+      task.title,
+      form,
+      h(
+        "div.pair",
+        sides.map((one) => one.element),
+      ),
+      outcome,
     ),
-    outcome,
-  );
+    fits: (other) => other.version === adapter.version && other.task === adapter.task,
+    offer,
+    stop: () => running?.abort(),
+  };
 }
 
-function side(place, choices, first) {
-  const [thought, answer, figures] = [
-    h("div.thought"),
-    h("div.answer", { dir: "auto" }),
-    h("small"),
-  ];
-  const [failure, model] = [h("div"), select(choices, { "aria-label": `${place} model` })];
-  const clear = () => [thought, answer, figures, failure].forEach((part) => fill(part));
-  let run;
-  model.value = first;
-  model.addEventListener("change", () => {
-    run?.abort(); // or one model's answer would stand under another's name
-    clear();
-  });
+/** Under a quota of calls at once, the sides take turns, so that neither is refused for the other. */
+async function answers(sides, given, signal) {
+  const turns = sides.map((one) => one.prepare(given, signal));
+  const limited = await call("GET", "v1/deployment", null, { signal }).then(
+    (deployment) => deployment.concurrent_requests !== null,
+    () => true, // each side will meet the same error, and show it
+  );
+  if (!limited) return Promise.all(turns.map((ask) => ask()));
+  const results = [];
+  for (const ask of turns) results.push(await ask());
+  return results;
+}
 
-  /** Returns the whole text, or null if it was cut short. */
-  async function ask(chat, request, signal) {
-    const [own, began] = [(run = new AbortController()), performance.now()];
-    const until = AbortSignal.any([signal, own.signal]);
-    let firstToken, finish;
-    clear();
-    fill(figures, h("span.busy", "Waiting for the first token…"));
-    try {
-      const path = chat ? "v1/chat/completions" : "v1/completions";
-      for await (const { choices, usage } of stream(
-        path,
-        { ...request, model: model.value },
-        until,
-      )) {
-        if (until.aborted) return null;
-        firstToken ??= Math.round(performance.now() - began);
-        for (const { text, delta, finish_reason } of choices) {
-          thought.append(delta?.reasoning_content ?? "");
-          answer.append(text ?? delta?.content ?? "");
-          finish ??= finish_reason;
-        }
-        const length =
-          usage &&
-          count(usage.completion_tokens, "token") +
-            (finish === "length" ? ", the most allowed" : "");
-        fill(figures, [`First token in ${firstToken} ms`, length].filter(Boolean).join(" · "));
-      }
-      return thought.textContent + answer.textContent;
-    } catch (error) {
-      if (own === run) fill(figures);
-      if (!until.aborted) fill(failure, problem(error));
-      return null;
-    }
-  }
-
-  function dim(shared) {
-    const text = answer.textContent;
-    const alike = shared.slice(thought.textContent.length);
-    fill(answer, h("span.alike", alike), text.slice(alike.length));
-  }
-
+function side(place, task, onchange) {
+  const [answer, figures, failure] = [h("div.answer", { dir: "auto" }), h("small"), h("div")];
+  const model = select([], { "aria-label": `${place} model`, onchange: reset });
   const element = h(
     "div.side",
     { role: "group", "aria-label": `${place} answer` },
     model,
-    thought,
     answer,
     failure,
     figures,
   );
-  return { element, ask, dim };
+  const clear = () => [answer, figures, failure].forEach((part) => fill(part));
+  let run;
+
+  function reset() {
+    run?.abort(); // or one model's answer would stand under another's name
+    clear();
+    onchange();
+  }
+
+  function offer(choices, first) {
+    const chosen = !element.hidden && choices.find(([value]) => value === model.value)?.[0];
+    fill(model, [...select(choices).children]);
+    element.hidden = !first;
+    model.value = chosen || first;
+    if (!chosen && run) reset();
+  }
+
+  /** Clears the side, and returns a function that asks. That gives null if it was cut short. */
+  function prepare(given, signal) {
+    const own = (run = new AbortController());
+    const until = AbortSignal.any([signal, own.signal]);
+    clear();
+    fill(figures, h("span.busy", "Waiting…"));
+    return async () => {
+      try {
+        until.throwIfAborted();
+        return await task.ask(model.value, given, { answer, figures }, until);
+      } catch (error) {
+        if (own === run) fill(figures);
+        if (!until.aborted) fill(failure, problem(error));
+        return null;
+      }
+    };
+  }
+
+  return { element, offer, prepare };
 }

@@ -36,12 +36,51 @@ export const card = (title, ...children) =>
 
 export const busy = (doing) => h("p.busy", { role: "status" }, doing);
 
+/** A heading may be `[text, ".number"]`, which gives its column that class. */
 export function table(headings, rows) {
+  const columns = headings.map((heading) => [heading].flat());
   const head = h(
     "tr",
-    headings.map((heading) => h("th", { scope: "col" }, heading)),
+    columns.map(([text]) => h("th", { scope: "col" }, text)),
   );
+  for (const row of [head, ...rows])
+    columns.forEach(
+      ([, kind], i) => kind && row.children[i]?.classList.add(...kind.split(".").slice(1)),
+    );
   return h("div.scroll", h("table.list", h("thead", head), h("tbody", rows)));
+}
+
+/** A row of a table. Its first cell names it. */
+export const row = (name, ...cells) =>
+  h(
+    "tr",
+    h("th", { scope: "row" }, name),
+    cells.map((cell) => h("td", cell)),
+  );
+
+export const chip = (tone, text, title) => h(`span.chip${tone}`, { title }, text);
+
+export const notice = (tone, ...words) => h(`div.notice${tone}`, h("p", words));
+
+/** One of the figures in a `dl.figures`. */
+export const figure = (label, value, ...more) =>
+  h("div", h("dt", label), h("dd", h("b", value), more));
+
+export function meter(part, whole, tone = "") {
+  const bar = h("i");
+  bar.style.width = `${Math.min(100, (100 * part) / (whole || 1))}%`;
+  return h(`span.meter${tone}`, bar);
+}
+
+/** A form whose `work` runs on submit, one at a time, with its error shown at the end. */
+export function actionForm(tag, work, ...children) {
+  const errors = h("div");
+  const onsubmit = (event) => {
+    event.preventDefault();
+    act(form, errors, work);
+  };
+  const form = h(`form${tag}`, { onsubmit }, children, errors);
+  return Object.assign(form, { run: (other) => act(form, errors, other) });
 }
 
 export function problem(error, retry) {
@@ -78,39 +117,44 @@ export async function act(region, place, work) {
 
 let toastTimer;
 export function toast(text) {
-  const place = fill(document.getElementById("toast"), h("p", text));
+  const place = document.getElementById("toast");
+  if (!place) return; // the page is being left
+  fill(place, h("p", text));
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => fill(place), 5000);
+  toastTimer = setTimeout(() => fill(place), 4000 + 50 * text.length);
 }
 
-export function confirmed(question, consequence, verb) {
-  const dialog = h(
-    "dialog",
-    { "aria-label": question },
-    h("h2", question),
-    h("p", consequence),
+/** Shows a dialog until it is closed or the address changes, and returns what it was closed with. */
+export function modal(title, content) {
+  const dialog = h("dialog", { "aria-label": title }, h("h2", title));
+  const closed = new AbortController();
+  dialog.append(
     h(
-      "div.row.end",
-      button("", "Cancel", () => dialog.close(), { autofocus: true }),
-      button(".danger", verb, () => dialog.close("yes")),
+      "div",
+      content((answer = "") => dialog.close(answer)),
     ),
   );
+  addEventListener("hashchange", () => dialog.close(""), { signal: closed.signal });
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) =>
     dialog.addEventListener("close", () => {
+      closed.abort();
       dialog.remove();
-      resolve(dialog.returnValue === "yes");
+      resolve(dialog.returnValue);
     }),
   );
 }
 
-export function size(bytes) {
-  const power = Math.min(4, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
-  return `${(bytes / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+/** Asks before an action. `consequences` are sentences, and `kind` is its button's class. */
+export async function confirmed(question, consequences, verb, kind = ".danger") {
+  const answer = await modal(question, (close) => [
+    [consequences].flat().map((sentence) => sentence && h("p", sentence)),
+    h(
+      "div.row.end",
+      button("", "Cancel", () => close(), { autofocus: true }),
+      button(kind, verb, () => close("yes")),
+    ),
+  ]);
+  return answer === "yes";
 }
-
-export const count = (n, noun) => `${n.toLocaleString()} ${noun}${n === 1 ? "" : "s"}`;
-
-export const when = (seconds) =>
-  new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });

@@ -5,6 +5,7 @@ const WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]; // in order 
 const VOCABULARIES = ["tokenizer.model", "vocab.json"]; // not read beside a tokenizer.json
 const TEMPLATES = "additional_chat_templates/";
 const IGNORED = [".git", "__MACOSX"];
+const ARCHIVE = /^(.+?)\.(zip|tgz|tar(\.\w+)?)$/i;
 const NAMES_SENT = 200;
 
 const leaf = (path) => path.split("/").at(-1);
@@ -49,6 +50,26 @@ async function children(directory) {
   }
 }
 
+/**
+ * Returns the selection once `given` has been dropped on it. Loose files that make no adapter by
+ * themselves join it, beside its config, as when the server has asked for one that was missing.
+ */
+export function joined(held, given) {
+  const names = given.map(({ path }) => path);
+  const whole = names.includes(CONFIG) && names.some((name) => name.startsWith("adapter_model"));
+  const archives = [given, held].some((all) => all.length === 1 && ARCHIVE.test(all[0].path));
+  const loose = names.length && names.every((name) => depth(name) === 1);
+  if (!held.length || !loose || whole || archives) return given;
+  const anchors = [CONFIG, ...WEIGHTS].map((name) =>
+    held.filter(({ path }) => leaf(path) === name),
+  );
+  const [anchor] = (anchors.find((found) => found.length) ?? held).toSorted(
+    (a, b) => depth(a.path) - depth(b.path),
+  );
+  const added = given.map(({ path, file }) => ({ path: folder(anchor.path) + path, file }));
+  return [...held.filter(({ path }) => !added.some((one) => one.path === path)), ...added];
+}
+
 /** A name goes without content where the server needs no more to warn, or to say what is wrong. */
 export function choose(given, { adapter_files: needed, adapter_file_patterns: patterns }) {
   const all = given.filter(({ path }) => !path.split("/").some((part) => IGNORED.includes(part)));
@@ -85,7 +106,7 @@ function withNames(sent, others) {
 
 export function suggestName(given) {
   const [{ path }] = given;
-  const archive = given.length === 1 && path.match(/^(.+?)\.(zip|tgz|tar(\.\w+)?)$/i)?.[1];
+  const archive = given.length === 1 && path.match(ARCHIVE)?.[1];
   const name = depth(path) > 1 ? path.split("/")[0] : archive || "";
   return name
     .replace(/[^\w.-]+/g, "-")
