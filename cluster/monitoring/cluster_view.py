@@ -74,7 +74,7 @@ class ClusterView:
                     "stage": index,
                     "first_layer": max(layers.start, 0),
                     "last_layer": min(layers.stop, deployment.spec.layers) - 1,
-                    "shards": 1,
+                    "shards": self._fleet.settings.tensor_parallel_size,
                     "loads_from_host": sum(loads.host_loads.counts),
                     "loads_from_store": sum(loads.store_loads.counts),
                     "failed_loads": loads.failed_loads,

@@ -7,9 +7,10 @@ import pytest
 from playwright.sync_api import expect
 
 from lorafleet.cluster.http.app import operations
-from support.browser import MARKUP, chromium, drop, press, sign_in, watched_page
+from support.browser import MARKUP, chromium, drop, press, region, sign_in, watched_page
 from support.client import admin, new_tenant, traffic
-from support.cluster import BASE
+from support.cluster import BASE, Cluster, eventually
+from support.tenants import ADMIN_KEY
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +162,40 @@ def test_without_keys_nobody_signs_in_and_no_string_can_become_markup(page, clus
     expect(page.get_by_role("link", name="Tenants")).to_have_count(0)
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_either_router_shows_both_pipelines_the_bucket_and_the_refusals_of_both(lines):
+    name, key = lines[0].new_tenant()
+    assert [line.complete(key, "absent").status_code for line in lines] == [404, 404]
+
+    def view(line):
+        return line.call(ADMIN_KEY, "GET", "/admin/cluster").json()
+
+    def counted(line):
+        return [one["count"] for one in view(line)["refusals"]["data"] if one["tenant"] == name]
+
+    eventually(lambda: [counted(line) for line in lines] == [[2], [2]])
+    first, second = ([pipeline["id"] for pipeline in view(line)["pipelines"]] for line in lines)
+    assert first == second and len(first) == 2
+    store = view(lines[0])["store"]
+    assert (store["location"], store["reachable"]) == ("s3://bucket/store", True)
+
+
+@pytest.mark.long
+def test_the_operator_sees_a_pipeline_die_and_another_take_its_place(page, base, tmp_path):
+    flags = "--admin-key", ADMIN_KEY, "--pipelines", 2, "--device", "cpu"
+    with Cluster(base, tmp_path / "state", *flags, key=ADMIN_KEY) as own:
+        sign_in(page, own.url, ADMIN_KEY)
+        expect(region(page, "Summary")).to_contain_text("Pipelines ready2")
+        own.replicas("Stage")[0].kill()
+        problems = page.get_by_label("Problems")
+        expect(problems).to_contain_text("Only 1 of 2 pipelines answer.")
+        view = own.call("GET", "/admin/cluster").json()
+        assert not view["healthy"] and own.complete(BASE, "a", max_tokens=1).ok
+        (lost,) = view["lost_pipelines"]
+        expect(problems).to_contain_text(f"stopped answering lately: {lost['id']}", timeout=240_000)
+        expect(region(page, "Summary")).to_contain_text("Pipelines ready2")
+        page.goto("about:blank")
 
 
 @pytest.mark.long

@@ -1,8 +1,10 @@
 """Headless Chromium, which can reach loopback alone."""
 
 import contextlib
+import json
 import os
 import shutil
+import subprocess
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -74,6 +76,13 @@ def agree(page, verb, *words):
 
 def region(page, name):
     return page.get_by_role("region", name=name, exact=True)
+
+
+def run_example(page, **keys):
+    """Runs the command under "Call it" in a shell, for one token, and returns the answer."""
+    command = region(page, "Call it").locator("pre").inner_text()
+    shell = ["sh", "-c", command.replace('"max_tokens":64', '"max_tokens":1')]
+    return json.loads(subprocess.check_output(shell, env={"PATH": os.environ["PATH"]} | keys))
 
 
 def drop(page, *paths):

@@ -17,7 +17,7 @@ export function addView(app, { name: givenName }, signal) {
 
   function take(given) {
     if (form.ariaBusy) return toast("Wait for this upload, or cancel it.");
-    hold(joined(files, given));
+    hold(joined(files, given, app.deployment));
     if (!parts.length) return fill(status, problem(new Error("That holds no files.")));
     if (!nameIsOwn) name.value = suggestName(files);
     checkName();

@@ -9,8 +9,8 @@ export function exampleCard(app, adapter) {
     return card("Call it", h("p.note", `Calls to ${name}@${version} fail, as its verdict says.`));
   const barred = adapter.versions.some((one) => one.refused && one.version in traffic);
   const model = version in traffic && !barred ? name : `${name}@${version}`;
-  const { role, tenant, has_chat_template: chat } = app.deployment;
-  const [path, body] = TASKS[adapter.task ?? "generate"].example(chat);
+  const { role, tenant } = app.deployment;
+  const [path, body] = TASKS[adapter.task].example(adapter, app.deployment);
   const lines = [
     `curl ${new URL(path, location)}`,
     role === "tenant" && '-H "Authorization: Bearer $LORAFLEET_API_KEY"',

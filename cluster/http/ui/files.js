@@ -3,7 +3,6 @@
 const CONFIG = "adapter_config.json";
 const WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]; // in order of preference
 const VOCABULARIES = ["tokenizer.model", "vocab.json"]; // not read beside a tokenizer.json
-const TEMPLATES = "additional_chat_templates/";
 const IGNORED = [".git", "__MACOSX"];
 const ARCHIVE = /^(.+?)\.(zip|tgz|tar(\.\w+)?)$/i;
 const NAMES_SENT = 200;
@@ -17,21 +16,21 @@ export const fromInput = (input) =>
   [...input.files].map((file) => ({ path: file.webkitRelativePath || file.name, file }));
 
 /** Goes no deeper than the first config, so a training run's checkpoints are never read. */
-export async function fromDrop(transfer) {
+export async function fromDrop(transfer, { adapter_files_in_subfolders: below }) {
   let level = [...transfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
   if (!level.length) return fromInput(transfer);
   const found = [];
   while (level.length && !found.some(({ path }) => leaf(path) === CONFIG)) {
-    const below = [];
+    const next = [];
     for (const entry of level) {
       if (entry.isFile) found.push(await read(entry));
-      else if (!IGNORED.includes(entry.name)) below.push(...(await children(entry)));
+      else if (!IGNORED.includes(entry.name)) next.push(...(await children(entry)));
     }
-    level = below;
+    level = next;
   }
   for (const entry of level.filter((e) => e.isFile)) {
-    const isTemplate = entry.fullPath.endsWith(TEMPLATES + entry.name);
-    found.push(isTemplate ? await read(entry) : nameOnly(entry.fullPath.slice(1)));
+    const isNeeded = below.some((path) => entry.fullPath.endsWith(`/${path}`));
+    found.push(isNeeded ? await read(entry) : nameOnly(entry.fullPath.slice(1)));
   }
   return found;
 }
@@ -54,11 +53,11 @@ async function children(directory) {
  * Returns the selection once `given` has been dropped on it. Loose files that make no adapter by
  * themselves join it, beside its config, as when the server has asked for one that was missing.
  */
-export function joined(held, given) {
+export function joined(held, given, { adapter_files_in_subfolders: below }) {
   const names = given.map(({ path }) => path);
   const whole = names.includes(CONFIG) && names.some((name) => name.startsWith("adapter_model"));
   const archives = [given, held].some((all) => all.length === 1 && ARCHIVE.test(all[0].path));
-  const loose = names.length && names.every((name) => depth(name) === 1);
+  const loose = names.length && names.every((name) => depth(name) === 1 || below.includes(name));
   if (!held.length || !loose || whole || archives) return given;
   const anchors = [CONFIG, ...WEIGHTS].map((name) =>
     held.filter(({ path }) => leaf(path) === name),
@@ -71,7 +70,8 @@ export function joined(held, given) {
 }
 
 /** A name goes without content where the server needs no more to warn, or to say what is wrong. */
-export function choose(given, { adapter_files: needed, adapter_file_patterns: patterns }) {
+export function choose(given, deployment) {
+  const { adapter_files: needed, adapter_file_patterns: patterns } = deployment;
   const all = given.filter(({ path }) => !path.split("/").some((part) => IGNORED.includes(part)));
   if (all.length === 1 && depth(all[0].path) === 1) return all; // an archive
   let configs = all.filter(({ path }) => leaf(path) === CONFIG);
@@ -79,12 +79,13 @@ export function choose(given, { adapter_files: needed, adapter_file_patterns: pa
   configs = configs.filter(({ path }) => depth(path) === shallowest);
   if (configs.length === 1) {
     const top = folder(configs[0].path);
-    const beside = all.filter(({ path }) => [top, top + TEMPLATES].includes(folder(path)));
+    const beside = all.filter(({ path }) => folder(path) === top);
     const present = beside.map(({ path }) => leaf(path));
     const weights = weightsAmong(present, new RegExp(`^(?:${patterns.shard})$`));
     const spare = [...WEIGHTS, ...(present.includes("tokenizer.json") ? VOCABULARIES : [])];
     const wanted = [...weights, ...needed.filter((name) => !spare.includes(name))];
-    const sent = beside.filter(({ path }) => wanted.includes(leaf(path)));
+    const paths = [...wanted, ...deployment.adapter_files_in_subfolders].map((path) => top + path);
+    const sent = all.filter(({ path }) => paths.includes(path));
     const reported = new RegExp(`^(?:${patterns.reported})$`, "i");
     const isReported = ({ path }) => path.startsWith(top) && reported.test(path.slice(top.length));
     if (weights.length) return withNames(sent, all.filter(isReported));

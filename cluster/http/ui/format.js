@@ -17,10 +17,11 @@ export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString();
 export const duration = (seconds) =>
   seconds < 1 ? `${number(1000 * seconds)} ms` : `${number(seconds)} s`;
 
-/** Only none is ever 0, and only all is ever 100. */
+/** It takes more digits, up to four, rather than call a little 0 or nearly all 100. */
 export function percent(part, whole, digits = 2) {
   const exact = (100 * part) / (whole || 1);
   const rounded = Number(exact.toFixed(digits));
+  if (digits >= 4) return rounded;
   return rounded % 100 || rounded === exact ? rounded : percent(part, whole, digits + 1);
 }
 

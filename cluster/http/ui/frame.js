@@ -114,7 +114,7 @@ export function openFrame(root, deployment) {
     root.classList.remove("dragging");
     if (!app.manages) return toast("Adding an adapter takes a manage key.");
     try {
-      const [detail, { page, name }] = [await fromDrop(event.dataTransfer), address()];
+      const [detail, { page, name }] = [await fromDrop(event.dataTransfer, deployment), address()];
       if (page !== "add") {
         history.pushState(null, "", `#/add/${page === "adapters" ? name : ""}`);
         route();

@@ -6,6 +6,9 @@ import { size, when } from "./format.js";
 
 const MOST_NOTES = 32;
 
+const isPlain = ({ task, forms, trigger, refused }) =>
+  task === "generate" && forms.join() === "lora" && !trigger.length && !refused;
+
 export function metadataCard(app, adapter, changed) {
   const own = adapter.versions.find(({ version }) => version === adapter.version);
   const path = adapterPath(adapter.name, own.version);
@@ -29,7 +32,7 @@ export function metadataCard(app, adapter, changed) {
         app.manages && [
           button("", `Download (${size(own.bytes)})`, () => form.run(save)),
           own.planned && button("", "Edit metadata", edit, key),
-          (adapter.task ?? "generate") === "generate" &&
+          isPlain(adapter) &&
             h("a.button", { href: `#/mix/${adapter.name}@${own.version}` }, "Use in a mix"),
         ],
         !notes.length && h("span.note", none),

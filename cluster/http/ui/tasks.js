@@ -1,9 +1,9 @@
 // How to try an adapter, by its task.
 //
 // `ask(model, draft, shown, signal)` fills `shown.answer` and `shown.figures`, and returns what
-// `judge` compares with the other side's. `example(chat)` is a route and a body for it.
+// `judge` compares with the other side's. `example(adapter, deployment)` is a route and a body.
 
-import { call, stream } from "./api.js";
+import { call, readAdapter, stream } from "./api.js";
 import { fill, h, meter } from "./dom.js";
 import { count, percent } from "./format.js";
 
@@ -15,10 +15,14 @@ const generate = {
   withBase: true,
   placeholder: "Ask something that the adapter was trained for",
   hint: "Both take the likeliest token each time, so chance plays no part.",
-  example: (chat) =>
-    chat
-      ? ["v1/chat/completions", { messages: [{ role: "user", content: "Hello!" }], max_tokens: 64 }]
-      : ["v1/completions", { prompt: "Hello", max_tokens: 64 }],
+  example({ trigger }, { has_chat_template: chat }) {
+    if (trigger.length) return ["v1/completions", { prompt: trigger, max_tokens: 64 }];
+    if (!chat) return ["v1/completions", { prompt: "Hello", max_tokens: 64 }];
+    return [
+      "v1/chat/completions",
+      { messages: [{ role: "user", content: "Hello!" }], max_tokens: 64 },
+    ];
+  },
 
   async ask(model, { prompt, mode, tokens }, { answer, figures }, signal) {
     const chat = mode === "chat";
@@ -74,21 +78,28 @@ const classify = {
   async ask(model, { prompt, mode }, { answer, figures }, signal) {
     const given =
       mode === "chat" ? { messages: [{ role: "user", content: prompt }] } : { input: prompt };
-    const { data } = await call("POST", "classify", { model, ...given }, { signal });
+    const [{ data }, { labels }] = await Promise.all([
+      call("POST", "classify", { model, ...given }, { signal }),
+      readAdapter(...model.split("@"), { signal }), // each version has labels of its own
+    ]);
     const [{ label, probs, logits }] = data;
     if (logits.length === 1) {
       fill(answer, h("p.lead", `Score ${logits[0].toFixed(4)}`));
       fill(figures, "It has one logit, as a reward model does.");
       return { score: logits[0] };
     }
+    const regression = probs.every((value, i) => value === logits[i]);
     const ranked = [...probs.keys()].sort((a, b) => probs[b] - probs[a]).slice(0, MOST_CLASSES);
     const bars = ranked.map((i) => [
-      h("span", `Class ${i}`),
-      meter(probs[i], 1),
-      h("span", `${percent(probs[i], 1, 1)}%`),
+      h("span", labels?.[i] ?? `Class ${i}`),
+      regression ? h("span") : meter(probs[i], 1),
+      h("span", regression ? logits[i].toFixed(4) : `${percent(probs[i], 1, 1)}%`),
     ]);
     fill(answer, h("p.lead", label), h("div.bars", bars));
-    fill(figures, `${probs.length} classes`);
+    fill(
+      figures,
+      probs.length > MOST_CLASSES && `The first ${MOST_CLASSES} of ${probs.length} labels`,
+    );
     return { label };
   },
 

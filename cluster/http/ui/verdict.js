@@ -32,6 +32,9 @@ export function verdict(report, refusal, refused = "Refused") {
     report.forms.join(", "),
     `${size(report.slot_bytes)} in a slot`,
   ];
+  const parts = Object.entries(report.mix).map(
+    ([part, weight]) => `${weight < 0 ? "−" : "+"} ${Math.abs(weight)} × ${part}`,
+  );
   return h(
     "div.verdict",
     h(
@@ -41,6 +44,13 @@ export function verdict(report, refusal, refused = "Refused") {
       refusal && h("p", detail),
       facts && h("p.facts", facts.filter(Boolean).join(" · ")),
     ),
+    parts.length > 0 &&
+      h("p.note", "It is the mix ", h("code", parts.join(" ").replace(/^\+ /, ""))),
+    report.trigger.length > 0 &&
+      h(
+        "p.note",
+        `It acts from its trigger on, so a prompt must hold the tokens ${report.trigger.join(", ")}.`,
+      ),
     report.map && layerMap(report, Boolean(refusal)),
     !refusal && report.warnings.map((w) => h("p.warning", h("code", w.code), " ", w.message)),
     listing(

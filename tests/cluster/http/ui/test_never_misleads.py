@@ -1,13 +1,9 @@
 """What the console says is the server's state, and nothing of a tenant outlives signing out."""
 
-import json
-import os
-import subprocess
-
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import agree, drop, enter_key, press, region, sign_in
+from support.browser import agree, drop, enter_key, press, region, run_example, sign_in
 from support.cluster import BASE, eventually
 from support.operated import copy_name, store_under_wider_flags
 from support.proxy import proxy_to
@@ -180,15 +176,10 @@ def test_the_command_to_call_it_works_without_traffic_and_as_the_admin(page, sit
         enter_key(page, ADMIN_KEY)
     else:
         sign_in(page, site.url, tenant.key, "adapters/team/a")
-    command = region(page, "Call it").locator("pre").inner_text()
     key = (
         {"LORAFLEET_ADMIN_KEY": ADMIN_KEY} if role == "admin" else {"LORAFLEET_API_KEY": tenant.key}
     )
-    shell = ["sh", "-c", command.replace('"max_tokens":64', '"max_tokens":1')]
-    done = subprocess.run(
-        shell, env={"PATH": os.environ["PATH"]} | key, capture_output=True, check=True
-    )
-    assert json.loads(done.stdout)["system_fingerprint"].startswith("team/a@1+")
+    assert run_example(page, **key)["system_fingerprint"].startswith("team/a@1+")
 
 
 def test_usage_keeps_totals_and_limits_apart_and_has_every_quota(page, owner):

@@ -7,8 +7,17 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import MARKUP, agree, press, region, sign_in
+from support.client import command
 from support.cluster import BASE
-from support.operated import copy_name, pipeline_down, store_under_wider_flags, view_of
+from support.local_router import local_router
+from support.operated import (
+    copy_name,
+    files_of,
+    pipeline_down,
+    store,
+    store_under_wider_flags,
+    view_of,
+)
 from support.tenants import ADMIN_KEY
 
 
@@ -204,3 +213,20 @@ def test_a_thousand_adapters_can_all_be_reached(page, site, owner):
     page.get_by_label("Filter adapters").fill("ADAPTER-1003")
     listed.press("Enter")
     expect(page.get_by_role("heading", level=1)).to_have_text(tenant.show(names[1003])["name"])
+
+
+@pytest.mark.long
+def test_each_stage_shows_its_shards(page, model, trained, tmp_path, capsys, monkeypatch):
+    flags = {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}
+    with local_router(model("llama"), tmp_path / "state", flags, tensor_parallel_size=2) as site:
+        store(site, "default", [("a", files_of(trained))])
+        assert site.line.served(ADMIN_KEY, "a") == "a@1"
+        sign_in(page, site.url, ADMIN_KEY)
+        stages = page.get_by_role("list", name="Stages").get_by_role("listitem")
+        expect(stages).to_contain_text(["Shard 0Shard 11 adapter load,"] * 2)
+        (pipeline,) = view_of(site)["pipelines"]
+        assert [stage["shards"] for stage in pipeline["stages"]] == [2, 2]
+        assert pipeline["pool"]["adapters"][0]["modules"] == [4, 4]
+        monkeypatch.setenv("LORAFLEET_ADMIN_KEY", ADMIN_KEY)
+        assert "Stage 1: layers 2-3, 2 shards;" in command(capsys, "status", "--url", site.url).out
+        page.goto("about:blank")
