@@ -187,7 +187,7 @@ def test_the_operator_sees_a_pipeline_die_and_another_take_its_place(page, base,
     with Cluster(base, tmp_path / "state", *flags, key=ADMIN_KEY) as own:
         sign_in(page, own.url, ADMIN_KEY)
         expect(region(page, "Summary")).to_contain_text("Pipelines ready2")
-        own.replicas("Stage")[0].kill()
+        own.replicas("StageReplica")[0].kill()
         problems = page.get_by_label("Problems")
         expect(problems).to_contain_text("Only 1 of 2 pipelines answer.")
         view = own.call("GET", "/admin/cluster").json()
