@@ -15,10 +15,7 @@ class Follower(Worker):
         stage, ring, counted = self.stage, self.ring, False
         assert ring is not None
         last = stage.index == stage.deployment.stages - 1
-        while True:
-            self._beat = time.monotonic()
-            if (delivery := self._await(1.0, idle=True)) is None:
-                continue
+        for delivery in self._deliveries():
             match message := delivery.message:
                 case Step():
                     hidden = ring.hidden_of(

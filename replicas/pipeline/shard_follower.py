@@ -12,10 +12,7 @@ class ShardFollower(Worker):
     def _work(self) -> None:
         stage, shards = self.stage, self.shards
         assert shards is not None
-        while True:
-            self._beat = time.monotonic()
-            if (delivery := self._await(1.0, idle=True)) is None:
-                continue
+        for delivery in self._deliveries():
             match message := delivery.message:
                 case Step():
                     stage.run(message, None)

@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import torch
@@ -90,6 +90,13 @@ class Worker(ABC):
         finally:
             self.stage.loader.close()
             self._ended()
+
+    def _deliveries(self) -> Iterator[Delivery]:
+        """Yields all that arrives, for a worker that only follows. Each is a sign of life."""
+        while True:
+            self._beat = time.monotonic()
+            if delivery := self._await(1.0, idle=True):
+                yield delivery
 
     def _await(self, seconds: float, idle: bool) -> Delivery | None:
         """Waits for the next item like `_next`, but an `idle` stage that has rested then sleeps."""
