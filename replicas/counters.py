@@ -58,6 +58,8 @@ class Counters(Struct):
     prompt_tokens: int = 0  # of admitted requests, the cached ones too
     cached_tokens: int = 0
     generated_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_drafts: int = 0
     preemptions: int = 0
     slot_hits: int = 0  # requests whose adapter was in a slot, or on its way to one
     slot_loads: int = 0

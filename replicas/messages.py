@@ -103,6 +103,7 @@ class Request(Struct, array_like=True):
     cache_salt: str = ""  # only requests with the same one share cached prefixes
     active_from: int = 0  # the tokens before this one are computed by the base
     pool_from: int = -1  # as an index into the prompt
+    prediction: list[int] = []  # what its answer is expected to resemble, to draft from
 
 
 class Scored(Struct, array_like=True):
@@ -146,6 +147,7 @@ class Output(Struct, omit_defaults=True):
     # With the first token: the seconds that it waited for its adapter, and then for a lane.
     waits: tuple[float, float] | None = None
     pooled: bytes | None = None  # float32, for a task that pools
+    predicted: tuple[int, int] | None = None  # drafts from its prediction: accepted, and not
 
 
 class Sample(Struct, array_like=True):
@@ -156,6 +158,7 @@ class Sample(Struct, array_like=True):
     history: tuple[list[int], list[int]] | None  # prompt and output, when a lane starts anew
     task: Task = Task.GENERATE
     barred: tuple[int, ...] = ()  # tokens that would complete a banned run
+    drafted: tuple[int, ...] = ()  # the drafts that come before it in the same step
 
 
 def task_of(asked: Request | Sample) -> Task:
@@ -185,6 +188,7 @@ class Chunk(Struct, array_like=True):
     first_window_page: int = 0
     window_pages: list[int] = []
     pool: Task | None = None
+    drafts: int = 0  # so many of its last tokens are guesses, and `sample` is for the one before
 
 
 class Step(Struct, tag=True, array_like=True):
@@ -204,6 +208,7 @@ class ChunkResult(Struct, array_like=True):
     failure: Failure | None = None  # ends this request alone
     hidden_finite: bool = False  # every row's last hidden state was checked, and is finite
     pooled: bytes | None = None  # float32, of this chunk's rows alone
+    more: list[tuple[int, Scored | None]] = []  # after `token`, one for each accepted draft
 
 
 class StepResult(Struct, tag=True, array_like=True):

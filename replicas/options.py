@@ -27,6 +27,7 @@ class EngineOptions:
     kv_cache_dtype: str = "auto"  # or fp8
     tensor_parallel_size: int = 1  # shards in each stage
     stage_transport: str = "auto"  # or nccl or gloo
+    speculative_tokens: int = 0
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Returns the token budget of one step."""
@@ -61,3 +62,4 @@ class Limits:
     snapshots: int = 0  # of a recurrent model's state, which has some; 0 for any other model
     window: Window | None = None  # if sliding layers have a pool of their own
     window_pages: int = 0  # in that pool, with page 0
+    drafts: int = 0  # the most that a request may have in a step

@@ -38,6 +38,11 @@ def describe(settings: Settings, on_gpu: bool) -> Deployment:
         raise SetupError(f"The model is saved as {dtype}. Choose a --dtype.")
     if settings.tensor_parallel_size > 1:  # one that does not fit stops the start here
         divide(spec, Shard(0, settings.tensor_parallel_size))
+    if settings.speculative_tokens and spec.recurrent:
+        raise SetupError(
+            "--speculative-tokens does not work on a model with recurrent layers, whose state "
+            "cannot be turned back from a wrong draft. Leave it out."
+        )
     return Deployment(
         files,
         spec,

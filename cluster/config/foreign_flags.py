@@ -154,7 +154,8 @@ _ROWS: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("skip-server-warmup watchdog-timeout=", _ANY, "warming up and health checks are fixed"),
     ("speculative-config= speculative-model= num-speculative-tokens= speculative-algorithm= "
      "speculative-draft-model-path= speculative-num-steps= speculative-num-draft-tokens= "
-     "speculative-eagle-topk=", (), "leave it out, which changes the speed and not the answers"),
+     "speculative-eagle-topk=", (), "no draft model is run; --speculative-tokens drafts from "
+     "prompts and earlier answers"),
     ("kv-transfer-config= disaggregation-mode=", ("null",), "every pipeline runs both prompts "
      "and decoding, so add more with --pipelines"),
     ("enable-sleep-mode enable-memory-saver", _OFF, "stop the server to free its GPU, or let "

@@ -136,6 +136,9 @@ class Settings(BaseSettings):
         ge=0,
     )
     enforce_eager: bool = _flag(False, "No CUDA graphs")
+    speculative_tokens: int = _flag(
+        0, "The most draft tokens that a step verifies for one request", ge=0, le=16
+    )
 
     max_loras: _Count = _flag(8, "Slots in each stage", ge=1)
     max_lora_rank: _Count = _flag(64, "The highest rank accepted", ge=1)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from lorafleet.replicas.messages import Request
 
-_EMPTY: dict[str, Any] = {"prompt": [], "images": [], "coordinates": []}
+_EMPTY: dict[str, Any] = {"prompt": [], "images": [], "coordinates": [], "prediction": []}
 _EMPTY_SAMPLING: dict[str, Any] = {"logit_bias": {}, "grammar": None, "allowed": (), "banned": ()}
 
 

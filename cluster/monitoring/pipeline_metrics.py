@@ -31,6 +31,8 @@ _COUNTERS = {
     "prompt_tokens": ("engine_prompt_tokens", "Prompt tokens admitted."),
     "cached_tokens": ("engine_cached_tokens", "Prompt tokens found in the prefix cache."),
     "generated_tokens": ("engine_generated_tokens", "Tokens generated."),
+    "draft_tokens": ("engine_draft_tokens", "Draft tokens verified."),
+    "accepted_drafts": ("engine_accepted_draft_tokens", "Draft tokens that were right."),
     "preemptions": ("preemptions", "Requests put back in the queue, for KV pages or for fairness."),
     "slot_hits": ("slot_hits", "Requests whose adapter had a slot already."),
     "slot_loads": ("slot_loads", "Adapters loaded into a slot."),

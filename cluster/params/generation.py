@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from lorafleet.cluster.common.errors import ApiError
-from lorafleet.cluster.params.conversation import ChosenTool, Conversation, Function
+from lorafleet.cluster.params.conversation import ChosenTool, Conversation, Function, TextPart
 from lorafleet.cluster.params.fields import Body, Token
 from lorafleet.cluster.params.response_format import Formats
 from lorafleet.cluster.text.tokenization import Dialect
@@ -42,6 +42,18 @@ class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False  # padding, which no chunk is given
+
+
+class Prediction(Body):
+    """Text that the answer is expected to resemble. Under --speculative-tokens it gives drafts."""
+
+    type: Literal["content"] = "content"
+    content: str | list[TextPart] = ""
+
+    @property
+    def text(self) -> str:
+        given = self.content
+        return given if isinstance(given, str) else "".join(part.text for part in given)
 
 
 class Options(Formats):
@@ -103,7 +115,7 @@ class Options(Formats):
     prompt_cache_retention: str | None = None
     prompt_cache_options: dict[str, Any] | None = None
     cache_control: dict[str, Any] | None = None
-    prediction: dict[str, Any] | None = None
+    prediction: Prediction | None = None
 
     @model_validator(mode="before")
     @classmethod

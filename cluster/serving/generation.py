@@ -22,11 +22,13 @@ from lorafleet.cluster.serving.token_rules import token_rules
 from lorafleet.cluster.serving.trigger import find_trigger
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
+from lorafleet.cluster.text.tokenization import Dialect
 from lorafleet.replicas.messages import Output, Request
 
 __all__ = ["Generation", "Piece", "check_prompt", "check_total"]
 
 PROMPT_TOKENS = 1 << 20  # in all the prompts of one call
+_PREDICTED, _CHARACTERS_A_TOKEN = 1 << 15, 8  # bound what is read of a prediction
 _ECHOES_IN_A_SCORE = 4  # a score takes about as much memory as this many echoed tokens
 _PIECE_VALUES = 512  # tokens and their alternatives, which a reply words in about a slice
 
@@ -48,6 +50,7 @@ class Generation:
         self._choices, self._ticket, self.tally, self._size = choices, ticket, tally, size
         self._firsts = set([*choices.values()][::n])
         self._unfinished = len(choices)
+        self._predicted: list[int] | None = None  # drafts from its prediction: accepted, and not
 
     @classmethod
     async def start(
@@ -83,6 +86,7 @@ class Generation:
         processed = (options.logprobs_mode or fleet.settings.logprobs_mode) == "processed_logprobs"
         processed &= options.alternatives is not None
         salt = cache_salt(fleet, target, options.cache_salt)
+        prediction = await _prediction(fleet, dialect, options, longest)
         markers = {i: text for text, i in dialect.single_tokens(expected.markers).items()}
         choices: dict[str, Choice] = {}
         requests = []
@@ -101,6 +105,7 @@ class Generation:
                     weight=target.weight,
                     cache_salt=salt,
                     active_from=active_from,
+                    prediction=prediction,
                 )
                 requests.append(request)
                 choices[request.id] = Choice(len(choices), prompt, dialect, options, markers)
@@ -120,7 +125,9 @@ class Generation:
         note(pipeline=ticket.pipeline_id, prepare_seconds=round(time.monotonic() - arrived, 4))
         size = 1 if sampling.support else _PIECE_VALUES // (1 + (options.alternatives or 0))
         unpaused = partial(fleet.pauses.wait, target.tenant, running=True)
-        return cls(choices, ticket, tally, count, size, unpaused)
+        generation = cls(choices, ticket, tally, count, size, unpaused)
+        generation._predicted = [0, 0] if options.prediction else None
+        return generation
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """Yields the choices' pieces as they come. Tokens that arrived together form one piece.
@@ -172,6 +179,10 @@ class Generation:
             tally.completion_tokens += 1
         elif output.finish == "abort":
             self._ending = CANCELLED
+        if output.predicted and self._predicted:
+            self._predicted = [
+                sum(pair) for pair in zip(self._predicted, output.predicted, strict=True)
+            ]
         if output.cached_tokens and choice in self._firsts:
             tally.cached_tokens += output.cached_tokens
 
@@ -188,7 +199,11 @@ class Generation:
         return [choice.prompt.tokens for choice in self._choices.values()]
 
     def usage(self) -> dict[str, object]:
-        return self.tally.usage()
+        if not self._predicted:
+            return self.tally.usage()
+        names = "accepted_prediction_tokens", "rejected_prediction_tokens"
+        details = dict(zip(names, self._predicted, strict=True))
+        return self.tally.usage() | {"completion_tokens_details": details}
 
 
 def cache_salt(fleet: FleetContext, target: Target, own: str) -> str:
@@ -201,6 +216,17 @@ def note_waits(output: Output, ticket: Ticket, tally: UsageTally) -> None:
     if output.waits and tally.first_token is None:
         load, queue = (round(seconds, 4) for seconds in output.waits)
         note(pipeline=ticket.pipeline_id, load_seconds=load, queue_seconds=queue)
+
+
+async def _prediction(
+    fleet: FleetContext, dialect: Dialect, options: Options, longest: int
+) -> list[int]:
+    """Returns as many of the prediction's tokens as an answer could have, if drafts are on."""
+    if not (options.prediction and fleet.settings.speculative_tokens):
+        return []
+    text = options.prediction.text[: _CHARACTERS_A_TOKEN * (most := min(longest, _PREDICTED))]
+    tokens = await replace(dialect, max_len=None, truncates=False).encode(text, False)
+    return [token for token in tokens[:most] if token < dialect.vocab]
 
 
 async def _make_room_for_echoes(tokens: int, alternatives: int | None, name: str) -> None:

@@ -1,12 +1,10 @@
 """Finds where an activated LoRA begins to act in a prompt."""
 
-from array import array
-from collections.abc import Sequence
-
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import pause
 from lorafleet.cluster.serving.context import Target
 from lorafleet.registry.errors import brief
+from lorafleet.replicas.token_text import as_text
 
 _WINDOW = 4096  # tokens searched in one slice
 
@@ -18,9 +16,9 @@ async def find_trigger(target: Target, tokens: list[int]) -> int:
     """
     if not (trigger := target.trigger):
         return 0
-    wanted = _as_text(trigger)
+    wanted = as_text(trigger)
     for start in reversed(range(0, len(tokens), _WINDOW)):
-        window = _as_text(tokens[start : start + _WINDOW + len(trigger) - 1])
+        window = as_text(tokens[start : start + _WINDOW + len(trigger) - 1])
         if (found := window.rfind(wanted)) >= 0:
             return start + found
         await pause()
@@ -33,8 +31,3 @@ async def find_trigger(target: Target, tokens: list[int]) -> int:
         "trigger can change its tokens; /tokenize shows them.",
         "prompt",
     )
-
-
-def _as_text(tokens: Sequence[int]) -> str:
-    """Returns a character for each token, so that the search runs in C."""
-    return array("I", tokens).tobytes().decode("utf-32-le", "surrogatepass")

@@ -113,6 +113,7 @@ class Engine(Worker):
             snapshots=count_snapshots(stage.deployment, options),
             window=stage.split.window if stage.window_pages else None,
             window_pages=stage.window_pages or 0,
+            drafts=options.speculative_tokens,
         )
         slots = SlotTable(options.max_loras, stage.deployment.saved_module_slots, stages)
         self.scheduler = Scheduler(limits, PagePool(pages), slots)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -26,6 +27,7 @@ from lorafleet.replicas.sampling.grammar_matcher import (
     GrammarMatcher,
     GrammarSpec,
     Mask,
+    allows,
 )
 
 log = logging.getLogger(__name__)
@@ -40,12 +42,12 @@ _STACK_BYTES = 256 << 20
 _starting = threading.Lock()  # the size of new stacks is the whole process's
 
 
-def _run(threads: ThreadPoolExecutor, job: Callable[[], None]) -> None:
+def _run(threads: ThreadPoolExecutor, job: Callable[[], None]) -> Future[None]:
     """Submits a job so that any thread which it starts has a large stack."""
     with _starting:
         usual = threading.stack_size(_STACK_BYTES)
         try:
-            threads.submit(job)
+            return threads.submit(job)
         finally:
             threading.stack_size(usual)
 
@@ -60,6 +62,16 @@ class GrammarLane:
     asked: float = field(default_factory=time.monotonic)
     late: bool = False
     guide: GrammarMatcher | None = None
+    ahead: list[Mask] = field(default_factory=list)  # after each of a step's drafts, as they come
+    turn: threading.Lock = field(default_factory=threading.Lock)  # for using `guide`
+
+    @property
+    def known(self) -> int:
+        """For how many of a step's rows it has a mask."""
+        return 1 + len(self.ahead) if self.mask.done() else 0
+
+    def mask_after(self, drafts: int) -> Mask:
+        return self.ahead[drafts - 1] if drafts else self.mask.result()
 
     @property
     def failure(self) -> Failure | None:
@@ -71,6 +83,9 @@ class GrammarLane:
         if cause is None:
             return None
         return Failure("grammar_failed", f"The grammar cannot be followed: {cause}.")
+
+
+_Rows = list[tuple[GrammarLane, list[int]]]
 
 
 class GrammarMasks:
@@ -96,18 +111,25 @@ class GrammarMasks:
             if chunk.sample and chunk.sample.history:
                 self._lanes[chunk.lane] = self._start(chunk.sample, chunk.sample.history[1])
         lanes = [self._lanes[chunk.lane] for chunk in chunks]
-        if awaited := [lane for lane in lanes if not (lane.late or lane.mask.done())]:
-            wait([lane.mask for lane in awaited], PATIENCE)
-            for lane in awaited:
-                lane.late = True
+        awaited = [lane for lane in lanes if not (lane.late or lane.mask.done())]
+        futures: list[Future[Any]] = [lane.mask for lane in awaited]
+        for chunk, lane in zip(chunks, lanes, strict=True):
+            lane.ahead = []
+            if chunk.drafts and (lane.mask.done() or not lane.late):
+                job = partial(self._look_ahead, lane, lane.mask, chunk.tokens[1:], lane.ahead)
+                futures.append(_run(lane.threads, job))
+        if futures:
+            wait(futures, PATIENCE)
+        for lane in awaited:
+            lane.late = True
         return lanes
 
-    def advance(self, chosen: Iterable[tuple[GrammarLane, int]]) -> None:
-        """Starts on each lane's next mask. Call it, from any thread, once its token is known."""
-        jobs: defaultdict[ThreadPoolExecutor, list[tuple[GrammarLane, int]]] = defaultdict(list)
-        for lane, token in chosen:
+    def advance(self, chosen: Iterable[tuple[GrammarLane, int | list[int]]]) -> None:
+        """Starts on each lane's next mask. Call it, from any thread, once its tokens are known."""
+        jobs: defaultdict[ThreadPoolExecutor, _Rows] = defaultdict(list)
+        for lane, tokens in chosen:
             lane.mask, lane.asked, lane.late = Future(), time.monotonic(), False
-            jobs[lane.threads].append((lane, token))
+            jobs[lane.threads].append((lane, tokens if isinstance(tokens, list) else [tokens]))
         for threads, rows in jobs.items():
             for at in range(0, len(rows), _ROWS_A_JOB):
                 _run(threads, partial(self._follow, rows[at : at + _ROWS_A_JOB]))
@@ -139,13 +161,32 @@ class GrammarMasks:
         return LLMatcher(table, grammar, log_level=0, limits=LIMITS)
 
     @staticmethod
-    def _follow(rows: list[tuple[GrammarLane, int]]) -> None:
-        for lane, token in rows:
+    def _follow(rows: _Rows) -> None:
+        for lane, tokens in rows:
             try:
                 assert lane.guide is not None
-                lane.mask.set_result(lane.guide.advance([token]))
+                with lane.turn:
+                    lane.mask.set_result(lane.guide.advance(tokens))
             except BaseException as error:  # noqa: BLE001 (a Rust panic too fails the request)
                 lane.mask.set_exception(error)
+
+    @staticmethod
+    def _look_ahead(
+        lane: GrammarLane, first: Future[Mask], drafts: list[int], masks: list[Mask]
+    ) -> None:
+        """Follows the drafts on a copy of the matcher, for as long as a step could use the masks.
+
+        An error here only leaves drafts unverified. If the answer goes there, `_follow` meets it.
+        """
+        mask = first.result()
+        with lane.turn:
+            if lane.mask is not first or not lane.guide or not allows(mask, drafts[0]):
+                return
+            guide = lane.guide.copy()
+        for draft in drafts:
+            if lane.mask is not first or not allows(mask, draft):
+                return
+            masks.append(mask := guide.advance([draft]))
 
 
 def _token_table(deployment: Deployment) -> LLTokenizer:

@@ -1,5 +1,6 @@
 """Follows one request through its grammar, and says which tokens may come next."""
 
+import copy
 import time
 from collections.abc import Sequence
 
@@ -39,6 +40,12 @@ class GrammarMatcher:
         self._matcher, self._table, self._stop_ids = matcher, table, stop_ids
         self._spelled = {token: table.greedy_tokenize(text) for token, text in added.items()}
 
+    def copy(self) -> "GrammarMatcher":
+        """Returns one that goes on from here by itself. Not every grammar can be rolled back."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
     def advance(self, tokens: Sequence[int]) -> Mask:
         """Consumes these tokens, and returns the mask of those that may follow."""
         for token in tokens:
@@ -49,10 +56,10 @@ class GrammarMatcher:
         if self._matcher.is_error():
             raise GrammarError(self._matcher.get_error().splitlines()[0][:400])
         for token, spelled in self._spelled.items():
-            named = self._table.is_special_token(token) and _has(mask, token)
+            named = self._table.is_special_token(token) and allows(mask, token)
             fits = bool(spelled) and self._matcher.validate_tokens(spelled) == len(spelled)
             _set(mask, token, named or fits)
-        if _has(mask, self._table.eos_token):
+        if allows(mask, self._table.eos_token):
             for token in self._stop_ids:
                 _set(mask, token, True)
         if time.thread_time() - began > MASK_SECONDS:
@@ -64,10 +71,10 @@ class GrammarMatcher:
         return self._table.is_special_token(token) and self._matcher.validate_tokens([token]) == 1
 
 
-def _has(mask: Mask, token: int) -> bool:
+def allows(mask: Mask, token: int) -> bool:
     return bool(mask[token >> 3] >> (token & 7) & 1)
 
 
 def _set(mask: Mask, token: int, allowed: bool) -> None:
-    if _has(mask, token) != allowed:
+    if allows(mask, token) != allowed:
         mask[token >> 3] ^= 1 << (token & 7)

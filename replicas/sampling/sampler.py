@@ -59,8 +59,12 @@ class Sampler:
             for i in penalised:
                 self._recall(lanes[i], samples[i])
             seen = self._seen[own_lanes, : logits.shape[1]]
-            logits[rows] = self._penalise(logits[rows], seen, [samples[i] for i in penalised])
-        warm = [i for i, own in enumerate(samples) if own.sampling.temperature >= COLDEST]
+            own = [samples[i] for i in penalised]
+            if drafted := [(row, token) for row, s in enumerate(own) for token in s.drafted]:
+                places = upload(drafted, torch.long, self._device).unbind(1)
+                seen.index_put_(places, seen.new_full((), 2), accumulate=True)
+            logits[rows] = self._penalise(logits[rows], seen, own)
+        warm = [i for i, s in enumerate(samples) if s.sampling.temperature >= COLDEST]
         if len(warm) == len(samples):
             tokens = self._draw(logits, slice(None), samples)
         else:
@@ -69,9 +73,19 @@ class Sampler:
                 drawn = self._longs(warm)
                 tokens[drawn] = self._draw(logits, drawn, [samples[i] for i in warm])
         tokens = torch.where(finite, tokens, 0)
-        if penalised:
+        if penalised and drafted:
+            counted = 2 * self._follow_right_drafts(tokens[rows], own).int()
+            self._seen.index_put_((own_lanes, tokens[rows]), counted, accumulate=True)
+        elif penalised:
             self._seen[own_lanes, tokens[rows]] += 2
         return tokens
+
+    def _follow_right_drafts(self, tokens: Tensor, samples: Sequence[Sample]) -> Tensor:
+        """Says of each row whether all drafts before it were drawn. A lane's rows are in order."""
+        firsts = self._longs([row - len(s.drafted) for row, s in enumerate(samples)])
+        lasts = self._longs([s.drafted[-1] if s.drafted else 0 for s in samples])
+        wrong = (tokens.roll(1) != lasts).cumsum(0)
+        return wrong == wrong[firsts]
 
     def supports(self, logits: Tensor) -> Tensor:
         """Returns a bit set for each row, of the tokens that are not ruled out."""

@@ -20,6 +20,7 @@ from lorafleet.replicas.messages import (
 )
 from lorafleet.replicas.model.head import head_logits
 from lorafleet.replicas.model.split_vocabulary import SplitHead
+from lorafleet.replicas.sampling import drafts
 from lorafleet.replicas.sampling.grammar_masks import GrammarLane, GrammarMasks
 from lorafleet.replicas.sampling.pooler import pool_chunks
 from lorafleet.replicas.sampling.sampler import Sampler
@@ -52,6 +53,8 @@ class StepOutputs:
 
     def finish(self, step: Step, hidden: Tensor) -> Pending[StepResult]:
         """Launches that work for a step, and returns its result, to be read when it is ready."""
+        whole, drafted = step, any(chunk.drafts for chunk in step.chunks)
+        step = drafts.by_rows(step) if drafted else step
         ends = list(itertools.accumulate(len(chunk.tokens) for chunk in step.chunks))
         fills: list[_Fill] = []
         for i, chunk in enumerate(step.chunks):
@@ -68,39 +71,44 @@ class StepOutputs:
         for i, chunk in enumerate(step.chunks):
             if chunk.sample:
                 (sampled if chunk.sample.sampling.grammar is None else confined).append(i)
-        ready = self._await_masks(confined, step, fills) if confined else {}
+        ready = self._await_masks(confined, step, whole, fills) if confined else {}
         if sampled := sorted([*sampled, *ready]) if ready else sampled:
             if len(sampled) < ends[-1]:
                 hidden = hidden[upload([ends[i] - 1 for i in sampled], torch.long, self._device)]
             fills.append(self._sample(sampled, step, hidden[: len(sampled)], ready))
-        if ready:
-            fills.append(lambda results: self._advance(ready, step, results))
 
         def read() -> StepResult:
             results = [ChunkResult() for _ in step.chunks]
             for fill in fills:
                 fill(results)
-            return StepResult(results)
+            verdicts = drafts.verify(whole, results) if drafted else results
+            if ready:
+                self._advance(ready, step, results)
+            return StepResult(verdicts)
 
         return Pending(self._device, read)
 
     def _await_masks(
-        self, indices: list[int], step: Step, fills: list[_Fill]
+        self, indices: list[int], step: Step, whole: Step, fills: list[_Fill]
     ) -> dict[int, GrammarLane]:
-        """Returns the chunks whose masks are ready, and fails those whose grammar has failed."""
-        lanes = self._masks.gather([step.chunks[i] for i in indices])
-        pairs = list(zip(indices, lanes, strict=True))
-        done = {i: lane for i, lane in pairs if lane.mask.done()}
-        failures = {i: failure for i, lane in pairs if (failure := lane.failure)}
+        """Returns the chunks whose masks are ready, and fails those whose grammar has failed.
+
+        `whole` is the step as it came, with each request's drafts in one chunk.
+        """
+        asking = [c for c in whole.chunks if c.sample and c.sample.sampling.grammar is not None]
+        lanes = {c.lane: own for c, own in zip(asking, self._masks.gather(asking), strict=True)}
+        failures = {place: failure for place, lane in lanes.items() if (failure := lane.failure)}
+        known = {place: 0 if place in failures else lane.known for place, lane in lanes.items()}
+        chunks = {i: step.chunks[i] for i in indices}
 
         def fill(results: list[ChunkResult]) -> None:
-            for i, failure in failures.items():
-                results[i].failure = failure
+            for i, chunk in chunks.items():
+                results[i].failure = failures.get(chunk.lane)
 
         fills.append(fill)
-        for i in failures:
-            self._masks.release(step.chunks[i].lane)
-        return {i: lane for i, lane in done.items() if i not in failures}
+        for place in failures:
+            self._masks.release(place)
+        return {i: lanes[c.lane] for i, c in chunks.items() if _depth(c) < known[c.lane]}
 
     def _advance(
         self, ready: dict[int, GrammarLane], step: Step, results: list[ChunkResult]
@@ -110,10 +118,14 @@ class StepOutputs:
         for i, lane in ready.items():
             sample, token = step.chunks[i].sample, results[i].token
             assert sample is not None and token is not None
-            if token in sample.sampling.stop_ids or sample.index + 1 >= sample.sampling.max_tokens:
+            if sample.drafted:  # its token is in the first row's result, if it counts
+                continue
+            tokens = [token, *(later for later, _ in results[i].more)]
+            limits = sample.sampling
+            if tokens[-1] in limits.stop_ids or sample.index + len(tokens) >= limits.max_tokens:
                 self._masks.release(step.chunks[i].lane)
             else:
-                going_on.append((lane, token))
+                going_on.append((lane, tokens))
         self._masks.advance(going_on)
 
     def _logits(self, hidden: Tensor, slots: list[int]) -> tuple[Tensor, Tensor]:
@@ -148,7 +160,8 @@ class StepOutputs:
         probed = download(logits[0].clone()) if task_of(samples[0]) is Task.PROBE else None
         if confined:
             rows = {row: confined[i] for row, i in enumerate(indices) if i in confined}
-            self._sampler.confine(logits, {row: lane.mask.result() for row, lane in rows.items()})
+            masks = {row: lane.mask_after(_depth(chunks[row])) for row, lane in rows.items()}
+            self._sampler.confine(logits, masks)
             for row, lane in rows.items():
                 samples[row], lane.first = lane.first or samples[row], None
         tokens = self._sampler.choose(logits, finite, samples, lanes)
@@ -191,6 +204,11 @@ class StepOutputs:
             return found
 
         return with_supports
+
+
+def _depth(chunk: Chunk) -> int:
+    """Returns how many drafts come before a row of `drafts.by_rows`."""
+    return len(chunk.sample.drafted) if chunk.sample else 0
 
 
 def _check_rows(hidden: Tensor, ends: list[int]) -> _Fill:

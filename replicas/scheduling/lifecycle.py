@@ -128,6 +128,8 @@ class Lifecycle:
     def end(self, sequence: Sequence) -> None:
         """Ends a request. What it holds comes back once no step in flight uses it."""
         del self.unfinished[sequence.request.id]
+        if sequence.drafter and not sequence.failed:
+            sequence.drafter.finish()
         if sequence.lane is None:
             self.unbegun.pop(sequence, None)
             self._close(sequence)

@@ -16,6 +16,7 @@ from lorafleet.kernels.layout import PAGE
 from lorafleet.replicas.counters import Counters, StageCounters
 from lorafleet.replicas.messages import (
     Chunk,
+    ChunkResult,
     Failure,
     Fetch,
     Loaded,
@@ -26,11 +27,12 @@ from lorafleet.replicas.messages import (
 )
 from lorafleet.replicas.options import Limits
 from lorafleet.replicas.scheduling import preemption, slot_policy, step_budget
+from lorafleet.replicas.scheduling.draft_budget import DraftBudget
 from lorafleet.replicas.scheduling.fairness import TenantAccount
 from lorafleet.replicas.scheduling.kv_cache import KvCache
 from lorafleet.replicas.scheduling.kv_pages import PagePool
 from lorafleet.replicas.scheduling.lifecycle import Lifecycle
-from lorafleet.replicas.scheduling.sequence import ENDING, RUNNING, Sequence
+from lorafleet.replicas.scheduling.sequence import ENDING, RUNNING, Sequence, kept_end
 from lorafleet.replicas.scheduling.shared_prompt import SharedPrompt
 from lorafleet.replicas.scheduling.slot_leases import SlotLeases
 from lorafleet.replicas.scheduling.slot_table import SlotTable
@@ -67,10 +69,12 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         assert limits.max_len <= pages.capacity * PAGE  # so the oldest request can always go on
+        assert not (limits.drafts and limits.snapshots)  # a state cannot be turned back
         self.limits, self.pages, self.slots, self._clock = limits, pages, slots, clock
         self.in_flight: deque[list[tuple[Sequence, Chunk]]] = deque()
         self._counters = Counters(stages=[StageCounters() for _ in range(limits.stages)])
         self._cache = _cache_for(limits, pages)
+        self._drafts = DraftBudget(limits, self._cache) if limits.drafts else None
         self._leases = SlotLeases(slots)
         self._life = life = Lifecycle(limits, self._cache, self._leases, self._counters)
         self._queues, self.running = life.queues, life.queues.running
@@ -160,6 +164,11 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Plans the next step, or returns None if no request can go on yet."""
         now, run_ahead = self._clock(), self.limits.stages == 1
+        # A lone stage plans ahead of its results, but not of a verdict on drafts: their requests
+        # would miss every other step.
+        flying = self.in_flight[-1] if self._drafts and run_ahead and self.in_flight else ()
+        if any(chunk.drafts for _, chunk in flying):
+            return None
         while self._new:  # a slot that was leased on arrival is of use from this step on
             self._new.pop().leased = now
         if self._queues.waiting or self._life.loading:
@@ -169,7 +178,8 @@ class Scheduler:
             self._admit(now)
         if not (work := self._choose_work(run_ahead)):
             return None
-        planned = [(sequence, sequence.next_chunk(count)) for sequence, count in work]
+        drafts = self._drafts.drafts_for(work) if self._drafts else {}
+        planned = [(s, s.next_chunk(count, drafts.get(s))) for s, count in work]
         planned.sort(key=lambda pair: pair[1].slot)
         self.in_flight.append(planned)
         self._counters.steps += 1
@@ -182,9 +192,11 @@ class Scheduler:
             if outcome.finite and not sequence.failed and sequence.vouch(chunk, outcome):
                 life.commit(sequence)
             if slides:
-                self._cache.slide(sequence, chunk.start + len(chunk.tokens))
+                self._cache.slide(sequence, kept_end(chunk, outcome))
             if failure := outcome.failure if outcome.finite else _OVERFLOW:
                 life.fail(sequence, failure)
+            elif chunk.drafts:
+                generated += self._take_drafted(sequence, chunk, outcome)
             elif sequence.state < ENDING and (output := sequence.take(chunk, outcome)):
                 life.outputs.append(output)
                 generated += output.token is not None
@@ -194,6 +206,16 @@ class Scheduler:
             if sequence.state is not RUNNING and not sequence.in_flight:
                 life.leave_lane(sequence)
         self._counters.generated_tokens += generated
+
+    def _take_drafted(self, sequence: Sequence, chunk: Chunk, outcome: ChunkResult) -> int:
+        """Passes on the tokens of a chunk with drafts, and returns how many there are."""
+        self._counters.draft_tokens += chunk.drafts
+        self._counters.accepted_drafts += len(outcome.more)
+        outputs = sequence.take_drafted(chunk, outcome) if sequence.state < ENDING else []
+        self._life.outputs += outputs
+        if outputs and outputs[-1].finish:
+            self._life.end(sequence)
+        return len(outputs)
 
     def _expire(self, now: float) -> None:
         """Gives up the loads that are overdue, and the requests that have not begun in time."""

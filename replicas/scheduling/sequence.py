@@ -15,10 +15,12 @@ from lorafleet.replicas.messages import (
     Output,
     Request,
     Sample,
+    Scored,
     Task,
     task_of,
     text_coordinates,
 )
+from lorafleet.replicas.scheduling.drafting import Drafter
 from lorafleet.replicas.scheduling.fairness import TenantAccount
 from lorafleet.replicas.scheduling.kv_cache import CacheHold
 from lorafleet.replicas.scheduling.shared_prompt import SharedPrompt
@@ -54,10 +56,16 @@ _NEXT = {
 }
 
 
+def kept_end(chunk: Chunk, result: ChunkResult) -> int:
+    """Returns the position after a chunk's last token, leaving out the drafts that were wrong."""
+    return chunk.start + len(chunk.tokens) - chunk.drafts + len(result.more)
+
+
 class Sequence:
     """A request with its tokens so far, and the lane, cache and slot lease that it holds.
 
     Its lengths keep this order: cache.committed <= sound <= scheduled <= len(tokens) + pending.
+    While a step verifies its drafts, `scheduled` is ahead by those.
     """
 
     def __init__(
@@ -100,6 +108,7 @@ class Sequence:
         self.lane: int | None = None
         self.cache = CacheHold()
         self.history_sent = False
+        self.drafter: Drafter | None = None
 
     def move(self, state: State) -> None:
         """Changes its state. Only `Queues.move` calls this, which also files it by that state."""
@@ -127,6 +136,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def left_after_next(self) -> int:
+        """How many tokens it may still be given, after the one that its next chunk asks for."""
+        return self._last - len(self.tokens) - self.pending - 1
 
     @property
     def revocable(self) -> bool:
@@ -172,13 +186,15 @@ class Sequence:
             return self.pooled
         return len(self.tokens) - 1 if self.scored == len(self.request.prompt) - 1 else self.scored
 
-    def next_chunk(self, count: int) -> Chunk:
+    def next_chunk(self, count: int, drafts: list[int] | None = None) -> Chunk:
         """Returns its next `count` tokens as a chunk, and charges its tenant's account for them."""
         assert self.lane is not None
         start, end = self.scheduled, self.scheduled + count
         tokens = [LATEST] if self.pending else self.tokens[start:end]
         slot = self.slot.index if self.slot and start >= self.request.active_from else BASE_SLOT
         chunk = Chunk(self.lane, slot, start, tokens)
+        if drafts:
+            chunk.tokens, chunk.drafts, count = tokens + drafts, len(drafts), count + len(drafts)
         if self.cache.unsent:
             self.cache.send(chunk)
         if self.cache.state:
@@ -188,7 +204,8 @@ class Sequence:
         prompt = self.request.prompt
         if known := self.request.coordinates:  # text after the prompt goes on from its last token
             shift, beyond = max(known[-1][:3]) + 1 - len(known), max(start, len(known))
-            chunk.coordinates = known[start:end] + text_coordinates(beyond + shift, end - beyond)
+            after = text_coordinates(beyond + shift, start + count - beyond)
+            chunk.coordinates = known[start:end] + after
         if self.scored < len(prompt) - 1 and self.scored < end:
             until = min(end, len(prompt) - 1)
             chunk.score_from = self.scored - start
@@ -209,7 +226,7 @@ class Sequence:
             if sampling.banned:
                 chunk.sample.barred = self._barred()
             self.pending += 1
-        self.scheduled = end
+        self.scheduled = start + count
         self.in_flight += 1
         self.account.served += count / self.account.weight
         return chunk
@@ -228,7 +245,7 @@ class Sequence:
 
         Finite logits vouch for all the tokens before them, and hidden states for their own chunk.
         """
-        end = chunk.start + len(chunk.tokens)
+        end = kept_end(chunk, result)
         if chunk.sample and result.token is not None:
             self.sound = end
         elif result.hidden_finite and self.sound == chunk.start:
@@ -251,12 +268,29 @@ class Sequence:
         output = Output(self.request.id, prompt_scores=scores, logits=result.logits)
         if not chunk.sample.index:
             output.cached_tokens, output.waits = self.cached_tokens, self.waits
+        return self._give(output, token, result.scored, chunk.sample.index)
+
+    def take_drafted(self, chunk: Chunk, result: ChunkResult) -> list[Output]:
+        """As `take`, for a chunk with drafts. What the wrong ones wrote will be written over."""
+        assert self.drafter and chunk.sample
+        self.scheduled, accepted = kept_end(chunk, result), len(result.more)
+        predicted = (accepted, chunk.drafts - accepted) if self.drafter.from_prediction else None
+        if result.token is not None:
+            self.drafter.judge(accepted)
+        if (first := self.take(chunk, result)) is None:
+            return []
+        first.predicted, later = predicted, enumerate(result.more, chunk.sample.index + 1)
+        return [first, *(self._give(Output(self.request.id), *own, i) for i, own in later)]
+
+    def _give(self, output: Output, token: int, scored: Scored | None, index: int) -> Output:
         if self.max_tokens:
             self.tokens.append(token)
-            output.token, output.scored = token, result.scored
+            output.token, output.scored = token, scored
+            if self.drafter:
+                self.drafter.extend(token)
         if output.token in self.sampling.stop_ids:
             output.finish = "stop"
-        elif chunk.sample.index + 1 >= self.max_tokens:
+        elif index + 1 >= self.max_tokens:
             output.finish = "length"
         return output
 

@@ -13,6 +13,8 @@ class TokenCounts(Answer):
     total_tokens: int
     prompt_tokens_details: dict[str, int]
     """`cached_tokens` came from the prefix cache."""
+    completion_tokens_details: dict[str, int] | None = None
+    """With a `prediction`: `accepted_prediction_tokens` and `rejected_prediction_tokens`."""
 
 
 class Ranked(Answer):

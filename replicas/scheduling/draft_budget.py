@@ -1,0 +1,52 @@
+"""Spends what a step has to spare on drafts, after every request has been given its own tokens."""
+
+from lorafleet.replicas.messages import Task
+from lorafleet.replicas.options import Limits
+from lorafleet.replicas.scheduling.drafting import Drafter, Habits
+from lorafleet.replicas.scheduling.fairness import priority
+from lorafleet.replicas.scheduling.kv_cache import KvCache
+from lorafleet.replicas.scheduling.sequence import Sequence
+from lorafleet.replicas.scheduling.step_budget import Work
+
+# Up to about so many tokens a step takes as long as reading the weights does, and drafts are free.
+_FREE_TOKENS = 256
+# A stage has measured its memory for a row of logits in each lane, and has room for this many.
+_LEAST_ROWS = 64
+
+
+class DraftBudget:
+    """Gives requests their drafters, and chooses whose drafts a step verifies."""
+
+    def __init__(self, limits: Limits, cache: KvCache) -> None:
+        self._most, self._cache, self._habits = limits.drafts, cache, Habits()
+        self._tokens = min(limits.max_tokens, _FREE_TOKENS, max(limits.max_sequences, _LEAST_ROWS))
+
+    def drafts_for(self, work: Work) -> dict[Sequence, list[int]]:
+        """Returns the drafts of the requests that have any. The least served tenant goes first."""
+        spare = self._tokens - sum(count for _, count in work)
+        able = [sequence for sequence, _ in work if spare > 0 and _may_draft(sequence)]
+        chosen: dict[Sequence, list[int]] = {}
+        for place, sequence in enumerate(sorted(able, key=priority)):
+            share = -(-spare // (len(able) - place))
+            most = min(share, sequence.left_after_next)
+            if most > 0 and (drafts := self._drafter(sequence).draft(most, sequence.pending)):
+                if sequence.scheduled + len(drafts) >= sequence.cache.room:
+                    self._cache.grow(sequence)  # nobody is preempted for a guess
+                if drafts := drafts[: sequence.cache.room - sequence.scheduled - 1]:
+                    chosen[sequence], spare = drafts, spare - len(drafts)
+        return chosen
+
+    def _drafter(self, sequence: Sequence) -> Drafter:
+        if sequence.drafter is None:
+            request = sequence.request
+            sequence.drafter = Drafter(request, self._habits.of(request), self._most)
+            for token in sequence.tokens[len(request.prompt) :]:
+                sequence.drafter.extend(token)
+        return sequence.drafter
+
+
+def _may_draft(sequence: Sequence) -> bool:
+    """Whether it is decoding. Banned runs are barred by the host, one token at a time."""
+    decodes = sequence.scheduled + 1 == len(sequence.tokens) + sequence.pending
+    generates = sequence.task is Task.GENERATE and not sequence.sampling.banned
+    return decodes and generates and sequence.history_sent
