@@ -37,8 +37,9 @@ class Habits:
         self._habits: OrderedDict[tuple[str, str | None, str], Habit] = OrderedDict()
 
     def of(self, request: Request) -> Habit:
-        key = request.tenant, request.adapter and request.adapter.key, request.cache_salt
-        habit = self._habits[key] = self._habits.pop(key, None) or Habit()
+        key = request.tenant, request.adapter.key if request.adapter else None, request.cache_salt
+        habit = self._habits.setdefault(key, Habit())
+        self._habits.move_to_end(key)
         if len(self._habits) > _HABITS:
             self._habits.popitem(last=False)
         return habit
