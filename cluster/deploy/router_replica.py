@@ -61,6 +61,7 @@ def start_tasks(fleet: FleetContext) -> list[asyncio.Task[None]]:
         repeat("Keeping pins and freeing deleted adapters", 1, tidy_pipelines),
         repeat("Leasing files", 1, lease_files),
         repeat("Keeping the packed forms", 60, lambda: catalogue.renew_fingerprint(fingerprint)),
+        repeat("Listing the stored versions", 5, fleet.inventory.keep_up),
         repeat("Leasing the maintenance", RENEW_SECONDS, maintainer.renew),
         repeat("Planning stored adapters", 1, maintainer.plan),
         repeat("Collecting unused files", 1, maintainer.collect),

@@ -14,12 +14,12 @@ import msgspec
 from redis import RedisError, ResponseError
 
 from lorafleet.cluster.accounting.refusals import MINUTES
-from lorafleet.cluster.common.turns import pause, wait_in_thread
+from lorafleet.cluster.common.turns import wait_in_thread
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline
 from lorafleet.cluster.monitoring.problems import problems
 from lorafleet.cluster.serving.context import FleetContext
 from lorafleet.registry.errors import SetupError
-from lorafleet.registry.management.barred import Standing, survey
+from lorafleet.registry.management.barred import Standing
 from lorafleet.registry.storage import redis_keys
 from lorafleet.registry.storage.tenant_record import name_of
 
@@ -30,13 +30,11 @@ _Names = dict[str, list[str]]  # by adapter key: each NAME@VERSION that has this
 
 
 class ClusterView:
-    """This is one router's view. It remembers what is slow to learn, until that may change."""
+    """This is one router's view. It remembers what it needs while Redis or the store is away."""
 
     def __init__(self, fleet: FleetContext) -> None:
         self._fleet = fleet
         self._names: _Names = {}  # of the adapters in slots, for while Redis is away
-        self._barred: tuple[str | None, dict[str, Any]] | None = None  # as of one change
-        self._surveying = asyncio.Lock()
         self._store_probe: asyncio.Future[dict[str, Any]] | None = None
 
     async def read(self) -> dict[str, Any]:
@@ -156,24 +154,14 @@ class ClusterView:
         return found
 
     async def _barred_versions(self) -> dict[str, Any]:
-        """Finding them reads every record, so it waits for a change, unless some lack a plan."""
-        async with self._surveying:
-            change = self._fleet.mirror.last_change
-            if self._barred and self._barred[0] == change and not self._barred[1]["unplanned"]:
-                return self._barred[1]
-            found: list[Standing] = []
-            async for page in survey(self._fleet.registry):
-                found += page
-                await pause()
-            barred = sorted((one for one in found if one.objection), key=_without_traffic)
-            answer = {
-                "count": len(barred),
-                "with_traffic": sum(one.has_traffic for one in barred),
-                "unplanned": len(found) - len(barred),
-                "data": [_barred_row(one) for one in barred[:MOST_LISTED]],
-            }
-            self._barred = (change, answer) if change else None
-            return answer
+        stored = await self._fleet.inventory.versions()
+        barred = sorted((one for one in stored if one.objection), key=_without_traffic)
+        return {
+            "count": len(barred),
+            "with_traffic": sum(one.has_traffic for one in barred),
+            "unplanned": sum(not one.planned for one in stored),
+            "data": [_barred_row(one) for one in barred[:MOST_LISTED]],
+        }
 
     async def _store(self) -> dict[str, Any]:
         """A store that hangs holds one thread, however often the view is asked for."""

@@ -1,8 +1,9 @@
 """Renders /metrics for the whole cluster, so that it does not matter which router is scraped.
 
-The figures come from the catalogue, the call counters, and the updates that pipelines send.
+The figures come from the inventory, the call counters, and the updates that pipelines send.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from lorafleet.cluster.common.turns import in_thread
 from lorafleet.cluster.dispatch.pipeline_client import Pipeline
 from lorafleet.cluster.monitoring import call_metrics, pipeline_metrics, vllm_metrics
 from lorafleet.cluster.serving.context import FleetContext
-from lorafleet.registry.management.barred import Standing, survey
+from lorafleet.registry.management.barred import Standing
 from lorafleet.registry.planning.plan import Summary
 from lorafleet.registry.storage.tenant_record import name_of
 
@@ -47,9 +48,9 @@ async def exposition(fleet: FleetContext) -> bytes:
         ),
         *pipeline_metrics.gauges(pipelines),
     ]
-    versions: list[Version] = []
+    stored: list[Standing] = []
     try:
-        counters, versions = await _from_redis(fleet, pipelines)
+        counters, stored = await _from_redis(fleet, pipelines)
         families += counters
         reached = True
     except RedisError:
@@ -58,41 +59,38 @@ async def exposition(fleet: FleetContext) -> bytes:
 
     def render() -> bytes:
         resident = {key for pipeline in pipelines for key in pipeline.residency.slots}
-        in_slots = [version for version in versions if version[3] in resident][:MAX_LISTED]
-        listed = listed_versions(versions, in_slots)
+        in_slots = _rows(one for one in stored if one.key in resident)[:MAX_LISTED]
+        listed = listed_versions(_rows(stored[: MAX_LISTED + 1]), in_slots)
         unlisted = GaugeMetricFamily(
             "lorafleet_adapter_versions_unlisted",
             "Stored versions past the limit on series.",
-            len(versions) - len(listed),
+            len(stored) - len(listed),
         )
         names = {key: name for _, name, _, key, _ in in_slots}
         as_vllm = vllm_metrics.gauges(pipelines, settings.base_name, names)
         everything = _Families([*families, unlisted, _loaded(in_slots, pipelines), *as_vllm])
-        planned = "".join(plan_lines(listed, fleet.deployment.stage_layers))
-        return generate_latest(everything) + planned.encode()
+        barred = _barred_lines(stored) if reached else ()
+        lines = itertools.chain(barred, plan_lines(listed, fleet.deployment.stage_layers))
+        return generate_latest(everything) + "".join(lines).encode()
 
     return await in_thread(render)
 
 
 async def _from_redis(
     fleet: FleetContext, pipelines: list[Pipeline]
-) -> tuple[list[Metric], list[Version]]:
+) -> tuple[list[Metric], list[Standing]]:
     """Returns the counters and every stored version, and drops counters that are outlived."""
     catalogue, calls = fleet.registry.catalogue, fleet.meters
     async with fleet.mirror.patience():
         totals = await calls.totals()  # first, or a new adapter would be taken for a deleted one
         counters = await pipeline_metrics.counters(catalogue.redis, calls.prefix, pipelines)
         refused = await catalogue.rejections()
-    versions: list[Version] = []
-    pages = catalogue.census(fleet.deployment.fingerprint)
-    while True:
-        async with fleet.mirror.patience():
-            if (page := await anext(pages, None)) is None:
-                break
-        versions += page
+    stored = await fleet.inventory.versions()
     named = {name_of(row[0]) for row in totals if row[0]}
     tenants = {tenant.id for name in named if (tenant := await fleet.mirror.tenant(name))}
-    over = call_metrics.outlived(totals, {version[:3] for version in versions}, tenants)
+    called = {adapter for _, adapter, _ in totals}
+    versions = {row[:3] for row in _rows(one for one in stored if one.name in called)}
+    over = call_metrics.outlived(totals, versions, tenants)
     async with fleet.mirror.patience():
         await calls.drop(over)
     counters += call_metrics.families({r: of for r, of in totals.items() if r not in over})
@@ -101,29 +99,21 @@ async def _from_redis(
     )
     for tenant_and_code, count in refused.items():
         rejections.add_metric(tenant_and_code, count)
-    return [*counters, rejections, await _barred(fleet, versions)], versions
+    return [*counters, rejections], stored
 
 
-async def _barred(fleet: FleetContext, versions: list[Version]) -> Metric:
-    """Returns a series for each version that today's flags bar, those with traffic first.
+def _rows(versions: Iterable[Standing]) -> list[Version]:
+    return [(name_of(one.tenant), one.name, one.number, one.key, one.summary) for one in versions]
 
-    Finding them reads the records again, so it skips tenants whose plans all apply in full.
-    """
-    barred = GaugeMetricFamily(
-        "lorafleet_adapter_barred", "Versions that today's flags bar.", labels=[*_VERSION, "code"]
-    )
-    suspects = {
-        owner
-        for owner, *_, summary in versions
-        if summary and (summary.skipped or not summary.layers or fleet.deployment.strict)
-    }
-    found: list[Standing] = []
-    async for page in survey(fleet.registry, suspects):
-        found += (one for one in page if one.objection)
-    for one in sorted(found, key=lambda one: not one.has_traffic)[:MAX_LISTED]:
-        assert one.objection
-        barred.add_metric([name_of(one.tenant), one.name, str(one.number), one.objection.code], 1)
-    return barred
+
+def _barred_lines(stored: list[Standing]) -> Iterator[str]:
+    """Yields the series of the versions that today's flags bar, those with traffic first."""
+    barred = "lorafleet_adapter_barred"
+    yield f"# HELP {barred} Versions that today's flags bar.\n# TYPE {barred} gauge\n"
+    found = [(one, one.objection.code) for one in stored if one.objection]
+    for one, code in sorted(found, key=lambda pair: not pair[0].has_traffic)[:MAX_LISTED]:
+        own = f'tenant="{name_of(one.tenant)}",version="{one.number}"'
+        yield f'{barred}{{adapter="{one.name}",code="{code}",{own}}} 1.0\n'
 
 
 def listed_versions(

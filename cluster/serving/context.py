@@ -25,6 +25,7 @@ from lorafleet.cluster.serving.pauses import Pauses
 from lorafleet.cluster.text.images import Images
 from lorafleet.cluster.text.tokenization import Dialect, Dialects
 from lorafleet.registry.adapter.tasks import Tasks
+from lorafleet.registry.management.inventory import Inventory
 from lorafleet.registry.management.maintainer import Maintainer
 from lorafleet.registry.management.tenant_admin import TenantAdmin
 from lorafleet.registry.planning.report import report
@@ -67,7 +68,8 @@ class FleetContext:
         self.registry = blueprint.registry()
         redis = self.registry.catalogue.redis
         self.accounts, self.mirror = TenantAdmin(self.registry.catalogue), Mirror(redis)
-        self.maintainer = Maintainer(self.registry, self.mirror)
+        self.inventory = Inventory(self.registry, self.mirror)
+        self.maintainer = Maintainer(self.registry, self.mirror, self.inventory)
         self.quotas, self.ledger = Quotas(redis, self.mirror), UsageLedger(redis)
         self.meters = CallCounters(redis, blueprint.cluster, retries=lambda: self.pipelines.retries)
         self.stats, self.pauses = VersionStats(redis), Pauses(self.mirror)

@@ -3,19 +3,19 @@
 A version is barred if it would be refused now, or would cover less than its owner agreed to.
 """
 
-from collections.abc import AsyncIterator, Container, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 
 import msgspec
 
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.management.service import Registry
+from lorafleet.registry.planning.plan import Summary
 from lorafleet.registry.storage.record import Record
 from lorafleet.registry.storage.store import adapter_key
-from lorafleet.registry.storage.stored_verdicts import read_verdicts
-from lorafleet.registry.storage.tenant_record import name_of
+from lorafleet.registry.storage.stored_verdicts import read_outcomes
 
 
-class Standing(msgspec.Struct, frozen=True):
+class Standing(msgspec.Struct, frozen=True, gc=False):
     """Says how one stored version stands under today's flags.
 
     Until it has been `planned` under them, it is not known whether they bar it.
@@ -28,6 +28,7 @@ class Standing(msgspec.Struct, frozen=True):
     has_traffic: bool
     planned: bool
     objection: Refusal | None
+    summary: Summary | None = None
 
 
 async def standings(
@@ -41,7 +42,7 @@ async def standings(
         only = ((name, number) for name, record in records.items() for number in record.versions)
     chosen = [(name, number, records[name].versions[number]) for name, number in only]
     keys = [adapter_key(tenant, version.digest) for *_, version in chosen]
-    verdicts = await read_verdicts(registry.catalogue.redis, keys, registry.deployment.fingerprint)
+    outcomes = await read_outcomes(registry.catalogue.redis, keys, registry.deployment.fingerprint)
     return [
         Standing(
             tenant,
@@ -51,21 +52,17 @@ async def standings(
             has_traffic=number in records[name].traffic,
             planned=verdict is not None,
             objection=registry.objection(verdict, version) if verdict else None,
+            summary=summary,
         )
-        for (name, number, version), key, verdict in zip(chosen, keys, verdicts, strict=True)
+        for (name, number, version), key, (summary, verdict) in zip(
+            chosen, keys, outcomes, strict=True
+        )
     ]
 
 
-async def survey(
-    registry: Registry, owners: Container[str] | None = None
-) -> AsyncIterator[list[Standing]]:
-    """Yields the versions that are barred or yet to be planned, a page at a time.
-
-    They are those of every tenant, or of the tenants whose names are in `owners`.
-    """
+async def survey(registry: Registry) -> AsyncIterator[list[Standing]]:
+    """Yields every tenant's versions that are barred or yet to be planned, a page at a time."""
     for tenant in await registry.catalogue.tenants():
-        if owners is not None and name_of(tenant) not in owners:
-            continue
         async for page in registry.catalogue.pages(tenant):
             found = await standings(registry, tenant, page)
             yield [one for one in found if one.objection or not one.planned]

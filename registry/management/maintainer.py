@@ -11,6 +11,7 @@ import uuid
 from typing import Any
 
 from lorafleet.registry.management import maintenance
+from lorafleet.registry.management.inventory import Inventory
 from lorafleet.registry.management.service import Registry
 from lorafleet.registry.management.tenant_admin import TenantAdmin
 from lorafleet.registry.storage import redis_keys
@@ -40,13 +41,13 @@ end
 class Maintainer:
     """This is one router's part in the maintenance. Its methods are called periodically."""
 
-    def __init__(self, registry: Registry, mirror: Mirror) -> None:
+    def __init__(self, registry: Registry, mirror: Mirror, inventory: Inventory) -> None:
+        self._inventory = inventory
         self._registry, self._mirror, self._id = registry, mirror, uuid.uuid4().hex
         self._redis: Any = registry.catalogue.redis
         self._planning = redis_keys.PLANNER + registry.deployment.fingerprint
         self._held_until = {redis_keys.COLLECTOR: -math.inf, self._planning: -math.inf}
         self._written_at = self._plan_due = self._packed_due = -math.inf
-        self._planned_up_to: str | None = None  # a change before which every version has a plan
 
     @property
     def writes_lately(self) -> bool:
@@ -82,17 +83,11 @@ class Maintainer:
             await maintenance.collect_packed(self._registry)
 
     async def plan(self) -> None:
-        """Plans the versions that lack a plan, if that is due and this router's turn.
-
-        Finding them reads every record, so it waits for a change, unless some were left over.
-        """
+        """Plans the versions that lack a plan, if that is due and this router's turn."""
         if self._holds(self._planning) and time.monotonic() > self._plan_due:
-            self._plan_due, latest = time.monotonic() + PLAN_SECONDS, self._mirror.last_change
-            if latest is None or latest != self._planned_up_to:
-                whole = await maintenance.plan_all(
-                    self._registry, lambda: self._holds(self._planning)
-                )
-                self._planned_up_to = latest if whole else None
+            self._plan_due = time.monotonic() + PLAN_SECONDS
+            if not await self._inventory.all_planned():
+                await maintenance.plan_all(self._registry, lambda: self._holds(self._planning))
 
     def _holds(self, lease: str) -> bool:
         return time.monotonic() < self._held_until[lease]

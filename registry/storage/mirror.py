@@ -46,6 +46,8 @@ class Mirror:
         self._back_since: float | None = time.monotonic()  # None while Redis is away
         self._reloading = asyncio.Lock()
         self.on_tenant: Callable[[str], None] = lambda name: None  # told of each that changes
+        # It is told the Redis key of each record that changes, or None if any may have.
+        self.on_record: Callable[[str | None], None] = lambda place: None
 
     @property
     def usable(self) -> bool:
@@ -113,6 +115,11 @@ class Mirror:
             await self._look_up(lambda: True)
         return self.known(DEFAULT_TENANT)
 
+    def exists(self, tenant_id: str) -> bool:
+        """Says whether the copy has a tenant with this id that is not deleted."""
+        tenant = self._tenants.get(name_of(tenant_id))
+        return tenant_id == DEFAULT_TENANT or bool(tenant and tenant.id == tenant_id)
+
     def known(self, tenant_id: str) -> Tenant:
         """Returns the tenant of a request that was let in. If deleted since, it has no limits."""
         tenant = self._tenants.get(name_of(tenant_id))
@@ -162,6 +169,8 @@ class Mirror:
         for at, change in changes:
             if _order(at) > _order(self._cursor):  # or another reader was quicker
                 self._apply(change["place"], change["value"])
+                if change["place"].startswith(redis_keys.RECORD):
+                    self.on_record(change["place"])
                 self._cursor = at
         self._whole_at = max(self._whole_at, asked)
         return True
@@ -177,6 +186,7 @@ class Mirror:
                     for place, value in zip(page, await self._redis.mget(page), strict=True):
                         self._apply(place, value)
                 self._cursor = newest[0][0] if newest else _START
+                self.on_record(None)
 
     def _apply(self, place: str, value: str | None) -> None:
         if place.startswith(redis_keys.RECORD):

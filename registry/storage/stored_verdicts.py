@@ -3,28 +3,29 @@
 Listings and metrics can so tell which versions today's flags bar without reading a plan.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from lorafleet.registry.errors import Refusal
-from lorafleet.registry.planning.plan import Plan, Refused
+from lorafleet.registry.planning.plan import Plan, Refused, Summary
 from lorafleet.registry.storage import redis_keys
 
 _BATCH = 1000
 # It takes and returns one JSON text, since the client takes longer over 1,000 values than Redis
-# does. Adapters trained alike have equal verdicts, so each is sent once, and keys get an index.
+# does. Adapters trained alike have equal plans, so each is sent once, and keys get an index.
 _READ = f"""
 local distinct, index_of, indexes = {{}}, {{}}, {{}}
 for at, key in ipairs(cjson.decode(ARGV[1])) do
     local both = redis.call('hmget', '{redis_keys.SUMMARIES}' .. key, ARGV[2], ARGV[3])
-    local verdict = both[1] and both[2] or 'null'
-    if not index_of[verdict] then
-        index_of[verdict] = #distinct
-        table.insert(distinct, verdict)
+    local pair = both[1] and '[' .. both[1] .. ',' .. (both[2] or 'null') .. ']' or '[null,null]'
+    if not index_of[pair] then
+        index_of[pair] = #distinct
+        table.insert(distinct, pair)
     end
-    indexes[at] = index_of[verdict]
+    indexes[at] = index_of[pair]
 end
 return '[[' .. table.concat(distinct, ',') .. '],' .. cjson.encode(indexes) .. ']'
 """
@@ -55,16 +56,21 @@ class StoredVerdict(msgspec.Struct, omit_defaults=True):
         return Refusal(found.code, found.message) if found else None
 
 
-async def read_verdicts(
-    redis: Any, keys: Sequence[str], fingerprint: str
-) -> list[StoredVerdict | None]:
-    """Returns the verdict for each adapter key, or None if it is yet to be planned."""
+Outcome = tuple[Summary | None, StoredVerdict | None]  # the first release stored no verdicts
+
+
+async def read_outcomes(redis: Any, keys: Sequence[str], fingerprint: str) -> list[Outcome]:
+    """Returns the summary and the verdict of each adapter key, or None where it lacks one."""
     fields = fingerprint, fingerprint + redis_keys.VERDICT
-    found: list[StoredVerdict | None] = []
+    found: list[Outcome] = []
     for at in range(0, len(keys), _BATCH):
         reply = await redis.eval(_READ, 0, msgspec.json.encode(keys[at : at + _BATCH]), *fields)
-        distinct, indexes = msgspec.json.decode(
-            reply, type=tuple[list[StoredVerdict | None], list[int]]
-        )
+        texts, indexes = msgspec.json.decode(reply, type=tuple[list[msgspec.Raw], list[int]])
+        distinct = [_outcome(bytes(text)) for text in texts]
         found += (distinct[index] for index in indexes)
     return found
+
+
+@functools.lru_cache(1024)  # so that versions which are kept in memory share one
+def _outcome(text: bytes) -> Outcome:
+    return msgspec.json.decode(text, type=Outcome)

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from lorafleet.cluster.accounting.tally import OK, UsageTally
 from lorafleet.cluster.serving.context import Target
 from lorafleet.registry.management import maintainer, maintenance
+from lorafleet.registry.management.inventory import Inventory
 from lorafleet.registry.management.maintainer import Maintainer
 from lorafleet.registry.storage.mirror import Mirror
 from support import shelf
@@ -57,7 +59,8 @@ async def test_one_router_collects_and_one_of_each_deployment_plans(
             await stack.enter_async_context(shelf.opened(flags, redis.url, tmp_path)): name
             for name, flags in {"old 1": old, "old 2": old, "new 1": new, "new 2": new}.items()
         }
-        parts = {name: Maintainer(r, Mirror(r.catalogue.redis)) for r, name in routers.items()}
+        unplanned = SimpleNamespace(all_planned=lambda: asyncio.sleep(0, False))
+        parts = {n: Maintainer(r, Mirror(r.catalogue.redis), unplanned) for r, n in routers.items()}
         expected = [("collect", "old 1"), ("plan", "new 1"), ("plan", "old 1")]
         assert await round_of(*parts) == await round_of(*reversed(parts)) == expected
 
@@ -80,7 +83,8 @@ async def test_records_are_read_for_planning_only_after_a_change(
     monkeypatch.setattr(maintainer, "PLAN_SECONDS", 0)
     folder = adapter(model("llama"))
     async with shelf.opened(deploy(model("llama")), redis.url, tmp_path) as registry:
-        own = Maintainer(registry, mirror := Mirror(registry.catalogue.redis))
+        mirror = Mirror(registry.catalogue.redis)
+        own = Maintainer(registry, mirror, Inventory(registry, mirror))
 
         async def reads_records():
             await mirror.catch_up()
