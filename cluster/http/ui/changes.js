@@ -23,7 +23,7 @@ export function deletions(adapter, change) {
   const kept = count(change.keep ?? adapter.keep_versions, "version");
   const deletes = change.adds ? "can delete" : "deletes";
   const them = doomed.length > 1 ? "them" : "it";
-  return `${adapter.name} keeps only ${kept}, so this ${deletes} ${versions(doomed)}. You cannot roll back to ${them} afterwards.`;
+  return `With a limit of ${kept}, this ${deletes} ${versions(doomed)}. You cannot roll back to ${them} afterwards.`;
 }
 
 async function current(name) {

@@ -115,7 +115,7 @@ function barred(found) {
   const left = found.count - rows.length;
   return h(
     "div.stack.stacked",
-    table(["Tenant", ["Version", ".name"], "Why", "Traffic"], rows),
+    table([["Tenant", ".name"], ["Version", ".name"], "Why", "Traffic"], rows),
     left > 0 &&
       h(
         "p.note",
@@ -142,6 +142,9 @@ function refusals(found) {
   return h(
     "div.stack.stacked",
     h("p.note", `${count(found.count, "request")} ${period}, by tenant, route and code.`),
-    table(["Latest", "Tenant", "Code", ["Request", ".name"], ["Latest message", ".words"]], rows),
+    table(
+      ["Latest", ["Tenant", ".name"], "Code", ["Request", ".name"], ["Latest message", ".words"]],
+      rows,
+    ),
   );
 }

@@ -57,7 +57,7 @@ function signIn(why) {
     h("details", h("summary", "Using the admin key?"), field("Tenant to act for", tenant)),
     errors,
     h("button.primary", "Sign in"),
-    h("p.note", "The key is kept in this tab until you sign out or close it."),
+    h("p.note", "The key is kept in this tab alone."),
   );
   addEventListener("hashchange", () => claimAddress(), { signal: waiting.signal });
   fill(root, h("main.gate", form));

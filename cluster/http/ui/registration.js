@@ -9,7 +9,7 @@ const ALL = "All of them will go to what you register, even if that is one of it
 // By the value of `activate`: its label, and where the calls will go.
 const TRAFFIC = {
   "": [
-    "Serve it, unless it would displace a fuller one",
+    "Serve it, unless a fuller one serves",
     `${ALL}, unless it applies only in part or has no effect and would displace a full one.`,
   ],
   true: ["Serve it in any case", `${ALL}.`],

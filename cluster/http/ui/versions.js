@@ -181,7 +181,7 @@ export function versionsCard(app, adapter, changed) {
     const save = h("button.small", { hidden: true, "aria-label": "Save how many to keep" }, "Save");
     async function work() {
       const keep = input.value ? Number(input.value) : null;
-      const words = { question: `Keep fewer versions of ${name}?`, verb: "Delete them" };
+      const words = { question: `Keep fewer versions of ${name}?`, verb: "Delete" };
       await make({ keep }, words, "PATCH", adapterPath(name), { keep_versions: keep });
     }
     const own = actionForm(

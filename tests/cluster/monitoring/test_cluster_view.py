@@ -117,6 +117,7 @@ def test_a_barred_version_is_an_error_while_it_has_traffic(site, adapter, status
     assert "versions_barred" not in problems_of(site)
 
 
+@pytest.mark.long
 def test_a_full_batch_with_a_queue_is_a_warning(site):
     tenant = tenant_on(site)
     with ThreadPoolExecutor(1) as thread:

@@ -80,6 +80,7 @@ def test_the_next_tenant_in_the_tab_finds_nothing_of_the_last(page, site, owner,
     assert_no_trace()
 
 
+@pytest.mark.long
 def test_a_canarys_folder_dropped_again_says_that_it_moves_the_traffic(
     page, owner, trained, tmp_path
 ):
@@ -106,7 +107,7 @@ def test_whatever_keep_versions_deletes_is_named_first(page, owner, trained, tmp
     sign_in(page, tenant.url, tenant.key, "adapters/a")
     page.get_by_label("Versions to keep").fill("1")
     page.keyboard.press("Enter")
-    agree(page, "Delete them", "keeps only 1 version, so this deletes version 1.")
+    agree(page, "Delete", "a limit of 1 version, this deletes version 1.")
     expect(page.locator("#toast")).to_contain_text("Deleted version 1.")
     assert (tenant.numbers("a"), tenant.show("a")["keep_versions"]) == ([2, 3], 1)
 
@@ -128,6 +129,7 @@ def test_whatever_keep_versions_deletes_is_named_first(page, owner, trained, tmp
     assert tenant.numbers("a") == [4]
 
 
+@pytest.mark.long
 def test_a_change_made_elsewhere_is_shown_before_it_is_overwritten(page, owner):
     tenant = owner("a", "a", "a")
     sign_in(page, tenant.url, tenant.key, "adapters/a")
@@ -220,6 +222,7 @@ def test_names_with_a_long_common_start_can_be_told_apart(page, site, owner):
     assert ends.evaluate_all("all => all.every(one => one.scrollWidth <= one.clientWidth)")
 
 
+@pytest.mark.long
 def test_a_file_that_the_server_asks_for_joins_the_selection(page, owner, trained, tmp_path):
     tenant = owner()
     sign_in(page, tenant.url, tenant.key)
@@ -254,6 +257,7 @@ def test_half_a_percent_from_version_2s_page_keeps_the_page_and_its_comparison(p
     assert page.url.endswith("a@2") and page.locator(".answer").all_text_contents() == answers
 
 
+@pytest.mark.long
 def test_back_closes_a_dialog_and_a_link_to_what_is_deleted_leads_on(page, owner):
     tenant = owner("a", "a", "b")
     sign_in(page, tenant.url, tenant.key, "adapters/b")
@@ -271,6 +275,7 @@ def test_back_closes_a_dialog_and_a_link_to_what_is_deleted_leads_on(page, owner
     expect(page.get_by_label("Name", exact=True)).to_have_value("gone")
 
 
+@pytest.mark.long
 def test_a_reply_that_breaks_off_is_told_in_words(page, site, owner):
     tenant = owner("a")
     with proxy_to(site.url) as proxy:

@@ -74,6 +74,7 @@ def test_a_tenant_from_its_making_through_its_keys_to_its_deletion(page, site):
     assert site.line.admin("GET", "/acme").status_code == 404
 
 
+@pytest.mark.long
 def test_acting_for_one_tenant_and_then_another_carries_nothing_over(page, site, owner):
     first, second = owner("of-first"), owner("of-second")
     sign_in(page, site.url, ADMIN_KEY, "tenants")
@@ -118,6 +119,7 @@ def test_a_tenants_key_reaches_nothing_of_the_operators(page, site, owner):
     expect(page.get_by_role("alert")).to_contain_text("Only the admin key may name another tenant")
 
 
+@pytest.mark.long
 def test_the_cluster_view_follows_the_api_by_itself(page, site, owner, adapter):
     tenant = owner("a")
     sign_in(page, site.url, ADMIN_KEY)

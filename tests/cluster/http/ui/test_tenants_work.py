@@ -156,14 +156,20 @@ def test_tab_reaches_every_control_and_each_has_a_name(page, site, owner):
         assert missed == [], view
 
 
-def test_no_page_is_wider_than_a_phone_even_with_the_longest_names(page, site, owner, tmp_path):
-    tenant = owner("a", "x" * 128, name="t" * 64)
+def test_nothing_lies_past_the_edge_at_any_width_with_the_longest_names(
+    page, site, owner, tmp_path
+):
+    tenant = owner("a", "a", "x" * 128, name="t" * 64)
     tenant.set("a@1", metadata={"k" * 200: "v" * 1024})
     assert tenant.complete("x" * 128, [5], max_tokens=1).ok
     assert tenant.complete("x" * 128, [5] * 600).status_code == 400
-    page.set_viewport_size({"width": 360, "height": 740})
     page.emulate_media(color_scheme="dark")
     as_admin_for(page, site, tenant)
     for view in each_page(page, site.url, tenant):
+        for width in (1170, 1000, 770, 360):
+            page.set_viewport_size({"width": width, "height": 740})
+            cut_off = page.locator("html, .scroll").evaluate_all(
+                "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText)"
+            )
+            assert cut_off == [], (view, width)
         page.screenshot(path=tmp_path / f"{view.replace('/', '-')}.png", full_page=True)
-        assert page.evaluate("document.documentElement.scrollWidth") == 360, view
