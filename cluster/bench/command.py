@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from lorafleet.cluster.bench.workloads import WORKLOADS
 from lorafleet.cluster.config.flags import command_parser
 from lorafleet.registry.errors import SetupError
 
@@ -19,6 +20,7 @@ _LEVELS = {
     "kernels": "kernels",
     "engine": "engine",
     "http": "http",
+    "race": "race",
     "floor": "floor",
     "shard": "shard",
     "experts": "experts",
@@ -53,6 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--shards", type=int, metavar="N", help="The level shard runs one of N (default: 4)"
     )
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=(),
+        metavar="NAME",
+        help=f"Those that the level race runs, by default all: {', '.join(map(repr, WORKLOADS))}",
+    )
     parser.add_argument("--quick", action="store_true", help="Tiny loads, to try the benchmark out")
     parser.add_argument("--json", type=Path, metavar="FILE", help="Written, or added to")
     parser.add_argument(
@@ -73,6 +83,8 @@ def main(argv: Sequence[str]) -> int:
         parser.error("--chart needs --json")
     if arguments.shards is not None and (arguments.shards < 1 or "shard" not in arguments.levels):
         parser.error("--shards must be at least 1, and needs the level shard")
+    if arguments.workloads and "race" not in arguments.levels:
+        parser.error("--workloads needs the level race")
     for package, wanted in (("matplotlib", arguments.chart), ("peft", "peft" in arguments.levels)):
         if wanted and not importlib.util.find_spec(package):
             raise SetupError(f"This needs {package}: install lorafleet[bench].")
@@ -127,8 +139,8 @@ def _run(arguments: argparse.Namespace) -> bool:
         for level in progress.track(arguments.levels, task_id=task):
             module = importlib.import_module(f"lorafleet.cluster.bench.{_LEVELS[level]}")
             with tempfile.TemporaryDirectory(prefix="lorafleet-bench-") as work:
-                shards = arguments.shards or Rig.shards
-                rig = Rig(deployment, device, method, Path(work), figures, doing, shards)
+                chosen = arguments.shards or Rig.shards, arguments.workloads
+                rig = Rig(deployment, device, method, Path(work), figures, doing, *chosen)
                 try:
                     module.measure(rig)
                 except WrongOutput as error:

@@ -28,12 +28,13 @@ class Method:
     context: int = 8000
     soak: int = 20_000  # requests
     arrivals: float = 2.0  # a second, where requests come at random
+    divisor: int = 1  # of the counts and lengths in the workloads of the level `race`
 
     def adapters_for(self, batch: int) -> int:
         return min(batch, self.slots)
 
 
-QUICK = Method(16, 8, 2, 1, (1, 2, 4, 8), 4, 200, 60, 50.0)
+QUICK = Method(16, 8, 2, 1, (1, 2, 4, 8), 4, 200, 60, 50.0, 16)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Rig:
     figures: Figures
     doing: Callable[[str], None]  # shows progress
     shards: int = 4  # of which the level `shard` runs one
+    workloads: Sequence[str] = ()  # those that the level `race` is to run, if not all
 
     def prompts(self, count: int, length: int | None = None) -> list[list[int]]:
         draw, spec = random.Random(0), self.deployment.spec

@@ -130,9 +130,16 @@ class Server:
         found = await asyncio.gather(*map(scores, (BASE, *models)))
         return reference.check(zip((None, *models.values()), found, strict=True))
 
+    async def complete(self, model: str, prompt: list[int], tokens: int, **sampling: Any) -> None:
+        body = _body(model, prompt, tokens) | sampling
+        async with self._session.post("/v1/completions", json=body) as response:
+            await _expect_success(response)
+            count = len((await response.json())["choices"][0]["token_ids"])
+        if count != tokens:
+            raise WrongOutput(f"An answer held {count} tokens of {tokens}.")
+
     async def stream(self, model: str, prompt: list[int], tokens: int, **sampling: Any) -> Timing:
-        body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0} | sampling
-        body |= {"stream": True, "ignore_eos": True, "return_token_ids": True}
+        body = _body(model, prompt, tokens) | sampling | {"stream": True}
         began, first, last, count = time.perf_counter(), 0.0, 0.0, 0
         async with self._session.post("/v1/completions", json=body) as response:
             await _expect_success(response)
@@ -145,6 +152,11 @@ class Server:
         if count != tokens:
             raise WrongOutput(f"A stream held {count} tokens of {tokens}.")
         return Timing(first - began, (last - first) / max(1, tokens - 1))
+
+
+def _body(model: str, prompt: list[int], tokens: int) -> dict[str, Any]:
+    exactly = {"max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
+    return {"model": model, "prompt": prompt, "temperature": 0} | exactly
 
 
 async def _expect_success(response: aiohttp.ClientResponse) -> None:

@@ -38,3 +38,16 @@ H100:
   soak, GPU memory, % grown: {at_most: 1}
   eager, first token, % more without the flag: {at_most: 2}
   eager, a token, % more without the flag: {at_most: 2}
+  race, 1 request, s: {vllm: 1.086}
+  race, 32 on 32, s: {vllm: 2.888}
+  race, 256 on the base, s: {vllm: 3.553}
+  race, 256 on 32, s: {vllm: 6.268}
+  race, 256 on 1, s: {vllm: 5.096}
+  race, chat, s: {vllm: 26.74}
+  race, rollouts, s: {vllm: 5.251}
+  race, penalties, s: {vllm: 4.286}
+  race, 8k on the base, s: {vllm: 0.246}
+  race, 8k, s: {vllm: 0.337}
+  race, 30k on the base, s: {vllm: 1.207}
+  race, 30k, s: {vllm: 1.478}
+  race, documents, s: {vllm: 6.076}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ from rich.console import Console
 
 from lorafleet.cluster.bench.figures import Figures, Target, read_targets
 from lorafleet.cluster.bench.server import Timing
+from lorafleet.cluster.bench.workloads import WORKLOADS, draw_calls
 from lorafleet.cluster.cli import main
 from lorafleet.kernels import twins
 from lorafleet.replicas.lora.slot_pool import SlotPool
@@ -135,6 +137,33 @@ def test_every_family_is_checked_and_timed(model, tmp_path, name):
     code, values = bench(model(name), tmp_path, "--levels", "floor", "--load-format", "auto")
     assert code == 0
     assert values["floor, error over an adapter's effect"] < 0.01
+
+
+def test_workloads_are_the_calls_that_vllm_was_timed_on():
+    drawn = draw_calls(151_936, 32)
+    chat = drawn["chat"]
+    assert [sum(len(call.prompt) for call in chat), sum(call.output for call in chat)] == [
+        212_044,
+        53_111,
+    ]
+    assert len({call.adapter for call in chat}) == 51
+    assert {call.adapter for call in drawn["256 on 32"]} == set(range(1, 33))
+    targets = read_targets(CONFIGS / "qwen3-8b", "H100")
+    assert all(targets[f"race, {name}, s"].vllm for name in drawn)
+
+
+def test_a_named_workload_that_the_model_is_too_short_for_is_refused(small, tmp_path, capsys):
+    assert bench(small, tmp_path, "--levels", "race", "--workloads", "30k") == (2, {})
+    assert "'30k' needs 1876 positions" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_race_level_times_what_fits_and_names_the_rest(small, tmp_path, capsys):
+    code, values = bench(small, tmp_path, "--levels", "race")
+    assert code == 0 and values["race, error over an adapter's effect"] < 0.01
+    left_out = re.findall(r"The workload '(.*)' needs", capsys.readouterr().err)
+    assert "30k" in left_out and "chat" not in left_out
+    assert [name for name in WORKLOADS if not values.get(f"race, {name}, s")] == left_out
 
 
 def test_an_answer_that_arrives_in_one_piece_can_be_compared():
