@@ -51,6 +51,10 @@ class Counters(Struct):
     slots_leased: int = 0
     slots_pinned: int = 0
     leases: int = 0
+    pools: tuple[int, ...] = ()  # each stage's bytes for adapters, or each of its shards'
+    pool_bytes: int = 0  # of the stage whose pool is fullest
+    pool_filled: int = 0
+    pool_leased: int = 0
     pages: int = 0  # of the fuller pool, where sliding layers have one of their own
     pages_held: int = 0  # by requests; a page that only caches a prefix is free
 

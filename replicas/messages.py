@@ -17,6 +17,7 @@ class AdapterRef(Struct, frozen=True, array_like=True):
     wide: bool = False
     pinned: bool = False  # it keeps its slot while idle
     label: str = ""  # its name, version and tenant, for logs
+    sizes: tuple[int, ...] = ()  # the most bytes that it takes in each stage's pool
 
 
 class Task(enum.Enum):
@@ -224,6 +225,7 @@ class Load(Struct, tag=True, array_like=True):
     adapter: AdapterRef
     beside_steps: bool = False  # steps are running, so it must spare the GIL and the CUDA driver
     ticket: int | None = None  # comes back in Loaded, to tell this load from the slot's others
+    emptied: tuple[int, ...] = ()  # slots whose bytes are free again, in a pool by bytes
 
 
 class Loaded(Struct, tag=True, array_like=True):
@@ -262,6 +264,7 @@ class Pages(Struct, tag=True, array_like=True):
 
     count: int
     lanes: int = 0  # likewise, since a stage with large recurrent states may have fewer
+    pools: tuple[int, ...] = ()  # the bytes for adapters of each stage that it has passed
 
 
 class Logits(Struct, tag=True, array_like=True):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lorafleet.kernels.layout import PAGE
 
 LOAD_SECONDS = 60.0
+MOST_SLOTS = 4096  # in a pool by bytes, since each has a row in the kernels' table
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class EngineOptions:
     max_model_len: int | None = None  # the model's, or as much of it as the KV cache holds
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None  # by device
-    max_loras: int = 8
+    max_loras: int | None = 8  # only the pool's bytes limit them
     host_cache_gb: float | None = None  # by the machine's memory
     max_cpu_loras: int | None = None
     gpu_memory_utilization: float = 0.9
@@ -28,6 +29,16 @@ class EngineOptions:
     tensor_parallel_size: int = 1  # shards in each stage
     stage_transport: str = "auto"  # or nccl or gloo
     speculative_tokens: int = 0
+    lora_pool_gb: float | None = None  # by memory, or as `max_loras` of the largest adapters take
+
+    @property
+    def slots(self) -> int:
+        return MOST_SLOTS if self.max_loras is None else self.max_loras
+
+    @property
+    def pool_by_bytes(self) -> bool:
+        """Whether an adapter takes its own size, where otherwise every slot has a fixed one."""
+        return self.max_loras is None or self.lora_pool_gb is not None
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Returns the token budget of one step."""

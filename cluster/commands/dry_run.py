@@ -81,8 +81,9 @@ def _show(
         return [name, f"{first}-{last - 1}", *(f"{size / GIB:.2f}" for size in memory.parts(pages))]
 
     form = ", ".join(filter(None, (deployment.dtype_name, deployment.quantization)))
+    slots = f"{settings.slots} slots of rank {settings.max_lora_rank}"
+    pool = "a pool by bytes" if settings.pool_by_bytes else slots
     show(
-        f"{settings.model} ({form}), with {settings.max_loras} slots of rank "
-        f"{settings.max_lora_rank}, on cards of {card_bytes / GIB:.4g} GiB:",
+        f"{settings.model} ({form}), with {pool}, on cards of {card_bytes / GIB:.4g} GiB:",
         table(_HEADINGS, [row(*stage) for stage in stages.items()], ""),
     )

@@ -77,7 +77,10 @@ def _pipeline(pipeline: api.PipelineState) -> Iterator[RenderableType]:
             f"  Stage {stage.stage}: layers {stage.first_layer}-{stage.last_layer}{shards}; "
             f"adapter loads: {loads:,} done, {stage.failed_loads:,} failed"
         )
-    yield f"  Pool: {len(pool.adapters)} of {pool.slots} slots filled, {pool.slots_in_use} in use"
+    yield (
+        f"  Pool: {len(pool.adapters)} of {pool.slots} slots filled, {pool.slots_in_use} in use; "
+        f"{decimal(pool.bytes_filled)} of {decimal(pool.bytes)}"
+    )
     for one in pool.adapters:
         unnamed = f"{one.digest[:19]}{' (deleted)' * (one.names == [])}"
         names = ", ".join(one.names or [unnamed])

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _FAILURE_STATUS = {
     "context_length_exceeded": 400,
+    "too_large": 409,
     "non_finite_logits": 422,  # it would fail again, and clients retry a 5xx
     "image_failed": 422,
     "pipeline_down": 503,

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from lorafleet.registry.models.shards import divide
 from lorafleet.registry.models.spec import DTYPES, read_spec
 from lorafleet.registry.models.targets import split_entries
 from lorafleet.registry.models.weights import ModelFiles
+from lorafleet.registry.planning.footprint import Footprints, pool_bytes
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.store import Store
 from lorafleet.replicas.options import EngineOptions
@@ -109,8 +111,20 @@ class Blueprint:
     def engine_options(self) -> EngineOptions:
         return engine_options(self.settings, self.device_share)
 
-    def registry(self) -> Registry:
-        """Opens a new registry, with its own connections to Redis. The caller closes it."""
-        catalogue, slots = Catalogue(self.redis_url), self.settings.max_loras
-        bases = self.settings.require_base
-        return Registry(self.deployment, catalogue, self.store, self.scratch_root, slots, bases)
+    def registry(self, measured: Callable[[], Sequence[int]] = tuple) -> Registry:
+        """Opens a new registry, with its own connections to Redis. The caller closes it.
+
+        `measured` returns the bytes of each stage's pool, as running pipelines have them.
+        """
+        settings, stages = self.settings, self.deployment.stages
+        asked, shards = settings.lora_pool_gb, settings.tensor_parallel_size
+
+        def pools() -> Sequence[int]:
+            if asked is not None:
+                return (pool_bytes(asked, shards),) * stages
+            return measured() if settings.pool_by_bytes else ()
+
+        return Registry(
+            *(self.deployment, Catalogue(self.redis_url), self.store, self.scratch_root),
+            *(settings.slots, settings.require_base, Footprints(self.deployment, shards, pools)),
+        )

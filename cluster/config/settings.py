@@ -33,6 +33,7 @@ from lorafleet.cluster.config.values import (
     read_words,
 )
 from lorafleet.registry.errors import SetupError
+from lorafleet.replicas.options import EngineOptions
 
 ROUTER_DRAIN_SECONDS, PIPELINE_DRAIN_SECONDS = 60, 300
 
@@ -140,7 +141,12 @@ class Settings(BaseSettings):
         0, "The most draft tokens that a step verifies for one request", ge=0, le=16
     )
 
-    max_loras: _Count = _flag(8, "Slots in each stage", ge=1)
+    lora_pool_gb: float | None = _flag(
+        None, "Each stage's room for adapters; by default by memory, or by --max-loras", gt=0
+    )
+    max_loras: _Count | None = _flag(
+        None, "The most adapters in a pool; alone, it makes so many slots of the largest size", ge=1
+    )
     max_lora_rank: _Count = _flag(64, "The highest rank accepted", ge=1)
     saved_module_slots: _Count = _flag(
         1, "Slots with room for a whole saved head and embedding", ge=0
@@ -186,7 +192,7 @@ class Settings(BaseSettings):
         """Refuses settings that contradict each other, and makes the paths absolute."""
         if self.stage_transport == "nccl" and self.device == "cpu":
             raise ValueError("--stage-transport nccl needs GPUs, and --device is cpu")
-        if self.saved_module_slots > self.max_loras:
+        if self.saved_module_slots > self.slots:
             raise ValueError("--saved-module-slots is a part of --max-loras, and cannot be more")
         if self.most_pipelines < self.pipelines:
             raise ValueError("--max-pipelines cannot be less than --pipelines")
@@ -225,6 +231,18 @@ class Settings(BaseSettings):
     def notes(self) -> list[str]:
         """The lines that a start must log: one for each flag that was given to no effect."""
         return self._notes
+
+    @property
+    def slots(self) -> int:
+        return self._pool.slots
+
+    @property
+    def pool_by_bytes(self) -> bool:
+        return self._pool.pool_by_bytes
+
+    @property
+    def _pool(self) -> EngineOptions:
+        return EngineOptions(max_loras=self.max_loras, lora_pool_gb=self.lora_pool_gb)
 
     @property
     def most_pipelines(self) -> int:

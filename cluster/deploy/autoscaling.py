@@ -13,10 +13,11 @@ _COMFORTABLE = 0.6  # how full the remaining pipelines may be, for one to be spa
 
 
 def stats(counters: Counters) -> dict[str, float]:
-    """Returns a pipeline's load. `used` is the fullest of its lanes, slots and pages, 0 to 1."""
+    """Returns a pipeline's load. `used` is the fullest of its lanes, pool and pages, 0 to 1."""
     used = max(
         counters.running / counters.lanes,
         counters.slots_leased / counters.slots,
+        counters.pool_leased / max(counters.pool_bytes, 1),
         counters.pages_held / counters.pages,
     )
     return {"pipelines": 1, "running": counters.running, "waiting": counters.waiting, "used": used}

@@ -138,6 +138,11 @@ class PipelineClient:
         """The longest request that every ready pipeline takes."""
         return min((pipeline.max_len for pipeline in self.ready), default=None)
 
+    def pools(self) -> tuple[int, ...]:
+        """Returns the bytes that every ready pipeline has for adapters in each stage, if known."""
+        known = [pipeline.counters.pools for pipeline in self.ready if pipeline.counters.pools]
+        return tuple(map(min, zip(*known, strict=True)))
+
     def meet(self, pipeline_ids: Iterable[str]) -> None:
         """Links to those pipelines that are new. Others stay for as long as their links hold."""
         for pipeline_id in set(pipeline_ids) - self._link_tasks.keys():

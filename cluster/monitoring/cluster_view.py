@@ -94,6 +94,9 @@ class ClusterView:
             "pool": {
                 "slots": counters.slots,
                 "slots_in_use": counters.slots_leased,
+                "bytes": counters.pool_bytes,
+                "bytes_filled": counters.pool_filled,
+                "bytes_in_use": counters.pool_leased,
                 "hits": counters.slot_hits,
                 "evictions": counters.evictions,
                 "in_host_cache": len(pipeline.residency.host),

@@ -15,6 +15,7 @@ _Found = Iterator[tuple[str, str, str]]  # severity, code and message
 
 _LATELY_SECONDS = 120
 _FULL_CACHE = 0.9
+_FULL_POOL = 0.8
 # Errors for which no tenant is to blame, each with what the operator can do.
 _OUR_FAULTS = {
     "overloaded": "The queue was full. Add pipelines, or raise --max-queued-requests.",
@@ -65,6 +66,8 @@ def _queues(view: View) -> _Found:
             code, why = "cache_full", "its KV cache is full. Give the cache more memory"
         elif pool["slots_in_use"] >= pool["slots"] and pipeline["running"]:
             code, why = "pool_full", "every adapter slot is in use. Raise --max-loras"
+        elif pool["bytes_in_use"] > _FULL_POOL * pool["bytes"]:
+            code, why = "pool_full", "adapters that are in use fill its pool. Raise --lora-pool-gb"
         else:
             continue  # they have only just come, or their adapters are loading
         queue = f"Pipeline {pipeline['id']} has {_count(pipeline['waiting'], 'request')} waiting"

@@ -65,7 +65,7 @@ class FleetContext:
     def __init__(self, blueprint: Blueprint, stages: Any) -> None:
         self.settings, self.deployment = blueprint.settings, blueprint.deployment
         self.cluster = blueprint.cluster
-        self.registry = blueprint.registry()
+        self.registry = blueprint.registry(measured=lambda: self.pipelines.pools())
         redis = self.registry.catalogue.redis
         self.accounts, self.mirror = TenantAdmin(self.registry.catalogue), Mirror(redis)
         self.inventory = Inventory(self.registry, self.mirror)
@@ -153,7 +153,8 @@ class FleetContext:
         dialect = await in_thread(self.dialects.of_adapter, text, plan.vocab, quick=quick)
         pinned = record.pinned and number == record.current
         label = f"{name}@{number} of {name_of(tenant)}"
-        adapter = AdapterRef(key, counts, plan.wide, pinned, label)
+        sizes = self.registry.footprints.sizes(plan)
+        adapter = AdapterRef(key, counts, plan.wide, pinned, label, sizes)
         weight = self.mirror.known(tenant).weight
         fingerprint = f"{name}@{number}+{version.digest.removeprefix('sha256:')[:12]}"
         version_of = name, number, weight, fingerprint

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
 from lorafleet.registry.adapter.tokenizer_files import TextSettings
 from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreAway, StoreDamage
@@ -19,7 +19,8 @@ from lorafleet.registry.management.isolation import GrowingPool, in_own_thread
 from lorafleet.registry.management.plan_cache import PlanCache
 from lorafleet.registry.management.workspaces import Workspaces
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.planning.plan import Plan, kinds
+from lorafleet.registry.planning.footprint import Footprints
+from lorafleet.registry.planning.plan import Plan, Refused, kinds
 from lorafleet.registry.planning.trained_on import verdict_on
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
@@ -63,10 +64,12 @@ class Registry:
         scratch_root: Path,
         slots: int = 1,
         bases: Sequence[str] | None = None,
+        footprints: Footprints | None = None,
     ) -> None:
         """`bases` is --require-base."""
         self.deployment, self.catalogue, self.store = deployment, catalogue, store
         self.scratch_root, self.slots, self._bases = scratch_root, slots, bases
+        self.footprints = footprints or Footprints(deployment)
         self.sandboxes = GrowingPool(lambda: SandboxPool(1))
         self._spaces = Workspaces(scratch_root, catalogue)
         self.plans = PlanCache(deployment, catalogue, store, self.sandboxes, self._spaces.folder)
@@ -137,6 +140,9 @@ class Registry:
         """Stores what `inspect` left in the workspace, unless the verdict is a refusal."""
         bases = self._bases or () if require_base else self._bases
         refusal = verdict_on(plan, self.deployment, strict, bases)
+        if not plan.refused and (too_large := self.footprints.too_large(plan)):
+            refusal = too_large
+            plan = structs.replace(plan, refused=Refused(refusal.code, refusal.message))
         patch = RecordPatch(pinned=pinned, keep_versions=keep_versions or UNSET)
         change = functools.partial(self._add, tenant, name, plan, activate, replace, patch)
         update = functools.partial(
@@ -188,7 +194,7 @@ class Registry:
                 await self.check_traffic(tenant, record, before)
             if record.pinned and not was_pinned and record.current:
                 plan, _ = await self.plan_of(tenant, record.versions[record.current])
-                await self._leave_a_wide_slot(plan)
+                await self._leave_room(plan)
             return record
 
         deed = AuditedAction(actor, "change")
@@ -237,6 +243,8 @@ class Registry:
     def objection(self, plan: Plan | StoredVerdict, version: Version) -> Refusal | None:
         """Says why today's deployment cannot serve a stored version, or returns None if it can."""
         if refusal := plan.verdict(self.deployment.strict):
+            return refusal
+        if isinstance(plan, Plan) and (refusal := self.footprints.too_large(plan)):
             return refusal
         if version.allows(plan.lost) or not (shortfall := plan.shortfall()):
             return None
@@ -294,7 +302,7 @@ class Registry:
         ):
             record.traffic = {number: 100}
         if patch.pinned and not record.pinned:
-            await self._leave_a_wide_slot(plan)
+            await self._leave_room(plan)
         patch.apply(name, record)
         active = number in record.traffic and not objection
         return Outcome(plan, None, number, known is None, active, objection)
@@ -308,12 +316,18 @@ class Registry:
                         return True
         return False
 
-    async def _leave_a_wide_slot(self, plan: Plan) -> None:
-        """Refuses a pin that would take the last slot for adapters with saved modules."""
-        if plan.wide:
-            taken = 1
-            for key in await self.catalogue.pinned():
-                with contextlib.suppress(StoreDamage):  # then it holds no slot
-                    taken += (await self.plan(key))[0].wide
-            if taken >= self.deployment.saved_module_slots:
-                raise no_slot_to_pin("--saved-module-slots")
+    async def _leave_room(self, plan: Plan) -> None:
+        """Refuses a pin that would take more than half of a pool, or else the last wide slot."""
+        if not ((pools := self.footprints.pools()) or plan.wide):
+            return
+        plans = [plan]
+        for key in await self.catalogue.pinned():
+            with contextlib.suppress(StoreDamage):  # then it holds no slot
+                plans.append((await self.plan(key))[0])
+        if pools:
+            taken = map(sum, zip(*map(self.footprints.sizes, plans), strict=True))
+            if any(2 * size > pool for size, pool in zip(taken, pools, strict=True)):
+                message = "Pinned adapters may take half of --lora-pool-gb. Unpin another first."
+                raise Denied("no_slot_to_pin", 409, message)
+        elif sum(own.wide for own in plans) >= self.deployment.saved_module_slots:
+            raise no_slot_to_pin("--saved-module-slots")

@@ -32,8 +32,8 @@ class Leasing:
         while self.stale:
             self.stale, firsts = False, self._lease(now)
             self._lacking = bool(firsts)
-            for key, slot in list(leases.claimed.items()):
-                if key not in firsts or slot.pinned:
+            for slot, claim in list(leases.claims.items()):
+                if claim.key not in firsts or slot.pinned:
                     leases.unclaim(slot)
                     self.stale = True
             if firsts and not self.stale:

@@ -14,8 +14,9 @@ from lorafleet.registry.errors import SetupError
 from lorafleet.registry.limits import GIB, MIB
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import HEAD
+from lorafleet.registry.planning.footprint import pool_bytes
 from lorafleet.replicas.execution.kv_split import KvSplit
-from lorafleet.replicas.lora.slot_pool import slot_sizes
+from lorafleet.replicas.lora.slot_pool import slot_sizes, table_bytes
 from lorafleet.replicas.model.states import state_bytes
 from lorafleet.replicas.options import EngineOptions
 
@@ -23,7 +24,8 @@ log = logging.getLogger(__name__)
 
 _CUDA_OVERHEAD = 1.5 * GIB  # what torch cannot see: the context, and the code of kernels and graphs
 _NCCL_OVERHEAD = 1 * GIB  # likewise, the buffers of a shard's collectives
-_CPU_CACHE = 4 * GIB
+_CPU_CACHE, _CPU_POOL = 4 * GIB, 1 * GIB
+_POOL_PART = 0.15
 
 
 def longest_request(deployment: Deployment, options: EngineOptions) -> int:
@@ -66,6 +68,7 @@ class StageMemory:
 
     Its `options` are the operator's, with fewer lanes if the default leaves too little room.
     A shard gives its own view of the deployment. With `card_bytes`, the device is not asked.
+    `pool_limit` is the size of pool on which the shards have agreed.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class StageMemory:
         options: EngineOptions,
         device: torch.device,
         card_bytes: float | None = None,
+        pool_limit: int | None = None,
     ) -> None:
         spec, layers = deployment.spec, deployment.stage_layers[stage]
         self._deployment, self._stage, self.layers = deployment, stage, layers
@@ -88,7 +92,6 @@ class StageMemory:
             held(site, size) if self._on_gpu else size * math.prod(site.weight_shape)
             for site in sites.values()
         )
-        self._slots = slot_sizes(deployment, layers, options.max_loras)
         self._state = state_bytes(spec.blocks(layers))
         unseen = _CUDA_OVERHEAD + _NCCL_OVERHEAD * (options.tensor_parallel_size > 1)
         self._overhead = unseen if self._on_gpu else 0
@@ -98,8 +101,15 @@ class StageMemory:
         if self._least * PAGE < (options.max_model_len or 0):
             raise SetupError("--kv-cache-tokens is less than --max-model-len.")
         self.split = KvSplit(deployment, options, self.positions, self._on_gpu)
-        self._spare = self._budget - self._weights - sum(self._slots) - self._overhead
+        self._spare = self._budget - self._weights - self._overhead
         self._spare -= self.split.nbytes(self._least, layers)
+        self.pool: int | None = None  # its bytes, if adapters share them
+        if options.pool_by_bytes:
+            self.pool = pool_limit if pool_limit is not None else self._fit_pool(options)
+            self._slots = [self.pool + table_bytes(deployment, layers, options.slots)]
+        else:
+            self._slots = slot_sizes(deployment, layers, options.slots)
+        self._spare -= sum(self._slots)
         self.options = replace(options, max_num_seqs=self._fit_lanes(options))
 
     def count_pages(self, loaded: int = 0, working: float = 0.0, tower: float = 0.0) -> int:
@@ -115,16 +125,15 @@ class StageMemory:
             cache = self.split.nbytes(self._least, self.layers)
             parts = [
                 f"weights {self._weights / GIB:.2f}",
-                f"{len(slots)} slots of rank {self._deployment.max_rank} {sum(slots) / GIB:.2f} "
-                f"({sum(slots[-1:]) / GIB:.3f} each, "
-                f"{sum(slots[:1]) / GIB:.3f} with saved modules)",
+                self._describe_pool(),
                 f"working space {(self._overhead + buffers + working) / GIB:.2f}",
                 *([f"{states} recurrent states {held / GIB:.2f}"] if held else []),
                 f"KV cache for {self._least * PAGE} tokens {cache / GIB:.2f}",
             ]
+            pool_flags = "--max-loras, --max-lora-rank" if self.pool is None else "--lora-pool-gb"
             raise SetupError(
                 f"Stage {self._stage} does not fit in its {self._budget / GIB:.1f} GiB: "
-                f"{' + '.join(parts)}. Lower --max-loras, --max-lora-rank, --max-model-len, "
+                f"{' + '.join(parts)}. Lower {pool_flags}, --max-model-len, "
                 "--max-num-seqs or --max-num-batched-tokens, narrow --lora-target-modules, or add "
                 "stages or shards."
             )
@@ -146,6 +155,29 @@ class StageMemory:
         states = self._count_states(self.options) * self._state
         cache = self.split.nbytes(pages - 1 if pages else self._least, self.layers)
         return Parts(self._budget, self._weights, sum(self._slots), states, self._overhead, cache)
+
+    def _describe_pool(self) -> str:
+        slots = self._slots
+        if self.pool is not None:
+            return f"a pool for adapters {sum(slots) / GIB:.2f}"
+        return (
+            f"{len(slots)} slots of rank {self._deployment.max_rank} {sum(slots) / GIB:.2f} "
+            f"({sum(slots[-1:]) / GIB:.3f} each, {sum(slots[:1]) / GIB:.3f} with saved modules)"
+        )
+
+    def _fit_pool(self, options: EngineOptions) -> int:
+        """Returns the pool's bytes: as asked, or else a part of what the weights have left.
+
+        That is never less than eight of the largest adapters take, if those leave a cache.
+        """
+        if options.lora_pool_gb is not None:
+            return pool_bytes(options.lora_pool_gb, options.tensor_parallel_size)
+        spare = max(0.0, self._spare)
+        part = _POOL_PART * spare if self._on_gpu else min(_POOL_PART * spare, _CPU_POOL)
+        eight = sum(slot_sizes(self._deployment, self.layers, 8))
+        return (
+            int(max(part, eight) if eight <= 0.8 * spare else 2 * _POOL_PART * spare) // 256 * 256
+        )
 
     def _count_states(self, options: EngineOptions) -> int:
         return options.max_num_seqs + 1 + count_snapshots(self._deployment, options)

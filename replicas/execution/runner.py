@@ -26,6 +26,7 @@ _PREFILL_SIZES = (
     16, 32, 64, 128, 192, 256, 288, 320, 384, 448, 512, 576, 640, 768, 896, 1024, 1280, 1536,
 )  # fmt: skip
 _EVERY_SITE = -1
+_USUAL_ADAPTERS = 33  # in one step, with the base
 
 
 class Runner:
@@ -74,7 +75,7 @@ class Runner:
         for shape, mode in self._variants():
             self._rehearse(shape, mode)
         # Without graphs, routed and shared experts may each have a delta or not, in one kernel.
-        if self._options.max_loras and (routed := self._pool.bits(lambda site: site.experts)):
+        if self._options.slots and (routed := self._pool.bits(lambda site: site.experts)):
             for touched in (routed, ~routed):
                 self._forward(shape, Mode.LORA, touched)
 
@@ -187,17 +188,18 @@ class Runner:
         """Returns batch shapes with room for as many work items as a step of this size can have.
 
         Even an empty LoRA item takes its turn on the card, so decoding also has shapes for steps on
-        one and on two adapters.
+        one and on two adapters. Shapes follow the adapters in a batch, however many are resident.
         """
 
         def items(tile: int, runs: int) -> int:
             return runs + (size - runs) // tile
 
         sequences = min(size, self._options.max_num_seqs)
-        most = min(sequences, self._options.max_loras + 1)
+        most = min(sequences, self._options.slots + 1)
+        usual = {min(most, _USUAL_ADAPTERS), most}
         tiles = items(self._tiles.prefill, min(sequences, size // 2)) if prefill else 0
         shapes = []
-        for runs in sorted({most} if prefill else {1, min(most, FEW_ADAPTERS), most}):
+        for runs in sorted(usual if prefill else {1, min(most, FEW_ADAPTERS), *usual}):
             height = self._tiles.lora(size, not prefill and runs <= FEW_ADAPTERS)
             shapes.append(BatchShape(size, items(height, runs), sequences, tiles, height))
         return shapes

@@ -76,7 +76,7 @@ class Stage:
         self.options = options = budget.options
         self.positions, self.split = budget.positions, budget.split
         self.window_pages: int | None = None  # once prepared, if sliding layers have their own
-        self.pool = SlotPool(view, deployment.stage_layers[index], options.max_loras, device)
+        self.pool = SlotPool(view, budget.layers, options.slots, device, budget.pool)
         cache = HostCache(memory.host_cache_bytes(options), options.max_cpu_loras)
         self.loader = Loader(view, index, store, self.pool, cache, options.lora_load_timeout)
         self.decoder = Decoder(
@@ -103,14 +103,20 @@ class Stage:
         self.most_pages = collectives.least(self.most_pages)
 
     def _budget(self, view: Deployment, options: EngineOptions) -> memory.StageMemory:
-        """Returns the budget for the fewest lanes of any shard, since all run the same graphs."""
-        budget = memory.StageMemory(view, self.index, options, self.device)
-        lanes = self.collectives.least(budget.options.max_num_seqs)
-        if lanes == budget.options.max_num_seqs:
-            return budget
-        return memory.StageMemory(
-            view, self.index, replace(options, max_num_seqs=lanes), self.device
+        """Returns the budget for the fewest lanes and the smallest pool of any shard.
+
+        All of them run the same graphs, and hold the same adapters.
+        """
+        budget, least = (
+            memory.StageMemory(view, self.index, options, self.device),
+            self.collectives.least,
         )
+        lanes, pool = least(budget.options.max_num_seqs), budget.pool
+        pool = None if pool is None else least(pool)
+        if (lanes, pool) == (budget.options.max_num_seqs, budget.pool):
+            return budget
+        options = replace(options, max_num_seqs=lanes)
+        return memory.StageMemory(view, self.index, options, self.device, pool_limit=pool)
 
     def _measure(self, image: Image | None) -> tuple[float, float]:
         """Returns the working space of the largest step, and what the tower needs beyond that.

@@ -74,9 +74,11 @@ class Loader:
         """Begins a load. `done` is called from another thread, also when the load fails."""
         lock = self._slot_locks[load.slot]
         job = self._job(load.adapter.key, lambda job: done(self._try(load, job, lock)))
-        if earlier := self._latest.get(load.slot):
-            earlier.dropped = True
-        self._latest[load.slot] = job
+        for slot in (load.slot, *load.emptied):
+            if earlier := self._latest.pop(slot, None):
+                earlier.dropped = True
+        self._latest[load.slot], sizes = job, load.adapter.sizes
+        self._pool.reserve(load.slot, sizes[self._stage] if sizes else 0, load.emptied)
         self._loads.submit(job)
 
     def fetch(self, key: str) -> None:
@@ -172,7 +174,7 @@ class Loader:
         share = cached or self._read(key, load.beside_steps)
         # The slot's next load drops this one before it asks for the lock. So this one either
         # writes nothing, or has finished writing before the next begins.
-        with slot_lock:
+        with slot_lock, self._pool.writing(load.slot):
             if job.over:
                 raise _TooLate
             self._writing[load.slot] = time.monotonic()

@@ -1,9 +1,11 @@
 """A stage's slots on its device. A slot is a run of one arena, and takes a share in one copy."""
 
+import contextlib
 import enum
 import itertools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -15,9 +17,12 @@ from lorafleet.registry import limits
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import HEAD, SCORE, Site
 from lorafleet.registry.planning.packed import PackedSite, Part, part_bytes, part_dtype, part_shapes
+from lorafleet.replicas.lora.extents import Extents
 from lorafleet.replicas.lora.gpu_copy import Copy
 from lorafleet.replicas.lora.host_cache import AdapterShare, BadShare
 
+_MOVED_AT_ONCE = 64 * limits.MIB
+_WRITE_SECONDS = 30.0  # that a move waits for loaders, which take milliseconds unless they hang
 _COLUMNS: dict[Part, int] = {
     "a": layout.A,
     "b": layout.B,
@@ -68,6 +73,8 @@ class _Map:
     mode: Mode = Mode.BASE
     touched: int = 0
     eager: list[tuple[PackedSite, int]] = field(default_factory=list)  # each with its offset
+    vocab: int = 0
+    nbytes: int = 0
 
 
 def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
@@ -95,11 +102,26 @@ def slot_sizes(deployment: Deployment, layers: range, slots: int) -> list[int]:
     return [size(wide=True)] * wide + [size(wide=False)] * (slots - wide)
 
 
+def table_bytes(deployment: Deployment, layers: range, slots: int) -> int:
+    """Returns the size of the kernels' table for so many slots."""
+    sites = sum(site.layer in layers for site in deployment.sites.values())
+    return (slots + 1) * sites * layout.COLUMNS * torch.int64.itemsize
+
+
 class SlotPool:
-    """Owns a stage's arena of slots, and the table by which kernels find each site's tensors."""
+    """Owns a stage's arena of slots, and the table by which kernels find each site's tensors.
+
+    With `nbytes`, the slots share so many, and each is given its own by `reserve`. Without, every
+    slot has room for the largest adapter.
+    """
 
     def __init__(
-        self, deployment: Deployment, layers: range, slots: int, device: torch.device
+        self,
+        deployment: Deployment,
+        layers: range,
+        slots: int,
+        device: torch.device,
+        nbytes: int | None = None,
     ) -> None:
         self.sites: list[Site] = [s for s in deployment.sites.values() if s.layer in layers]
         self.index = {site.path: i for i, site in enumerate(self.sites)}
@@ -108,8 +130,16 @@ class SlotPool:
         needed = {_needs(site, part) for site in served for part in part_shapes(site, 1, 1, 1, 1)}
         self.modes = sorted({Mode.BASE, *needed})  # that a step can be in
         self._dtype = deployment.dtype
-        self._starts = [0, 0, *itertools.accumulate(slot_sizes(deployment, layers, slots))]
-        self._arena = torch.empty(self._starts[-1] + 256, dtype=torch.uint8, device=device)
+        fixed = slot_sizes(deployment, layers, slots) if nbytes is None else []
+        self.nbytes, self._by_bytes = sum(fixed) if nbytes is None else nbytes, nbytes is not None
+        self._extents = Extents(self.nbytes)
+        borders = itertools.pairwise([0, *itertools.accumulate(fixed)])
+        self._extents.of |= {slot: range(*pair) for slot, pair in enumerate(borders, 1)}
+        self._placed: dict[int, tuple[_Map, range]] = {}  # by slot, the share that was written
+        self._writes: dict[int, range] = {}  # by slot, those that loaders are making now
+        self._turn = threading.Condition()  # for those three
+        self._moving = False
+        self._arena = torch.empty(self.nbytes + 256, dtype=torch.uint8, device=device)
         self._empty = torch.full((len(self.sites), layout.COLUMNS), layout.ABSENT)
         self._empty[:, : layout.A] = 0
         self._maps: WeakKeyDictionary[AdapterShare, _Map] = WeakKeyDictionary()
@@ -125,19 +155,82 @@ class SlotPool:
         """Returns a mask with a bit set for each wanted site, to match `Contents.touched`."""
         return sum(1 << place for place, site in enumerate(self.sites) if wanted(site))
 
+    def reserve(self, slot: int, nbytes: int, emptied: Iterable[int] = ()) -> None:
+        """Frees the `emptied` slots' bytes, and gives a slot its own. Only the stage's thread may.
+
+        If the free bytes lie in holes that are all too small, it moves other slots together. That
+        goes between two steps on their own stream, so a slot may move while requests use it.
+        """
+        if not self._by_bytes:
+            return
+        with self._turn:
+            for own in (slot, *emptied):
+                self._extents.free(own)
+                self._placed.pop(own, None)
+            if not (moved := self._extents.place(slot, nbytes)):
+                return
+            self._moving = True
+            try:
+                if not self._turn.wait_for(lambda: not self._writes, _WRITE_SECONDS):
+                    raise RuntimeError("A load has been writing into the pool for too long.")
+                for own, old in moved:
+                    self._move(own, old)
+                if self._arena.is_cuda:  # loaders write into the bytes just left, on their stream
+                    torch.cuda.current_stream(self._arena.device).synchronize()
+            finally:
+                self._moving = False
+                self._turn.notify_all()
+
+    @contextlib.contextmanager
+    def writing(self, slot: int) -> Iterator[None]:
+        """Keeps moves and other loads off a slot's bytes. A slot has one loader at a time."""
+
+        def is_clear() -> bool:
+            own, others = self._extents.of.get(slot, range(0)), self._writes.values()
+            overlaps = (max(own.start, run.start) < min(own.stop, run.stop) for run in others)
+            return not (self._moving or any(overlaps))
+
+        with self._turn:
+            self._turn.wait_for(is_clear)
+            self._writes[slot] = self._extents.of.get(slot, range(0))
+        try:
+            yield
+        finally:
+            with self._turn:
+                del self._writes[slot]
+                self._turn.notify_all()
+
     def fill(self, slot: int, share: AdapterShare, copy: Copy = torch.Tensor.copy_) -> int:
         """Writes a share into a slot, and returns how many modules it wrote.
 
         No step in flight may use the slot.
         """
-        start = self._starts[slot]
-        if len(share.data) > self._starts[slot + 1] - start:
+        extent = self._writes[slot] if slot in self._writes else self._extents.of[slot]
+        if len(share.data) > len(extent):
             raise BadShare("it is larger than its slot")
-        copy(self._arena[start : start + len(share.data)], share.data)
+        copy(self._arena[extent.start : extent.start + len(share.data)], share.data)
         if (mapped := self._maps.get(share)) is None:
             mapped = self._maps[share] = self._map(share)
-        table, contents = mapped.table.copy(), Contents(mapped.mode, mapped.touched)
-        contents.vocab, contents.nbytes = share.vocab, len(share.data)
+        self._placed[slot] = mapped, extent
+        return self._point_at(slot, mapped, extent.start)
+
+    def _move(self, slot: int, old: range) -> None:
+        """Moves a slot's bytes down to its new extent, a piece at a time as the two may overlap."""
+        mapped, written = self._placed.get(slot, (None, None))
+        if mapped is None or written != old:  # its load has yet to write
+            return
+        self._placed[slot] = mapped, self._extents.of[slot]
+        start = self._extents.of[slot].start
+        for at in range(0, mapped.nbytes, _MOVED_AT_ONCE):
+            piece = self._arena[old.start + at :][: min(_MOVED_AT_ONCE, mapped.nbytes - at)]
+            overlaps = old.start - start < len(piece)
+            self._arena[start + at :][: len(piece)].copy_(piece.clone() if overlaps else piece)
+        self._point_at(slot, mapped, start)
+
+    def _point_at(self, slot: int, mapped: _Map, start: int) -> int:
+        """Tells the kernels that a slot's share lies at `start`, and counts its modules."""
+        table = mapped.table.copy()
+        contents = Contents(mapped.mode, mapped.touched, {}, mapped.vocab, mapped.nbytes)
         for part, column in _COLUMNS.items():
             offsets, size = table[:, column], part_dtype(part, self._dtype).itemsize
             table[:, column] = np.where(
@@ -155,7 +248,7 @@ class SlotPool:
         return in_table + (SCORE in contents.eager)
 
     def _map(self, share: AdapterShare) -> _Map:
-        mapped = _Map(self._empty.numpy().copy())
+        mapped = _Map(self._empty.numpy().copy(), vocab=share.vocab, nbytes=len(share.data))
         for stored in share.sites:
             offset = stored.offset - share.sites[0].offset
             if stored.path == SCORE:  # no kernel reads it

@@ -29,6 +29,7 @@ from lorafleet.replicas.pipeline.pacing import StepPacer
 from lorafleet.replicas.pipeline.ring import Delivery, Ring
 from lorafleet.replicas.pipeline.shard_links import ShardLinks
 from lorafleet.replicas.pipeline.worker import Worker
+from lorafleet.replicas.scheduling.byte_pool import BytePool
 from lorafleet.replicas.scheduling.kv_pages import PagePool
 from lorafleet.replicas.scheduling.scheduler import Scheduler
 from lorafleet.replicas.scheduling.slot_table import SlotTable
@@ -96,9 +97,11 @@ class Engine(Worker):
             self.ring.send(Stop())
 
     def _prepare(self) -> None:
-        """Agrees with the other stages on pages and lanes, and builds the scheduler."""
+        """Agrees with the other stages on pages, lanes and pools, and builds the scheduler."""
         stage, options, stages = self.stage, self.stage.options, self.stage.deployment.stages
-        least = self._round_trip(Pages(stage.most_pages, options.max_num_seqs))
+        least = self._round_trip(
+            Pages(stage.most_pages, options.max_num_seqs, (stage.pool.nbytes,))
+        )
         pages, options = least.count, replace(options, max_num_seqs=least.lanes)
         stage.prepare(pages)
         self._round_trip(least)
@@ -115,7 +118,11 @@ class Engine(Worker):
             window_pages=stage.window_pages or 0,
             drafts=options.speculative_tokens,
         )
-        slots = SlotTable(options.max_loras, stage.deployment.saved_module_slots, stages)
+        slots = (
+            BytePool(options.slots, least.pools)
+            if options.pool_by_bytes
+            else SlotTable(options.slots, stage.deployment.saved_module_slots, stages, least.pools)
+        )
         self.scheduler = Scheduler(limits, PagePool(pages), slots)
         self._images = ImageEncoder(stage, self.scheduler.fail)
         self._beat = time.monotonic()

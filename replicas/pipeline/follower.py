@@ -33,7 +33,8 @@ class Follower(Worker):
                 case Pages() if not counted:
                     counted = True
                     lanes = min(message.lanes, stage.options.max_num_seqs)
-                    ring.send(Pages(min(message.count, stage.most_pages), lanes))
+                    pools = (*message.pools, stage.pool.nbytes)
+                    ring.send(Pages(min(message.count, stage.most_pages), lanes, pools))
                 case Pages():
                     stage.prepare(message.count)
                     ring.send(message)

@@ -44,6 +44,7 @@ _OVERFLOW = Failure(
     "The model's output overflowed to NaN or infinity on this input. With an adapter, its weights "
     "are too large for the serving dtype.",
 )
+_TOO_LARGE = Failure("too_large", "The adapter is larger than this pipeline's --lora-pool-gb.")
 _WAITED = Failure("queue_timeout", "The request waited too long for its turn. Try again later.")
 
 _STEPS_BETWEEN_PROBES = 15  # while others run, since a probe's step computes nothing of theirs
@@ -128,6 +129,8 @@ class Scheduler:
         """Queues a request. It shares its prompt with a like one that came just before it."""
         joins = self._new and self._new[-1].prompt.join(request)
         prompt = self._new[-1].prompt if joins else SharedPrompt(request)
+        if request.adapter and not self.slots.can_hold(request.adapter):
+            return self.outputs.append(Output(request.id, failure=_TOO_LARGE))
         if failure := _refusal(request, prompt, self.limits):
             return self.outputs.append(Output(request.id, failure=failure))
         if not (self.running or self._queues.waiting):  # on an idle pipeline nobody owes anything
@@ -245,11 +248,9 @@ class Scheduler:
     def _lease_slots(self, now: float) -> bool:
         """Leases idle slots and resident adapters. Returns whether a new tenant was left out."""
         leases, waiters = self._leases, self._queues.by_adapter
-        for key, slot in list(leases.claimed.items()):
-            if slot.pinned or key not in waiters:
-                self._unclaim(key)
-            elif not slot.leases and slot.idle:
-                self._lease(key, now)
+        self.slots.make_way(line[0].adapter for line in waiters.values())
+        if leases.claims:
+            self._honour_claims(now)
         while waiters and (first := slot_policy.first_for_idle_slot(self._queues, leases)):
             self._lease(first.adapter.key, now)
         knocking, self._knocking, self._life.slots_changed = self._knocking, {}, False
@@ -258,6 +259,24 @@ class Scheduler:
                 self._lease(key, now)
         return bool(waiters) and any(new and key in waiters for key, new in knocking.items())
 
+    def _honour_claims(self, now: float) -> None:
+        """Drops the claims that are of no more use, and leases for those that have drained."""
+        leases, waiters = self._leases, self._queues.by_adapter
+        for key, slots in list(leases.claimed.items()):
+            if key not in waiters or any(slot.pinned for slot in slots):
+                self._unclaim(key)
+        while leases.claims:
+            spares = leases.spares(idle := self.slots.idle(leases.claims))
+            if due := next(
+                (k for k in leases.claimed if leases.can_lease(k, idle, spares[k])), None
+            ):
+                self._lease(due, now)
+            elif blockers := leases.blockers():
+                for key in blockers:
+                    self._unclaim(key)
+            else:
+                return
+
     def _lease(self, key: str, now: float) -> None:
         """All who wait for an adapter get it together, before its slot can be claimed again."""
         for sequence in list(self._queues.by_adapter[key]):
@@ -265,7 +284,7 @@ class Scheduler:
             self._unclaim(key)
 
     def _unclaim(self, key: str) -> None:
-        if slot := self._leases.claimed.get(key):
+        for slot in list(self._leases.claimed.get(key, ())):
             self._leases.unclaim(slot)
             if slot.key:  # those who were shut out of it may lease it again
                 self._knocking.setdefault(slot.key, False)

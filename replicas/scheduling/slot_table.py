@@ -1,7 +1,8 @@
 """Which adapter is in which slot. Stage 0 decides this for the whole pipeline."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from lorafleet.replicas.messages import (
     AdapterRef,
@@ -13,7 +14,9 @@ from lorafleet.replicas.messages import (
     load_timeout,
 )
 
-_HALF_LIFE = 32  # requests for each slot, after which a use of an adapter counts half
+Bytes = tuple[int, ...]  # for each stage
+
+HALF_LIFE = 32  # requests for each slot, after which a use of an adapter counts half
 
 
 @dataclass(eq=False)
@@ -30,6 +33,8 @@ class Slot:
     modules: dict[int, int] = field(default_factory=dict)  # by stage, as each counted them
     failure: Failure | None = None
     ticket: int = 0  # of its latest load
+    sizes: Bytes = ()  # of its adapter
+    weight: int = 1  # what holding it counts for, in fairness between tenants
 
     @property
     def ready(self) -> bool:
@@ -44,18 +49,20 @@ class Slot:
 class SlotTable:
     """Tracks the slots' contents and leases, and evicts the adapter with the fewest recent uses.
 
-    It touches no weights: it leaves `orders` for the stages, and is told when they are done.
+    It touches no weights: it leaves `orders` for the stages, and is told when they are done. Here
+    any slot fits any adapter of its width. In a BytePool, slots share the bytes of `pools`.
     """
 
-    def __init__(self, count: int, wide: int, stages: int) -> None:
+    def __init__(self, count: int, wide: int, stages: int, pools: Bytes = ()) -> None:
         self.slots = [Slot(i + 1, i < wide) for i in range(count)]  # 0 is the base's
+        self.count, self.pools = count, pools
         self.orders: list[Load | Fetch | Forget] = []  # for the engine to pass to every stage
         self.changes = self.hits = self.loads = self.evictions = 0
         self._stages = stages
         self._slot_of: dict[str, Slot] = {}
         self._forgetting: set[str] = set()
         self._uses: dict[str, float] = {}  # of evicted adapters too, for when they come back
-        self._use, self._growth = 1.0, 2 ** (1 / (_HALF_LIFE * max(count, 1)))
+        self._use, self._growth = 1.0, 2 ** (1 / (HALF_LIFE * max(count, 1)))
 
     def holds(self, key: str) -> bool:
         return key in self._slot_of
@@ -71,10 +78,29 @@ class SlotTable:
             if not (slot.leases or slot.unconfirmed or slot.pinned or slot in closed)
         ]
 
-    def counters(self) -> dict[str, int]:
+    def weight(self, adapter: AdapterRef) -> int:
+        return 1
+
+    def can_hold(self, adapter: AdapterRef) -> bool:
+        """Whether the adapter would fit if nothing else were resident."""
+        return True
+
+    def spare(self, idle: Iterable[Slot]) -> Bytes:
+        """Returns the bytes that a load could have, if it may empty these slots."""
+        return ()
+
+    def lacking(self, adapter: AdapterRef, slots: Iterable[Slot], spare: Bytes = ()) -> Bytes:
+        """Returns the bytes that an adapter needs beyond these slots' and `spare`, if any."""
+        return ()
+
+    def make_way(self, waiting: Iterable[AdapterRef]) -> None:
+        """Is shown the adapters that wait for a slot, so that no pin keeps one out for good."""
+
+    def counters(self) -> dict[str, Any]:
         """Returns the fields of `Counters` that are about slots. Any thread may call it."""
-        return {
-            "slots": len(self.slots),
+        return self._fullest_pool() | {
+            "pools": self.pools,
+            "slots": self.count,
             "slots_filled": sum(slot.key is not None for slot in self.slots),
             "slots_leased": sum(not slot.idle for slot in self.slots),
             "slots_pinned": sum(slot.pinned for slot in self.slots),
@@ -84,35 +110,33 @@ class SlotTable:
             "evictions": self.evictions,
         }
 
-    def lease(self, adapter: AdapterRef, closed: Collection[Slot] = ()) -> Slot | None:
+    def lease(
+        self, adapter: AdapterRef, closed: Collection[Slot] = (), promised: Bytes = ()
+    ) -> Slot | None:
         """Leases the adapter's slot, and orders a load into an idle one if it has none.
 
         The slot may still be loading. None means that the request must wait: all slots are busy or
-        `closed`.
+        `closed`, or the bytes that are left are `promised` to others.
         """
         slot = self._slot_of.get(adapter.key)
-        misplaced = adapter.pinned and slot and slot.idle and not self._may_pin(slot)
-        if slot and misplaced and any(map(self._may_pin, self._idle(adapter, closed))):
+        if slot and adapter.pinned and self._is_misplaced(slot, adapter, closed):
             self._clear(slot)  # it moves to a slot that it can keep
             slot = None
         if slot is None:
-            if not (idle := self._idle(adapter, closed)):
+            if (slot := self._make_room(adapter, closed, promised)) is None:
                 return None
-            if adapter.pinned:
-                idle = [slot for slot in idle if self._may_pin(slot)] or idle
-            slot = min(idle, key=lambda slot: (self._worth(slot), slot.wide))
             self.loads += 1
             self.evictions += slot.key is not None
             self._clear(slot)
             slot.key, slot.unconfirmed, slot.ticket = adapter.key, self._stages, self.loads
             self._slot_of[adapter.key] = slot
-            self.orders.append(Load(slot.index, adapter, ticket=slot.ticket))
+            self._load(slot, adapter)
         elif slot in closed:
             return None
         else:
             self.hits += 1
         slot.leases += 1
-        if adapter.pinned:  # no request unpins: another name may have the same content
+        if adapter.pinned and not slot.pinned:  # none unpins: two names may share content
             self.pin(adapter.key, True)
         self._count_use(adapter.key)
         return slot
@@ -176,6 +200,37 @@ class SlotTable:
         else:
             self.orders.append(Forget(key))
 
+    def _make_room(
+        self, adapter: AdapterRef, closed: Collection[Slot], promised: Bytes
+    ) -> Slot | None:
+        """Returns the slot that a load should take, if there is one."""
+        idle = self._idle(adapter, closed)
+        if adapter.pinned:
+            idle = [slot for slot in idle if self._may_pin(slot)] or idle
+        return min(idle, key=lambda slot: (self._worth(slot), slot.wide), default=None)
+
+    def _load(self, slot: Slot, adapter: AdapterRef) -> None:
+        slot.sizes = adapter.sizes
+        self.orders.append(Load(slot.index, adapter, ticket=slot.ticket))
+
+    def _is_misplaced(self, slot: Slot, adapter: AdapterRef, closed: Collection[Slot]) -> bool:
+        """Whether it cannot be pinned where it is, and could be in some idle slot."""
+        stuck = slot.idle and not self._may_pin(slot)
+        return stuck and any(map(self._may_pin, self._idle(adapter, closed)))
+
+    def _fullest_pool(self) -> dict[str, Any]:
+        held = [(slot.sizes, slot.idle) for slot in self.slots if slot.sizes]
+        stages = [
+            {
+                "pool_bytes": pool,
+                "pool_filled": sum(sizes[stage] for sizes, _ in held),
+                "pool_leased": sum(sizes[stage] for sizes, idle in held if not idle),
+            }
+            for stage, pool in enumerate(self.pools)
+            if pool
+        ]
+        return max(stages, key=lambda own: own["pool_filled"] / own["pool_bytes"], default={})
+
     def _idle(self, adapter: AdapterRef, closed: Collection[Slot]) -> list[Slot]:
         return [slot for slot in self.idle(closed) if slot.wide or not adapter.wide]
 
@@ -206,4 +261,5 @@ class SlotTable:
         if slot.key:
             del self._slot_of[slot.key]
         slot.key, slot.failure, slot.modules, slot.pinned = None, None, {}, False
+        slot.sizes = ()
         self.changes += 1

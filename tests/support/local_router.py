@@ -77,6 +77,7 @@ def local_router(base, state, flags=None, **options):
     own = {"served_model_name": BASE, "state_dir": state, "port": port, "admin_key": ADMIN_KEY}
     settings = Settings(model=str(base), **own | (flags or {}))
     deployment = describe(settings, False)
+    options = {"max_loras": settings.max_loras, "lora_pool_gb": settings.lora_pool_gb} | options
     with contextlib.ExitStack() as stack:
         patch, redis = stack.enter_context(pytest.MonkeyPatch.context()), OwnRedis()
         patch.setattr(router_replica, "configure_logs", lambda *settings: None)

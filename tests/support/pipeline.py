@@ -13,6 +13,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from lorafleet.registry.planning.footprint import Footprints
 from lorafleet.registry.planning.planner import make_plan
 from lorafleet.registry.storage.store import Store, adapter_key, packed_folder
 from lorafleet.replicas.execution.stage import Stage
@@ -42,6 +43,7 @@ class Pipeline:
         self._ids = itertools.count()
         defaults = {"max_num_seqs": 32, "max_num_batched_tokens": 48, "kv_cache_tokens": 4096}
         options, device = EngineOptions(**defaults | options), torch.device(device)
+        self._footprints = Footprints(deployment, options.tensor_parallel_size)
         rendezvous, count = dist.HashStore(), deployment.stages * options.tensor_parallel_size
 
         def join(rank):
@@ -80,7 +82,7 @@ class Pipeline:
         key = adapter_key(tenant, plan.digest)
         self.store.put(output, packed_folder(key, self.deployment.fingerprint))
         counts = tuple(plan.summary().count(layers) for layers in self.deployment.stage_layers)
-        return AdapterRef(key, counts, plan.wide)
+        return AdapterRef(key, counts, plan.wide, sizes=self._footprints.sizes(plan))
 
     def submit(self, prompt, adapter=None, tenant="default", shown=None, job=None, **sampling):
         """`job` has further fields of the request, such as its task."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from lorafleet.replicas.lora.extents import Extents
 from lorafleet.replicas.messages import (
     AdapterRef,
     ChunkResult,
@@ -16,6 +17,7 @@ from lorafleet.replicas.messages import (
     text_coordinates,
 )
 from lorafleet.replicas.options import Limits
+from lorafleet.replicas.scheduling.byte_pool import BytePool
 from lorafleet.replicas.scheduling.kv_pages import PagePool
 from lorafleet.replicas.scheduling.scheduler import Scheduler
 from lorafleet.replicas.scheduling.slot_table import SlotTable
@@ -25,16 +27,20 @@ class Rig:
     def __init__(
         self, slots=1, pages=65, stages=1, budget=32, lanes=8, lag=0, tick=0.1, longest=64, **limits
     ):
-        """A load takes `lag` steps, unless its key is in `hung`. It fails if it is in `broken`."""
+        """A load takes `lag` steps, unless its key is in `hung`. It fails if it is in `broken`.
+
+        With `pool`, each stage has so many bytes for adapters.
+        """
+        pool = limits.pop("pool", None)
+        table = BytePool(slots, (pool,) * stages) if pool else SlotTable(slots, 1, stages)
+        self.extents = [Extents(pool) for _ in range(stages)] if pool else []
         self.hung, self.broken, self.unanswered = set(), set(), []
         self.now, self.count, self.turns, self.lag, self.tick = 0.0, 0, 0, lag, tick
         self.loads, self.loading, self.fetched, self.contents = [], [], [], {}
         self.arrived, self.first, self.ended, self.failures, self.wanted = {}, {}, {}, {}, {}
         self.tokens = Counter()
         limits = Limits(longest, lanes, budget, stages, **limits)
-        self.scheduler = Scheduler(
-            limits, PagePool(pages), SlotTable(slots, 1, stages), lambda: self.now
-        )
+        self.scheduler = Scheduler(limits, PagePool(pages), table, lambda: self.now)
 
     def submit(
         self,
@@ -48,11 +54,13 @@ class Rig:
         prompt=None,
         task=Task.GENERATE,
         images=(),
+        size=0,
         **sampling,
     ):
         """`images` has the start and end of each run of tokens that see each other both ways."""
         self.count += 1
-        adapter = key and AdapterRef(key, (1,), wide, pinned)
+        sizes = size if isinstance(size, tuple) else (size,) * len(self.extents)
+        adapter = key and AdapterRef(key, (1,), wide, pinned, sizes=sizes)
         sampling = Sampling(max_tokens=tokens, **sampling)
         prompt = prompt or [7] * length
         request = Request(
@@ -102,7 +110,13 @@ class Rig:
         for load in (order for order in orders if isinstance(order, Load)):
             self.loads.append((load.slot, load.adapter.key))
             self.loading.append((self.turns + self.lag, load))
+            for slot in load.emptied:
+                self.contents.pop(slot)
             self.contents[load.slot] = "loading"
+            for extents, size in zip(self.extents, load.adapter.sizes, strict=True):
+                for slot in load.emptied:
+                    extents.free(slot)
+                extents.place(load.slot, size)  # it raises if the stage has too few bytes
         while self.loading and self.loading[0][0] <= self.turns:
             _, load = self.loading.pop(0)
             key, stages = load.adapter.key, scheduler.limits.stages

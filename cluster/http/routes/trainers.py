@@ -192,7 +192,7 @@ async def server_info(request: Request) -> dict[str, Any]:
     return {
         "vllm_config": {
             "model_config": model,
-            "lora_config": {"max_lora_rank": deployment.max_rank, "max_loras": settings.max_loras},
+            "lora_config": {"max_lora_rank": deployment.max_rank, "max_loras": settings.slots},
             "parallel_config": parallel | {"tensor_parallel_size": settings.tensor_parallel_size},
         }
     }

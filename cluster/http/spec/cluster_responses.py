@@ -38,6 +38,10 @@ class Pool(Answer):
     slots: int
     slots_in_use: int
     """By a request or a load."""
+    bytes: int
+    """For adapters, on a device of the stage whose pool is fullest."""
+    bytes_filled: int
+    bytes_in_use: int
     hits: int
     evictions: int
     in_host_cache: int

@@ -251,6 +251,8 @@ class Deployment(Answer):
     pipelines: int
     max_model_len: int | None
     max_loras: int
+    lora_pool_bytes: list[int] = []
+    """For adapters, on a device of each stage. It is empty while no pipeline runs."""
     max_lora_rank: int
     saved_module_slots: int
     lora_extra_vocab_size: int

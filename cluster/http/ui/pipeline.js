@@ -1,7 +1,7 @@
 // One pipeline in the view of the cluster: its stages, its load, its cache and its pool.
 
 import { chip, figure, h, meter } from "./dom.js";
-import { count, number, percent } from "./format.js";
+import { count, number, percent, size } from "./format.js";
 
 const STATES = {
   ready: [".good", "Ready"],
@@ -60,6 +60,7 @@ function pool({ slots, adapters, ...figures }) {
   const facts = [
     `${adapters.length} of ${count(slots, "slot")} filled`,
     `${figures.slots_in_use} in use`,
+    `${size(figures.bytes_filled)} of ${size(figures.bytes)}`,
     count(figures.evictions, "eviction"),
     `${number(figures.in_host_cache)} in host memory`,
   ];
@@ -71,7 +72,7 @@ function pool({ slots, adapters, ...figures }) {
       { "aria-label": "Adapter pool" },
       adapters.map(slot),
       empty > EMPTY_SHOWN
-        ? h("li.empty", `${empty} empty`)
+        ? h("li.empty", `${size(figures.bytes - figures.bytes_filled)} free`)
         : Array.from({ length: empty }, () => h("li.empty", "empty")),
     ),
   );

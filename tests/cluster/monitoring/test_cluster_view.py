@@ -180,6 +180,13 @@ def test_a_lost_pipeline_is_an_error_until_another_answers(site, status):
         ({"waiting": 3}, []),
         ({"waiting": 3, "cache": {"pages": 100, "pages_held": 95}}, ["cache_full"]),
         ({"waiting": 3, "running": 2, "pool": {"slots": 2, "slots_in_use": 2}}, ["pool_full"]),
+        (
+            {
+                "waiting": 3,
+                "pool": {"slots": 99, "slots_in_use": 2, "bytes": 10, "bytes_in_use": 9},
+            },
+            ["pool_full"],
+        ),
     ],
 )
 def test_what_is_wrong_with_one_of_two_pipelines(site, change, expected):

@@ -37,7 +37,7 @@ def check_books(scheduler):
         assert all(len(hold.pages) + hold.promised <= window.least + 1 for hold in holds)
 
 
-def play(seed, slides=False):
+def play(seed, slides=False, by_bytes=False):
     draw = random.Random(seed)
     stages, tenants = draw.choice([1, 1, 2, 4]), draw.choice(["t", "tu", "tuvwxyz"])
     sizes = {"slots": [1, 2, 4, 20], "pages": [9, 14, 200], "budget": [7, 32, 200], "lag": [0, 3]}
@@ -46,6 +46,10 @@ def play(seed, slides=False):
     if slides:  # whose promise may be for fewer steps than are in flight
         window = Window(draw.choice([2, 17, 18, 40]), chosen["budget"] * draw.choice([1, 3]))
         chosen |= {"window": window, "window_pages": window.least + draw.choice([1, 5, 100])}
+    bytes_of = {}
+    if by_bytes:
+        chosen["pool"], amounts = 100, [0, 1, 3, 10, 10, 30, 45, 70, 100]
+        bytes_of = {name: tuple(draw.choices(amounts, k=stages)) for name in "acdefgwphb"}
     chosen["late"] = lambda: draw.random() < 0.3
     rig = PagedRig(stages=stages, longest=128, load_seconds=1, queue_seconds=1e9, **chosen)
     rig.hung, rig.broken = ({f"{tenant}/{key}" for tenant in tenants} for key in "hb")
@@ -60,7 +64,7 @@ def play(seed, slides=False):
                 prompt[draw.randrange(len(prompt))] = OVERFLOWS
                 failure = failure or "non_finite_logits"
             asked = {"tenant": tenant, "weight": 1 + tenants.index(tenant), "prompt": prompt}
-            asked |= {"wide": name == "w", "pinned": name == "p"}
+            asked |= {"wide": name == "w", "pinned": name == "p", "size": bytes_of.get(name, 0)}
             asked |= {"prompt_logprobs": draw.choice([None, 0])}
             asked["task"] = draw.choice([Task.GENERATE] * 9 + [Task.PROBE])
             asked["grammar"] = draw.choice([None, None, "g"])
@@ -99,11 +103,17 @@ def test_every_request_gets_its_own_window(seed):
     play(seed, slides=True)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_gets_room_in_a_pool_by_bytes(seed):
+    play(seed, by_bytes=True)
+
+
 @pytest.mark.long
 def test_every_request_gets_its_own_answer_with_many_more_seeds():
     for seed in range(30, 1000):
         play(seed)
         play(seed, slides=True)
+        play(seed, by_bytes=True)
 
 
 def test_request_cannot_skip_a_state():
