@@ -51,7 +51,7 @@ async def standings(
             key,
             has_traffic=number in records[name].traffic,
             planned=verdict is not None,
-            objection=registry.objection(verdict, version) if verdict else None,
+            objection=registry.objection(verdict, version, summary) if verdict else None,
             summary=summary,
         )
         for (name, number, version), key, (summary, verdict) in zip(

@@ -30,6 +30,7 @@ class Inventory:
         self._changed: set[str] = set()  # by their Redis keys
         self._unplanned: dict[str, None] = {}  # likewise; those read longest ago come first
         self._listed: list[Standing] | None = None
+        self._pools = registry.footprints.pools()  # that the standings were judged by
         self._reading = asyncio.Lock()
         mirror.on_record = self._note
 
@@ -47,6 +48,7 @@ class Inventory:
 
     async def keep_up(self) -> None:
         """Reads ahead what would hold up a caller. Otherwise it asks Redis nothing."""
+        self._follow_pools()
         behind = len(self._changed) > _PAGE or len(self._unplanned) > UNPLANNED_AT_ONCE
         if behind or not self._whole:
             await self._refresh()
@@ -57,7 +59,13 @@ class Inventory:
         else:
             self._changed.add(place)
 
+    def _follow_pools(self) -> None:
+        """A pool that goes by memory has no size until a pipeline is ready, and may then change."""
+        if (pools := self._registry.footprints.pools()) and pools != self._pools:
+            self._pools, self._whole = pools, False
+
     async def _refresh(self) -> None:
+        self._follow_pools()
         with redis_client.waiting(self._mirror.patience_seconds):
             await self._mirror.catch_up()
             async with self._reading:

@@ -20,7 +20,7 @@ from lorafleet.registry.management.plan_cache import PlanCache
 from lorafleet.registry.management.workspaces import Workspaces
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.planning.footprint import Footprints
-from lorafleet.registry.planning.plan import Plan, Refused, kinds
+from lorafleet.registry.planning.plan import Plan, Refused, Summary, kinds
 from lorafleet.registry.planning.trained_on import verdict_on
 from lorafleet.registry.storage.catalogue import Catalogue
 from lorafleet.registry.storage.change_feed import OPERATOR, AuditedAction
@@ -240,11 +240,14 @@ class Registry:
                     if objection := self.objection(plan, version):
                         raise Denied(objection.code, 409, f"Version {number}: {objection}")
 
-    def objection(self, plan: Plan | StoredVerdict, version: Version) -> Refusal | None:
+    def objection(
+        self, plan: Plan | StoredVerdict, version: Version, summary: Summary | None = None
+    ) -> Refusal | None:
         """Says why today's deployment cannot serve a stored version, or returns None if it can."""
         if refusal := plan.verdict(self.deployment.strict):
             return refusal
-        if isinstance(plan, Plan) and (refusal := self.footprints.too_large(plan)):
+        sized = plan if isinstance(plan, Plan) else summary
+        if sized and (refusal := self.footprints.too_large(sized)):
             return refusal
         if version.allows(plan.lost) or not (shortfall := plan.shortfall()):
             return None

@@ -9,7 +9,7 @@ from lorafleet.registry.models.cuts import Shard
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.shards import divide
 from lorafleet.registry.planning.packed import ALIGNMENT
-from lorafleet.registry.planning.plan import Plan
+from lorafleet.registry.planning.plan import Plan, Summary
 
 
 def pool_bytes(gigabytes: float, shards: int) -> int:
@@ -38,11 +38,12 @@ class Footprints:
         stages = self._deployment.stage_layers
         return tuple(sum(by_layer[own.start + 1 : own.stop + 1]) for own in stages)
 
-    def too_large(self, plan: Plan) -> Refusal | None:
-        pools = self.pools()
-        for stage, (size, pool) in enumerate(
-            zip(self.sizes(plan) if pools else (), pools, strict=True)
-        ):
+    def too_large(self, plan: Plan | Summary) -> Refusal | None:
+        """Says which pool cannot hold the adapter. A summary shows only its even share of it."""
+        if not (pools := self.pools()):
+            return None
+        sizes = self.sizes(plan) if isinstance(plan, Plan) else self._even_shares(plan)
+        for stage, (size, pool) in enumerate(zip(sizes, pools, strict=True)):
             if size > pool:
                 return Refusal(
                     "too_large",
@@ -51,6 +52,12 @@ class Footprints:
                     "modules, or ask for a larger --lora-pool-gb.",
                 )
         return None
+
+    def _even_shares(self, summary: Summary) -> tuple[int, ...]:
+        return tuple(
+            sum(size for layer, size in summary.sizes.items() if layer in own) // self._shards
+            for own in self._deployment.stage_layers
+        )
 
     @cached_property
     def _cut_away(self) -> dict[str, int]:

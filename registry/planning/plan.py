@@ -50,6 +50,7 @@ class Summary(msgspec.Struct):
 
     layers: dict[int, int]
     skipped: int
+    sizes: dict[int, int] = {}  # bytes by layer, which the first release did not keep
 
     def count(self, layers: range) -> int:
         """Returns the number of applied modules in these layers."""
@@ -99,7 +100,10 @@ class Plan(msgspec.Struct):
     def summary(self) -> Summary:
         applied = [] if self.refused else self.applied
         layers = Counter(module.layer for module in applied)
-        return Summary(dict(layers), len(self.modules) - len(applied))
+        sizes = dict.fromkeys(layers, 0)
+        for module in applied:
+            sizes[module.layer] += module.size
+        return Summary(dict(layers), len(self.modules) - len(applied), sizes)
 
     def shortfall(self) -> Refusal | None:
         """Returns why the adapter will not act in full, or changes nothing, if that is so.

@@ -38,7 +38,8 @@ def test_the_cache_is_what_the_tightest_stage_would_find(dry_run, monkeypatch):
     status, rows, said = dry_run("qwen3-32b", "--dry-run", "--card-memory-gb", 48, "-pp", 3)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (48 * GIB, 48 * GIB))
     deployment, card = deploy(CONFIGS / "qwen3-32b", "bfloat16", stages=3), torch.device("cuda")
-    pages = min(count_pages(deployment, stage, EngineOptions(), card) for stage in range(3))
+    options = EngineOptions(max_loras=None)
+    pages = min(count_pages(deployment, stage, options, card) for stage in range(3))
     assert status == 0 and f"at most {(pages - 1) * PAGE:,} tokens" in said
     assert sum(row[1] for row in rows) == pytest.approx(32.76e9 * 2 / GIB, abs=0.05)
     assert min(budget - sum(parts) for budget, *parts in rows) == pytest.approx(0, abs=0.03)

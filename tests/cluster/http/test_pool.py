@@ -56,9 +56,12 @@ def test_a_stored_version_that_a_smaller_pool_cannot_hold_is_barred(
 ):
     tenant = tenant_on(local)
     tenant.add("a", adapter(base))
+    assert gauge(local, "adapter_barred") == 0
     monkeypatch.setattr(local.fleet.registry.footprints, "pools", lambda: (1024,))
     assert code(tenant.complete("a", prompt(5))) == (409, "too_large")
     assert tenant.call("GET", "/v1/adapters/a").json()["refused"]["code"] == "too_large"
+    (listed,) = tenant.call("GET", "/v1/adapters").json()["data"]
+    assert listed["refused"]["code"] == "too_large" and gauge(local, "adapter_barred") >= 1
 
 
 def test_pins_may_take_half_of_the_pool(local, base, adapter):
