@@ -17,8 +17,9 @@ from torch import Tensor
 
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.models.deployment import Deployment
-from lorafleet.registry.models.sites import Site, whole_module
+from lorafleet.registry.models.sites import SCORE, Site, whole_module
 from lorafleet.registry.models.targets import ALL, select_sites
+from lorafleet.registry.planning.footprint import Footprints
 from lorafleet.registry.planning.planner import make_plan
 from lorafleet.registry.storage.store import Store, adapter_key, packed_folder
 from lorafleet.replicas.messages import AdapterRef
@@ -37,16 +38,18 @@ class RandomAdapter:
     """A LoRA adapter on every projection that `modules` names, experts included.
 
     It leaves a mixture's router and the image side alone. Its weights follow from the seed, so none
-    are kept.
+    are kept. With `labels` it is a classifier, whose LoRA is the same as without.
     """
 
     seed: int
     rank: int = 16
     modules: tuple[str, ...] = (ALL,)
+    labels: int = 0
 
     @property
     def name(self) -> str:
-        return "-".join([*self.modules, f"r{self.rank}", str(self.seed)])
+        kind = ["classifier"] if self.labels else []
+        return "-".join([*kind, *self.modules, f"r{self.rank}", str(self.seed)])
 
     def sites(self, deployment: Deployment) -> list[Site]:
         """Returns what it changes, as PEFT sees that: a sliced module is one site."""
@@ -65,6 +68,10 @@ class RandomAdapter:
             return numbers[draw.randrange(len(numbers) - count) :][:count].view(shape).clone()
 
         return run(stacked, site.inputs), run(site.outputs, stacked)
+
+    def score(self, hidden: int) -> Tensor:
+        """Returns the weight of a classifier's head."""
+        return _numbers()[self.seed :][: self.labels * hidden].view(self.labels, hidden).clone()
 
     def change(self, site: Site, device: torch.device) -> Tensor:
         """Returns what merging the adapter adds to the site's weight, as transformers holds it."""
@@ -93,6 +100,9 @@ class RandomAdapter:
             "target_modules": sorted({site.name for site in sites if not site.experts}),
             "target_parameters": [site.path for site in sites if site.experts] or None,
         }
+        if self.labels:
+            tensors[f"base_model.model.{SCORE}.weight"] = self.score(deployment.spec.hidden)
+            config |= {"task_type": "SEQ_CLS", "modules_to_save": [SCORE]}
         folder.mkdir(parents=True)
         save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(config))
@@ -120,13 +130,13 @@ def stock(
             plan = make_plan(contents[first].write(deployment, Path(scratch)), deployment, packed)
             if not (plan.is_full and plan.digest):
                 raise SetupError(f"The random adapter does not fit this model: {plan.refused}")
-            refs = {}
+            refs, sizes = {}, Footprints(deployment).sizes(plan)
             for i in range(first, count, len(contents)):
                 key = adapter_key(f"tenant-{i}", plan.digest)
                 shutil.copytree(packed, links, copy_function=_link, dirs_exist_ok=True)
                 store.put(links, packed_folder(key, deployment.fingerprint))
                 shutil.rmtree(links)
-                refs[i] = AdapterRef(key, (len(plan.applied),))
+                refs[i] = AdapterRef(key, (len(plan.applied),), sizes=sizes)
             return refs
 
     Path(store.location).mkdir(exist_ok=True)

@@ -29,12 +29,14 @@ class Method:
     soak: int = 20_000  # requests
     arrivals: float = 2.0  # a second, where requests come at random
     divisor: int = 1  # of the counts and lengths in the workloads of the level `race`
+    resident: int = 512  # adapters that the level `pool` holds at once
+    fleet: int = 2000  # and that it calls, with room for a quarter
 
     def adapters_for(self, batch: int) -> int:
         return min(batch, self.slots)
 
 
-QUICK = Method(16, 8, 2, 1, (1, 2, 4, 8), 4, 200, 60, 50.0, 16)
+QUICK = Method(16, 8, 2, 1, (1, 2, 4, 8), 4, 200, 60, 50.0, 16, 16, 40)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,12 @@ H100:
   engine, Zipf, store, % longer p99 step: {at_most: 10}
   engine, Zipf, host cache, % of all resident: {at_least: 90}
   engine, Zipf, host cache, % longer p99 step: {at_most: 10}
+  pool, all different, added over their floor: {at_most: 1.25}
+  pool, Zipf, % of five: {at_least: 95}
+  pool, uniform, % of five: {at_least: 88}
+  drafts, verifying over plain: {at_most: 1.15}
+  drafts, failing, % more: {at_most: 2}
+  tasks, classify, % of prefill: {at_least: 90}
   kernels, KV cache, batch 1, % of bandwidth: {at_least: 70}
   kernels, KV cache, batch 8, % of bandwidth: {at_least: 70}
   kernels, KV cache, batch 32, % of bandwidth: {at_least: 70}

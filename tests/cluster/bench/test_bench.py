@@ -115,6 +115,9 @@ def test_targets_hold_only_on_their_card(path):
     [
         ("llama", "kernels", "kernels, tokens 4, adapters 4, rank 64, base ms"),
         ("llama", "http", "http, stages 2, top-p, tokens/s"),
+        ("llama", "pool", "pool, uniform, % of five"),
+        ("llama", "drafts", "drafts, verifying over plain"),
+        ("llama", "tasks", "tasks, classify, % of prefill"),
         ("llama", "modules", "modules, eager, o_proj, flag, ms a token"),
         ("llama", "flag", "eager, flag, a token, ms"),
         ("llama", "peft", "peft, adapters 16, PEFT, tokens/s"),
