@@ -51,10 +51,6 @@ class Counters(Struct):
     slots_leased: int = 0
     slots_pinned: int = 0
     leases: int = 0
-    pools: tuple[int, ...] = ()  # each stage's bytes for adapters, or each of its shards'
-    pool_bytes: int = 0  # of the stage whose pool is fullest
-    pool_filled: int = 0
-    pool_leased: int = 0
     pages: int = 0  # of the fuller pool, where sliding layers have one of their own
     pages_held: int = 0  # by requests; a page that only caches a prefix is free
 
@@ -62,8 +58,6 @@ class Counters(Struct):
     prompt_tokens: int = 0  # of admitted requests, the cached ones too
     cached_tokens: int = 0
     generated_tokens: int = 0
-    draft_tokens: int = 0
-    accepted_drafts: int = 0
     preemptions: int = 0
     slot_hits: int = 0  # requests whose adapter was in a slot, or on its way to one
     slot_loads: int = 0
@@ -72,3 +66,10 @@ class Counters(Struct):
     queue_wait: Durations = field(default_factory=Durations)  # from arrival to the first step
     slot_wait: Durations = field(default_factory=Durations)  # from arrival to a loaded slot
     stages: list[StageCounters] = []
+    draft_tokens: int = 0
+    accepted_drafts: int = 0
+
+    pools: tuple[int, ...] = ()  # each stage's bytes for adapters, or each of its shards'
+    pool_bytes: int = 0  # of the stage whose pool is fullest
+    pool_filled: int = 0
+    pool_leased: int = 0

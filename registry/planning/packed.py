@@ -109,6 +109,12 @@ def checksum(values: memoryview, parts: dict[Part, PackedPart]) -> str:
     return digest.hexdigest()
 
 
+def arrangement(sites: list[PackedSite], vocab: int) -> bytes:
+    """Returns all that a manifest says but its checksums. Adapters trained alike have the same."""
+    places = [(site.path, site.layer, site.offset, site.size, site.parts) for site in sites]
+    return msgspec.msgpack.encode((vocab, places))
+
+
 class PackedWriter:
     """A PackedWriter appends sites to weights.bin, and collects their entries for the manifest.
 

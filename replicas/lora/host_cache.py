@@ -1,4 +1,8 @@
-"""A stage's share of an adapter: read from the store, checked, and kept in host memory."""
+"""A stage's share of an adapter: read from the store, checked, and kept in host memory.
+
+Python that runs for each site competes with the steps for the interpreter. So what follows from a
+share's arrangement alone is worked out once, for all the adapters that have it.
+"""
 
 import contextlib
 import itertools
@@ -14,12 +18,14 @@ from functools import cached_property, partial
 
 import msgspec
 import torch
+from cachetools import LRUCache, cached
 
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.planning import packed
 from lorafleet.registry.planning.plan import kinds
 from lorafleet.registry.storage.store import Store, adapter_key, packed_folder
 
+ARRANGEMENTS = 256  # that a stage remembers
 _READ = 16 << 20
 _LEAST_FOR_A_READER = 8 << 20
 _TOGETHER = ({"a", "b"}, {"rows", "index"})
@@ -39,6 +45,11 @@ class AdapterShare:
     elsewhere: int = 0  # of a shard's part: the stage's modules that it has nothing of
 
     @cached_property
+    def arrangement(self) -> bytes:
+        return packed.arrangement(self.sites, self.vocab)
+
+    @property
+    @cached(LRUCache(ARRANGEMENTS), lambda share: share.arrangement, threading.Lock())
     def description(self) -> str:
         """The kinds of module that it adapts, for the log."""
         return kinds([site.path for site in self.sites]) or "nothing"
@@ -60,13 +71,7 @@ def read_share(
         if named != (key, deployment.fingerprint):
             raise BadShare("its manifest is another adapter's")
         sites = [site for site in manifest.sites if site.layer in layers]
-        start = end = sites[0].offset if sites else 0
-        for site in sites:
-            if site.offset != end:
-                raise BadShare(f"{site.path} is out of place")
-            _check_site(site, deployment, manifest.vocab)
-            end += site.size
-        data = own_pages(end - start)
+        data = own_pages(_checked_size(deployment, sites, manifest.vocab))
         _read_sites(store, f"{folder}/{packed.WEIGHTS}", sites, data.numpy().data, readers)
     except (FileNotFoundError, msgspec.DecodeError) as error:
         raise BadShare("its packed files are missing or unreadable") from error
@@ -109,6 +114,22 @@ def _read_run(store: Store, path: str, sites: list[packed.PackedSite], view: mem
     for site in sites:
         if packed.checksum(view[site.offset - start :][: site.size], site.parts) != site.checksum:
             raise BadShare(f"the checksum of {site.path} is wrong")
+
+
+@cached(
+    LRUCache(ARRANGEMENTS),
+    lambda deployment, sites, vocab: (deployment.fingerprint, packed.arrangement(sites, vocab)),
+    threading.Lock(),
+)
+def _checked_size(deployment: Deployment, sites: list[packed.PackedSite], vocab: int) -> int:
+    """Returns the bytes of these sites, or raises BadShare unless they are a run of good ones."""
+    start = end = sites[0].offset if sites else 0
+    for site in sites:
+        if site.offset != end:
+            raise BadShare(f"{site.path} is out of place")
+        _check_site(site, deployment, vocab)
+        end += site.size
+    return end - start
 
 
 def _check_site(stored: packed.PackedSite, deployment: Deployment, vocab: int) -> None:

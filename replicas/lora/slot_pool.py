@@ -7,10 +7,10 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 
 from lorafleet.kernels import layout
 from lorafleet.registry import limits
@@ -19,7 +19,7 @@ from lorafleet.registry.models.sites import HEAD, SCORE, Site
 from lorafleet.registry.planning.packed import PackedSite, Part, part_bytes, part_dtype, part_shapes
 from lorafleet.replicas.lora.extents import Extents
 from lorafleet.replicas.lora.gpu_copy import Copy
-from lorafleet.replicas.lora.host_cache import AdapterShare, BadShare
+from lorafleet.replicas.lora.host_cache import ARRANGEMENTS, AdapterShare, BadShare
 
 _MOVED_AT_ONCE = 64 * limits.MIB
 _WRITE_SECONDS = 30.0  # that a move waits for loaders, which take milliseconds unless they hang
@@ -67,7 +67,7 @@ class Contents:
 
 @dataclass
 class _Map:
-    """Where a share's tensors lie within it. It is worked out once, and serves for any slot."""
+    """Where a share's tensors lie within it, which holds for any share that is arranged alike."""
 
     table: np.ndarray  # with offsets in bytes, from the start of the share
     mode: Mode = Mode.BASE
@@ -142,7 +142,8 @@ class SlotPool:
         self._arena = torch.empty(self.nbytes + 256, dtype=torch.uint8, device=device)
         self._empty = torch.full((len(self.sites), layout.COLUMNS), layout.ABSENT)
         self._empty[:, : layout.A] = 0
-        self._maps: WeakKeyDictionary[AdapterShare, _Map] = WeakKeyDictionary()
+        self._maps: LRUCache[bytes, _Map] = LRUCache(ARRANGEMENTS)
+        self._mapping = threading.Lock()
         self.view = layout.Pool(
             self._arena.view(self._dtype),
             self._arena.view(torch.float32),
@@ -209,8 +210,9 @@ class SlotPool:
         if len(share.data) > len(extent):
             raise BadShare("it is larger than its slot")
         copy(self._arena[extent.start : extent.start + len(share.data)], share.data)
-        if (mapped := self._maps.get(share)) is None:
-            mapped = self._maps[share] = self._map(share)
+        with self._mapping:
+            if (mapped := self._maps.get(share.arrangement)) is None:
+                mapped = self._maps[share.arrangement] = self._map(share)
         self._placed[slot] = mapped, extent
         return self._point_at(slot, mapped, extent.start)
 

@@ -203,11 +203,7 @@ class Engine(Worker):
         """Publishes the slots' contents if they have changed, and emits the outputs."""
         scheduler, slots = self.scheduler, self.scheduler.slots
         if slots.changes != self._changes_seen:
-            self._changes_seen = slots.changes
-            ready = (slot for slot in slots.slots if slot.ready)
-            held = {s.key: [n for _, n in sorted(s.modules.items())] for s in ready if s.key}
-            pinned = [s.key for s in slots.slots if s.pinned and s.key]
-            self.residency = Residency(held, pinned=pinned)
+            self._changes_seen, self.residency = slots.changes, slots.residency()
         if scheduler.outputs:
             outputs, scheduler.outputs = scheduler.outputs, []
             self._emit(outputs)

@@ -11,6 +11,7 @@ from lorafleet.replicas.messages import (
     Forget,
     Load,
     Loaded,
+    Residency,
     load_timeout,
 )
 
@@ -35,6 +36,7 @@ class Slot:
     ticket: int = 0  # of its latest load
     sizes: Bytes = ()  # of its adapter
     weight: int = 1  # what holding it counts for, in fairness between tenants
+    written: list[int] | None = None  # `modules` in order, once it is ready
 
     @property
     def ready(self) -> bool:
@@ -109,6 +111,11 @@ class SlotTable:
             "slot_loads": self.loads,
             "evictions": self.evictions,
         }
+
+    def residency(self) -> Residency:
+        held = self._slot_of.items()
+        ready = {key: slot.written for key, slot in held if slot.written is not None}
+        return Residency(ready, pinned=[key for key, slot in held if slot.pinned])
 
     def lease(
         self, adapter: AdapterRef, closed: Collection[Slot] = (), promised: Bytes = ()
@@ -188,6 +195,8 @@ class SlotTable:
         slot.unconfirmed -= 1
         slot.modules[loaded.stage] = loaded.modules
         slot.failure = slot.failure or loaded.failure
+        if slot.ready:
+            slot.written = [count for _, count in sorted(slot.modules.items())]
         self.changes += 1
         self._settle(slot)
         return slot
@@ -261,5 +270,5 @@ class SlotTable:
         if slot.key:
             del self._slot_of[slot.key]
         slot.key, slot.failure, slot.modules, slot.pinned = None, None, {}, False
-        slot.sizes = ()
+        slot.sizes, slot.written = (), None
         self.changes += 1
