@@ -65,6 +65,7 @@ class FleetContext:
     def __init__(self, blueprint: Blueprint, stages: Any) -> None:
         self.settings, self.deployment = blueprint.settings, blueprint.deployment
         self.cluster = blueprint.cluster
+        self.pipelines = PipelineClient(stages)
         self.registry = blueprint.registry(measured=lambda: self.pipelines.pools())
         redis = self.registry.catalogue.redis
         self.accounts, self.mirror = TenantAdmin(self.registry.catalogue), Mirror(redis)
@@ -74,7 +75,6 @@ class FleetContext:
         self.meters = CallCounters(redis, blueprint.cluster, retries=lambda: self.pipelines.retries)
         self.stats, self.pauses = VersionStats(redis), Pauses(self.mirror)
         self.refusals = Refusals(redis, blueprint.cluster)
-        self.pipelines = PipelineClient(stages)
         self.registry.catalogue.on_superseded = lambda keys: self.pipelines.demote(keys)
         self.dialects = Dialects(blueprint.deployment, blueprint.chat_template)
         self.images = (

@@ -12,7 +12,7 @@ from lorafleet.registry import limits
 from lorafleet.registry.adapter.tokenizer_files import TEXT_FILES, read_text_files
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.uploads.scratch import scratch
-from lorafleet.registry.uploads.sources import Forbidden, fetch, resolve
+from lorafleet.registry.uploads.sources import TRY_LATER, Forbidden, fetch, resolve
 from support.hub import local_hub
 from support.models import tokenizer
 from support.plans import assert_refused, plan_of
@@ -122,8 +122,8 @@ def hub(plain, monkeypatch):
     """org/repo on a local stand-in: the adapter is at the top of main, and under sub/ in v2."""
     files = {path.name: path.read_bytes() for path in plain.iterdir()}
     below = {f"sub/{name}": data for name, data in files.items()}
-    with local_hub(monkeypatch, {"main": files, "v2": below}):
-        yield
+    with local_hub(monkeypatch, {"main": files, "v2": below}) as running:
+        yield running
 
 
 def test_hub_id_revision_and_subfolder(hub, deployment, digest):
@@ -133,6 +133,12 @@ def test_hub_id_revision_and_subfolder(hub, deployment, digest):
         plan_of("hf://org/repo/sub", deployment), "invalid_adapter", "no adapter_config.json"
     )
     assert_refused(plan_of("hf://org/absent", deployment), "invalid_adapter", "org/absent")
+
+
+def test_only_a_hub_that_is_away_is_worth_trying_again(hub, deployment):
+    assert not plan_of("hf://org/absent", deployment).refused.message.endswith(TRY_LATER)
+    hub.failing = 503
+    assert plan_of("hf://org/repo", deployment).refused.message.endswith(TRY_LATER)
 
 
 def test_tool_template_is_found_where_transformers_saves_it(plain, deployment, tmp_path):
