@@ -7,7 +7,7 @@ maintenance cost little however many versions there are.
 import asyncio
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lorafleet.registry.management.barred import Standing, standings
 from lorafleet.registry.management.service import Registry
@@ -30,7 +30,7 @@ class Inventory:
         self._changed: set[str] = set()  # by their Redis keys
         self._unplanned: dict[str, None] = {}  # likewise; those read longest ago come first
         self._listed: list[Standing] | None = None
-        self._pools = registry.footprints.pools()  # that the standings were judged by
+        self._pools: Sequence[int] = ()  # that the standings were judged by
         self._reading = asyncio.Lock()
         mirror.on_record = self._note
 
@@ -48,7 +48,6 @@ class Inventory:
 
     async def keep_up(self) -> None:
         """Reads ahead what would hold up a caller. Otherwise it asks Redis nothing."""
-        self._follow_pools()
         behind = len(self._changed) > _PAGE or len(self._unplanned) > UNPLANNED_AT_ONCE
         if behind or not self._whole:
             await self._refresh()
@@ -60,15 +59,26 @@ class Inventory:
             self._changed.add(place)
 
     def _follow_pools(self) -> None:
-        """A pool that goes by memory has no size until a pipeline is ready, and may then change."""
-        if (pools := self._registry.footprints.pools()) and pools != self._pools:
-            self._pools, self._whole = pools, False
+        """Notes as changed the records that the pools' new sizes may judge otherwise.
+
+        A pool that goes by memory has no size while no pipeline is ready, and may get another.
+        """
+        footprints, before = self._registry.footprints, self._pools
+        self._pools = footprints.pools()
+        if not self._pools or self._pools == before:
+            return
+        exceeds: dict[int, bool] = {}  # equal summaries are mostly one object
+        for one in (v for names in self._tenants.values() for own in names.values() for v in own):
+            if one.summary and id(one.summary) not in exceeds:
+                exceeds[id(one.summary)] = bool(footprints.too_large(one.summary))
+            if exceeds.get(id(one.summary)) or one.objection:
+                self._changed.add(redis_keys.record(one.tenant, one.name))
 
     async def _refresh(self) -> None:
-        self._follow_pools()
         with redis_client.waiting(self._mirror.patience_seconds):
             await self._mirror.catch_up()
             async with self._reading:
+                self._follow_pools()
                 whole, changed, self._whole, self._changed = self._whole, self._changed, True, set()
                 try:
                     await (self._read_changed(changed) if whole else self._read_all())

@@ -96,6 +96,24 @@ async def test_it_learns_of_plans_that_another_router_makes(
         ] * 3
 
 
+async def test_a_pool_of_another_size_has_only_what_it_may_bar_read_again(
+    registry, files, read, monkeypatch
+):
+    await shelf.register(registry, "a", files(0))
+    inventory = inventory_of(registry)
+
+    async def barred(*pools):
+        monkeypatch.setattr(registry.footprints, "pools", lambda: pools)
+        read.clear()
+        return [one.objection.code for one in await inventory.versions() if one.objection], read
+
+    assert await barred() == ([], ["a"])
+    assert await barred(1 << 30) == ([], [])
+    assert await barred(1) == (["too_large"], ["a"])
+    assert await barred() == (["too_large"], [])
+    assert await barred(1 << 30) == ([], ["a"])
+
+
 async def test_a_deleted_tenants_versions_go_with_its_records(registry, files):
     tenants, inventory = TenantAdmin(registry.catalogue), inventory_of(registry)
     await tenants.create("t", 1, Quota())
