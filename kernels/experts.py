@@ -158,13 +158,14 @@ def _matmul(
 def expert_lora(
     x: Tensor, delta: Tensor, routes: Routes, rows: Rows, pool: Pool, site: int
 ) -> None:
-    ranks, count = max(16, next_power_of_2(pool.max_rank)), len(routes.counts)
-    step = max(16, min(256, 8192 // (ranks * x.itemsize)))
+    count = len(routes.counts)
+    sizes = range(max(1, next_power_of_2(pool.max_rank) // 16).bit_length())
+    steps = tuple(max(16, min(256, 8192 // ((16 << size) * x.itemsize))) for size in sizes)
     _lora[(2, most_tiles(routes, 16))](
         delta, x, routes.order, routes.counts, rows.slots,
         pool.values, pool.table[:, site], pool.table.stride(0),
         len(delta) // len(x), routes.experts.shape[1], count, next_power_of_2(count),
-        delta.shape[1], x.shape[1], ranks, step,
+        delta.shape[1], x.shape[1], steps,
     )  # fmt: skip
 
 
@@ -173,7 +174,7 @@ def _lora(
     delta: tl.tensor, x: tl.tensor, order: tl.tensor, counts: tl.tensor, slots: tl.tensor,
     values: tl.tensor, table: tl.tensor, stride: tl.tensor, FAN: tl.constexpr,
     CHOSEN: tl.constexpr, E: tl.constexpr, E_PADDED: tl.constexpr, N: tl.constexpr,
-    K: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr,
+    K: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes half of one tile's outputs, taking in turn each slot that has a pair in it."""
     half = tl.program_id(0)
@@ -181,7 +182,8 @@ def _lora(
     if expert >= E:
         return
     own_slot = tl.load(slots + pair // CHOSEN, live, 1 << 30)
-    r, slot = tl.arange(0, RANKS)[:, None], tl.min(own_slot, 0)
+    slot, xs = tl.min(own_slot, 0), x + (pair // FAN).to(tl.int64)[:, None] * K
+    out = delta + pair.to(tl.int64)[:, None] * N + half * (N // 2)
     while slot < 1 << 30:
         entry, own = table + slot * stride, (own_slot == slot)[:, None]
         rank, split = tl.load(entry + RANK), tl.load(entry + SPLIT)
@@ -191,22 +193,29 @@ def _lora(
             + (expert * (rank + split) + half * split) * K
         )
         b = values + tl.multiple_of(tl.load(entry + B), 16) + expert * rank * N + half * (N // 2)
-        low = tl.zeros((16, RANKS), tl.float32)
-        for start in range(0, tl.where(rank > 0, K, 0), STEP):
-            k = start + tl.arange(0, STEP)[None, :]
-            inputs = tl.load(x + (pair // FAN).to(tl.int64)[:, None] * K + k, own & (k < K), 0.0)
-            factors = tl.load(a + r * K + k, (r < rank) & (k < K), 0.0)
-            low = tl.dot(inputs, tl.trans(factors), low, input_precision="ieee")
-        for start in range(0, N // 2, STEP):
-            n = start + tl.arange(0, STEP)[None, :]
-            outer = tl.load(b + r * N + n, (r < rank) & (n < N // 2), 0.0)
-            total = tl.dot(low.to(outer.dtype), outer, input_precision="ieee")
-            tl.store(
-                delta + pair.to(tl.int64)[:, None] * N + half * (N // 2) + n,
-                total,
-                own & (n < N // 2),
-            )
+        for size in tl.static_range(len(STEPS)):  # the least of 16, 32, 64 … that holds the rank
+            if (rank <= 16 << size) & (rank > (8 << size if size else -1)):
+                _through_factors(out, xs, own, a, b, rank, N, K, 16 << size, STEPS[size])
         slot = tl.min(tl.where(own_slot > slot, own_slot, 1 << 30), 0)
+
+
+@triton.jit
+def _through_factors(
+    out: tl.tensor, xs: tl.tensor, own: tl.tensor, a: tl.tensor, b: tl.tensor, rank: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, RANKS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores x · Aᵀ · B in the `own` rows, for half of the outputs. At rank 0 that is zeros."""
+    r, low = tl.arange(0, RANKS)[:, None], tl.zeros((16, RANKS), tl.float32)
+    for start in range(0, tl.where(rank > 0, K, 0), STEP):
+        k = start + tl.arange(0, STEP)[None, :]
+        inputs = tl.load(xs + k, own & (k < K), 0.0)
+        factors = tl.load(a + r * K + k, (r < rank) & (k < K), 0.0)
+        low = tl.dot(inputs, tl.trans(factors), low, input_precision="ieee")
+    for start in range(0, N // 2, STEP):
+        n = start + tl.arange(0, STEP)[None, :]
+        outer = tl.load(b + r * N + n, (r < rank) & (n < N // 2), 0.0)
+        total = tl.dot(low.to(outer.dtype), outer, input_precision="ieee")
+        tl.store(out + n, total, own & (n < N // 2))
 
 
 def combine(

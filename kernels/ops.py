@@ -35,6 +35,7 @@ class Ops:
         self.gate_heads = pick(twins.gate_heads)
         self.silu_mul = pick(twins.silu_mul)
         self.activate = pick(twins.activate)
+        self.penalise = pick(twins.penalise)
         self.cutoff = pick(twins.cutoff)
         self.draw = pick(twins.draw)
         self.route = pick(expert_twins.route)

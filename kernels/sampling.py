@@ -5,6 +5,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorafleet.kernels.layout import cdiv
+
+
+def penalise(logits: Tensor, seen: Tensor, places: Tensor, penalties: Tensor) -> None:
+    width = logits.shape[1]
+    _penalise[(len(places), cdiv(width, 4096))](
+        logits, seen, places, penalties, width, logits.stride(0), seen.stride(0), places.shape[1],
+        4096, num_warps=8,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["width", "stride", "seen_stride", "columns"])
+def _penalise(
+    logits: tl.tensor, seen: tl.tensor, places: tl.tensor, penalties: tl.tensor, width: tl.tensor,
+    stride: tl.tensor, seen_stride: tl.tensor, columns: tl.tensor, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    place, own = places + tl.program_id(0) * columns, penalties + tl.program_id(0) * 3
+    n = tl.program_id(1) * STEP + tl.arange(0, STEP)
+    count = tl.load(seen + tl.load(place + 1) * seen_stride + n, n < width, 0)
+    for column in range(2, columns):
+        count += 2 * (n == tl.load(place + column)).to(tl.int32)
+    # Few tokens have been seen, and the logits of the others are neither read nor written.
+    row, changes = logits + tl.load(place) * stride + n, (n < width) & (count > 0)
+    x, repetition = tl.load(row, changes, 0.0), tl.load(own)
+    x = tl.where(x > 0, x / repetition, x * repetition) - tl.load(own + 1) * (count // 2)
+    tl.store(row, x - tl.where(count > 1, tl.load(own + 2), 0.0), changes)
+
 
 def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     out = weights.new_empty((len(weights), 1))

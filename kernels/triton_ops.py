@@ -14,7 +14,7 @@ from lorafleet.kernels.layout import Tiles
 from lorafleet.kernels.mamba import gate_then_norm, selective_scan
 from lorafleet.kernels.quantized import dequantize, keeps_codes, quantized_matmul
 from lorafleet.kernels.recurrent import convolve
-from lorafleet.kernels.sampling import cutoff, draw
+from lorafleet.kernels.sampling import cutoff, draw, penalise
 from lorafleet.kernels.shrink import lora_partials, shrink
 from lorafleet.kernels.tuning import lora_tile
 
@@ -22,8 +22,8 @@ __all__ = [
     "absorbed_lora", "activate", "add_norm", "attend", "attend_latent", "combine", "convolve",
     "cutoff", "delta_rule", "dequantize", "draw", "embed", "expand", "expand_silu", "expert_lora",
     "expert_matmul", "fp8_matmul", "gate_heads", "gate_then_norm", "gated_norm", "keeps_codes",
-    "latent_store", "lora_partials", "quantized_matmul", "rescale", "rope_store", "round_rows",
-    "route", "selective_scan", "shrink", "silu_mul", "tiles",
+    "latent_store", "lora_partials", "penalise", "quantized_matmul", "rescale", "rope_store",
+    "round_rows", "route", "selective_scan", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
 
 

@@ -307,6 +307,20 @@ def _activated(x: Tensor, activation: Activation) -> Tensor:
     return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
 
 
+def penalise(logits: Tensor, seen: Tensor, places: Tensor, penalties: Tensor) -> None:
+    """Applies each row of `penalties` in place: those for repetition, frequency and presence.
+
+    A row of `places` has a row of `logits`, one of `seen`, and then drafts that count as generated,
+    or -1. `seen` has twice the times that a token was generated, plus 1 if it is in the prompt.
+    """
+    rows, drafts = places[:, 0], places[:, 2:]
+    own, counts = logits[rows], seen[places[:, 1], : logits.shape[1]]
+    counts.scatter_add_(1, drafts.clamp(min=0), 2 * (drafts >= 0).int())
+    repetition, frequency, presence = penalties.split(1, 1)
+    own = torch.where(counts > 0, torch.where(own > 0, own / repetition, own * repetition), own)
+    logits[rows] = own - frequency * (counts // 2) - presence * (counts > 1)
+
+
 def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """[rows, 1]: the least weight that top-k, and then top-p, keep. Weights lie in [0, 1]."""
     ranked, width = weights.sort(1, descending=True).values, weights.shape[1]

@@ -33,6 +33,8 @@ class Sampler:
             kernel(one.repeat(1, 2), one, one)
         # For lanes with penalties: twice the times a token was generated, plus 1 if in the prompt.
         self._seen = torch.empty((lanes, vocab), dtype=torch.int32, device=device)
+        first = upload([(0, 0)], torch.long, device)
+        self._ops.penalise(one.clone(), self._seen, first, one.repeat(1, 3))
         self._bits = upload([1 << i for i in range(8)], torch.uint8, device)
         self.confine(one.repeat(1, 2), {0: np.ones(1, np.uint8)})  # loads its kernels
 
@@ -55,15 +57,11 @@ class Sampler:
         self._bias(logits, samples)
         penalised = [i for i, sample in enumerate(samples) if sample.sampling.penalised]
         if penalised:
-            rows, own_lanes = self._longs(penalised), self._longs([lanes[i] for i in penalised])
+            own = [samples[i] for i in penalised]
             for i in penalised:
                 self._recall(lanes[i], samples[i])
-            seen = self._seen[own_lanes, : logits.shape[1]]
-            own = [samples[i] for i in penalised]
-            if drafted := [(row, token) for row, s in enumerate(own) for token in s.drafted]:
-                places = upload(drafted, torch.long, self._device).unbind(1)
-                seen.index_put_(places, seen.new_full((), 2), accumulate=True)
-            logits[rows] = self._penalise(logits[rows], seen, own)
+            places = self._penalise(logits, [(i, lanes[i]) for i in penalised], own)
+            rows, own_lanes, drafted = places[:, 0], places[:, 1], places.shape[1] > 2
         warm = [i for i, s in enumerate(samples) if s.sampling.temperature >= COLDEST]
         if len(warm) == len(samples):
             tokens = self._draw(logits, slice(None), samples)
@@ -120,18 +118,20 @@ class Sampler:
             seen = self._seen[lane].zero_().index_fill_(0, prompt, 1)
             seen.index_add_(0, output, torch.full_like(output, 2, dtype=torch.int32))
 
-    def _penalise(self, logits: Tensor, seen: Tensor, samples: Sequence[Sample]) -> Tensor:
-        options = [sample.sampling for sample in samples]
-        repetition, frequency, presence = self._columns(
-            [(o.repetition_penalty, o.frequency_penalty, o.presence_penalty) for o in options]
-        )
-        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
-        generated = seen // 2
-        return (
-            torch.where(seen > 0, repeated, logits)
-            - frequency * generated
-            - presence * (generated > 0)
-        )
+    def _penalise(
+        self, logits: Tensor, rows: Sequence[tuple[int, int]], samples: Sequence[Sample]
+    ) -> Tensor:
+        """Penalises rows, each given with its lane. Returns those pairs, with their drafts."""
+        most = max(len(sample.drafted) for sample in samples)
+        padded = [
+            (*pair, *sample.drafted, *[-1] * (most - len(sample.drafted)))
+            for pair, sample in zip(rows, samples, strict=True)
+        ]
+        options = (sample.sampling for sample in samples)
+        values = [(o.repetition_penalty, o.frequency_penalty, o.presence_penalty) for o in options]
+        places = upload(padded, torch.long, self._device)
+        self._ops.penalise(logits, self._seen, places, upload(values, torch.float32, self._device))
+        return places
 
     def _draw(self, logits: Tensor, rows: Tensor | slice, samples: Sequence[Sample]) -> Tensor:
         options, width = [sample.sampling for sample in samples], logits.shape[1]

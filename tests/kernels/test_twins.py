@@ -279,21 +279,21 @@ def test_route(dtype, count, chosen, groups, biased):
         assert routes.weights[:TOKENS:2].isnan().all()
 
 
-@pytest.mark.parametrize(("count", "inputs", "outputs"), [(3, 72, 80), (10, 144, 48)])
-def test_experts_read_only_each_adapters_true_rank(dtype, count, inputs, outputs):
+@pytest.mark.parametrize(
+    ("count", "inputs", "outputs", "ranks"),
+    [(3, 72, 80, (4, 20)), (10, 144, 48, (4, 20)), (2, 72, 48, (16, 33)), (2, 72, 48, (32, 64))],
+)
+def test_experts_read_only_each_adapters_true_rank(dtype, count, inputs, outputs, ranks):
     parts = {
         (slot, 1): {
             layout.A: random(count, rank * halves, inputs, dtype=dtype) / inputs**0.5,
             layout.B: random(count, rank, outputs, dtype=dtype) / rank**0.5,
         }
-        for slot, rank, halves in ((1, 4, 2), (3, 20, 1))
+        for slot, rank, halves in ((1, ranks[0], 2), (3, ranks[1], 1))
     }
     pool = make_pool(parts, dtype)
-    pool.table[1, 1, layout.RANK], pool.table[1, 1, layout.SPLIT], pool.table[3, 1, layout.RANK] = (
-        4,
-        4,
-        20,
-    )
+    pool.table[1, 1, layout.RANK], pool.table[3, 1, layout.RANK] = ranks
+    pool.table[1, 1, layout.SPLIT] = ranks[0]
     x, shared = random(PADDED, inputs, dtype=dtype), random(PADDED, outputs, dtype=dtype)
     weight = random(count, outputs, inputs, dtype=dtype) / inputs**0.5
     logits, routing = (
@@ -367,6 +367,24 @@ def test_draw_lands_on_the_same_kept_token(width):
     found, expected = both(lambda ops, rows: ops.draw(weights, bar, uniform))
     assert found.tolist() == expected.tolist()
     assert (weights.gather(1, found[:, None]) >= bar.clamp(min=0.1))[:7].all()
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_penalties_change_only_their_own_rows(drafts):
+    torch.manual_seed(0)
+    logits, seen = random(4, 5000, dtype=torch.float32), torch.randint(6, (3, 5100), device=DEVICE)
+    logits[:, -5:] = -torch.inf
+    places = torch.tensor([[3, 0, 7, 7, 4500], [0, 2, -1, -1, -1], [1, 2, 9, -1, -1]])
+    places = places[:, : 2 + drafts].contiguous().to(DEVICE)
+    penalties = torch.tensor([[1.3, 0.5, 0], [1, 0, -2], [0.7, -1, 0.25]], device=DEVICE)
+
+    def compute(ops, rows):
+        ops.penalise(own := logits.clone(), seen.int(), places, penalties)
+        return own
+
+    found, expected = both(compute)
+    torch.testing.assert_close(found, expected)
+    assert torch.equal(found[2], logits[2]) and not torch.equal(found[3], logits[3])
 
 
 def test_gelu_with_a_delta_given_or_expanded(dtype):

@@ -83,6 +83,7 @@ def _warm_up(case, deployment):
     runner.warm_up()
     weights = torch.empty(2, deployment.spec.vocab, device=_META)
     each = weights.new_empty(2)
+    ops.penalise(weights, weights.int(), weights.long(), weights)
     ops.cutoff(weights, each, each)
     ops.draw(weights, each, each)
 
