@@ -97,6 +97,17 @@ def test_interpreted_kernels_keep_the_weights_quantised(tmp_path, name, form):
     assert_equals_peft(deploy(quantized), plain, tmp_path, 3, max_tokens=1, ops=Ops(triton=True))
 
 
+def assert_as_without_shards(deployment, folders, shards, ops, alone_ops=None):
+    asked = deployment, [None, *folders], prompt(20)
+    alone = answers(*asked, ops=alone_ops)
+    divided = answers(*asked, ops=ops, tensor_parallel_size=shards)
+    for one, other in zip(alone, divided, strict=True):
+        assert other.logprobs == pytest.approx(one.logprobs, abs=1e-4)
+
+
+# Their libraries round each weight to bfloat16, which kept codes in float32 do not, with shards or
+# without. So those are compared with each other.
+ROUNDED_BY_LIBRARY = ("w4a16-bfloat16", "nvfp4", "nvfp4-modelopt")
 EVERY_FORMAT = [
     *((name, form) for name in ("llama", "qwen3-moe") for form in FORMATS),
     *CASES[-3:],
@@ -117,18 +128,17 @@ def test_each_format_in_shards(tmp_path, name, form, kept):
     ops.keeps_codes = lambda: kept
     for shards, stages in SHARDED:
         deployment = deploy(quantized, stages=stages)
-        assert_equals_peft(deployment, plain, tmp_path, ops=ops, tensor_parallel_size=shards)
+        if kept and form in ROUNDED_BY_LIBRARY:
+            assert_as_without_shards(deployment, adapters(plain, tmp_path), shards, ops, ops)
+        else:
+            assert_equals_peft(deployment, plain, tmp_path, ops=ops, tensor_parallel_size=shards)
 
 
 @pytest.mark.parametrize("flag", [pytest.param("fp8", marks=LONG), "nf4"])
 def test_shards_quantise_at_load_as_one_process_does(tmp_path, flag):
     base, ops = save_model("qwen3-moe", tmp_path / "base", **SIZES | EXPERTS), Ops(triton=False)
-    deployment, folders = deploy(base, quantize=flag), [None, *adapters(base, tmp_path)]
     ops.keeps_codes = lambda: True
-    alone = answers(deployment, folders, prompt(20))
-    in_shards = answers(deployment, folders, prompt(20), ops=ops, tensor_parallel_size=4)
-    for one, other in zip(alone, in_shards, strict=True):
-        assert other.logprobs == pytest.approx(one.logprobs, abs=oracle.TOLERANCE)
+    assert_as_without_shards(deploy(base, quantize=flag), adapters(base, tmp_path), 4, ops)
 
 
 def rounded_like(model, deployment):
