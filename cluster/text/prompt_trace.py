@@ -15,6 +15,8 @@ from lorafleet.cluster.text.template_traits import CallField, Json
 from lorafleet.registry.errors import Refusal
 from lorafleet.registry.models.chat_template import render
 
+_END = 1 << 16  # characters
+
 
 @dataclass(frozen=True)
 class Item:
@@ -45,6 +47,11 @@ def first_left_out(
 
 def _quoted(text: str, prompt: str) -> bool:
     return text in prompt or json.dumps(text, ensure_ascii=False)[1:-1] in prompt
+
+
+def _ends(text: str) -> str:
+    """Leaves out a huge text's middle, since every copy of it holds the interpreter's lock."""
+    return text[:_END] + text[-_END:] if len(text) > 2 * _END else text
 
 
 class _Tracer:
@@ -78,7 +85,7 @@ class _Tracer:
                 return text
             mark = self._mark("messages", index, within, text)
             # At both ends, since a template may keep either. Continued text must come out whole.
-            return mark if open_ended else mark + text + mark
+            return mark if open_ended else mark + _ends(text) + mark
 
         if calls := message.get("tool_calls"):
             # Llama 3's and other templates write such a turn as its calls alone, on purpose.
@@ -114,4 +121,4 @@ class _Tracer:
         if not (texts := {"text": texts["text"]} if "text" in texts else texts):
             return document
         mark = self._mark("documents", index, "", max(texts.values(), key=len))
-        return document | {key: mark + text + mark for key, text in texts.items()}
+        return document | {key: mark + _ends(text) + mark for key, text in texts.items()}

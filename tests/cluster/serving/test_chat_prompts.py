@@ -221,6 +221,13 @@ def test_a_template_that_needs_tools_and_a_system_message_is_learned_too(router)
     )
 
 
+def test_a_huge_text_is_written_whole_and_missed_if_it_is_left_out():
+    huge = {"role": "user", "content": "a" * 100_000 + "the middle" + "b" * 100_000}
+    last_only, chat = Template("{{ messages[-1].content }}"), Chat([huge])
+    assert write_prompt(last_only, chat).text == huge["content"]
+    assert "messages[0]" in write_prompt(last_only, Chat([huge, ASK])).message
+
+
 def test_images_reach_only_a_template_that_reads_parts():
     image = {"type": "image_url", "image_url": {"url": "data:"}}
     chat = Chat([{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}])
