@@ -98,6 +98,13 @@ def test_answers_are_the_same_in_every_way_of_sampling(model, adapter, ahead, na
     every_way(model(name), folder, stages)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("stages", [1, 2])
+def test_and_in_shards(model, adapter, ahead, stages):
+    folder = adapter(model("llama"), target_modules=["o_proj", "lm_head"])
+    every_way(model("llama"), folder, stages, tensor_parallel_size=2)
+
+
 def test_and_where_pages_run_out(model, adapter):
     base = model("llama")
     assert every_way(base, adapter(base), 1, kv_cache_tokens=160, max_model_len=80).preemptions
