@@ -138,7 +138,8 @@ def test_damaged_upload_gives_no_500_no_hang_and_no_stray_file(cluster, base, ad
         statuses[response.status_code] += 1
         if response.status_code == 201:  # then it must load, too
             accepted.add(response.json()["digest"].removeprefix("sha256:"))
-            reply = cluster.complete(f"{name}@{response.json()['version']}", [5], max_tokens=1)
+            tokens = [5, *(response.json().get("trigger") or ())]
+            reply = cluster.complete(f"{name}@{response.json()['version']}", tokens, max_tokens=1)
             assert reply.ok or reply.json()["error"]["code"] == "non_finite_logits", (
                 seed,
                 reply.text,

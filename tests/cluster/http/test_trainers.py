@@ -264,7 +264,7 @@ def test_trls_client_syncs_an_adapter(base, folders, tmp_path):
         client = AsyncVLLMClient(local.url, 60)
         client.wait_for_server_ready()
         info = client.get_server_info()
-        assert info["lora_config"] == {"max_lora_rank": 64, "max_loras": 8}
+        assert info["lora_config"] == {"max_lora_rank": 64, "max_loras": 4096}
         assert info["model_config"]["logprobs_mode"] == "processed_logprobs"
         assert (client.get_dtype(), client.get_world_size()) == (str(torch.float32), 1)
         assert client.get_max_model_len() == local.engine.scheduler.limits.max_len
