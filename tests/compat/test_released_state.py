@@ -70,7 +70,7 @@ def release(request, tmp_path_factory):
     return SimpleNamespace(folder=folder, recorded=recorded)
 
 
-@pytest.fixture(scope="module", params=["state", "backup"])
+@pytest.fixture(scope="module", params=["state", pytest.param("backup", marks=pytest.mark.long)])
 def cluster(request, release, tmp_path_factory):
     """Today's server on the release's state folder, or on a restore of its backup."""
     state = tmp_path_factory.mktemp("opened") / "state"

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from support.cluster import eventually
 from support.models import tokenizer
 
-ROUNDS = 250
+SEEDS = [range(80), pytest.param(range(80, 250), marks=pytest.mark.long)]
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ODD = [
     *(None, True, False, 0, -1, 3, 1.5, 1e308, float("nan"), 2**31, 2**70, 10**400),
@@ -105,8 +105,11 @@ def multipart(draw, files, folder):
     return files
 
 
+@pytest.mark.parametrize("seeds", SEEDS, ids=["first", "rest"])
 @pytest.mark.parametrize("spoil", [config, header, pickled, text, archive, multipart])
-def test_damaged_upload_gives_no_500_no_hang_and_no_stray_file(cluster, base, adapter, name, spoil):
+def test_damaged_upload_gives_no_500_no_hang_and_no_stray_file(
+    cluster, base, adapter, name, spoil, seeds
+):
     folder = adapter(base)
     tokenizer().save_pretrained(folder)
     (folder / "generation_config.json").write_text('{"eos_token_id": [2]}')
@@ -123,7 +126,7 @@ def test_damaged_upload_gives_no_500_no_hang_and_no_stray_file(cluster, base, ad
         set(),
         collections.Counter(),
     )
-    for seed in range(ROUNDS):
+    for seed in seeds:
         draw = random.Random(seed)
         parts = [("files", item) for item in spoil(draw, files, folder).items()]
         body, kind = urllib3.encode_multipart_formdata(parts, "boundary-of-this-test")
@@ -145,6 +148,6 @@ def test_damaged_upload_gives_no_500_no_hang_and_no_stray_file(cluster, base, ad
                 reply.text,
             )
     print(spoil.__name__, dict(statuses))
-    assert statuses[422] > ROUNDS // 10
+    assert statuses[422] > len(seeds) // 10
     eventually(lambda: outside_the_store() == before)
     assert {path.parts[-3] for path in set(cluster.stored()) - stored} <= accepted

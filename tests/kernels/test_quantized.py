@@ -11,6 +11,7 @@ from support.kernels import (
     CHUNKS,
     DEVICE,
     GPU,
+    LONG_IF_INTERPRETED,
     PADDED,
     TOKENS,
     assert_same,
@@ -33,7 +34,7 @@ FORMS = [
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
 
-@pytest.fixture(params=[torch.float32, *HALVES])
+@pytest.fixture(params=[pytest.param(torch.float32, marks=LONG_IF_INTERPRETED), *HALVES])
 def dtype(request):
     torch.manual_seed(0)
     return request.param

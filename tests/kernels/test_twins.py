@@ -10,6 +10,7 @@ from lorafleet.kernels.layout import PAGE, Gates, Norm, Qkv
 from support.kernels import (
     CHUNKS,
     DEVICE,
+    LONG_IF_INTERPRETED,
     PADDED,
     TOKENS,
     assert_same,
@@ -21,7 +22,11 @@ from support.kernels import (
 
 
 @pytest.fixture(
-    params=[torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+    params=[
+        torch.float32,
+        pytest.param(torch.float16, marks=LONG_IF_INTERPRETED),
+        pytest.param(torch.bfloat16, marks=pytest.mark.gpu),
+    ]
 )
 def dtype(request):
     torch.manual_seed(0)

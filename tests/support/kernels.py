@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 from lorafleet.kernels import layout
@@ -12,6 +13,7 @@ from lorafleet.replicas.messages import LATEST, Chunk, Step
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
+LONG_IF_INTERPRETED = [] if GPU else [pytest.mark.long]
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # slot, first position, tokens: prompts and single tokens, the base among them
 CHUNKS = [(0, 0, 3), (0, 70, 1), (1, 5, 37), (1, 0, 1), (2, 149, 1), (3, 100, 18), (3, 16, 1)]

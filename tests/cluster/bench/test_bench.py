@@ -38,6 +38,7 @@ def bench(folder, tmp_path, *arguments):
     return code, {name: figure["value"] for name, figure in figures.items()}
 
 
+@pytest.mark.long
 def test_engine_level_gives_figures_and_a_chart(small, tmp_path):
     code, values = bench(small, tmp_path, "--levels", "engine", "--chart", tmp_path / "chart.svg")
     assert code == 0

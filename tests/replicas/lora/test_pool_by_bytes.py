@@ -64,7 +64,7 @@ def adapters(model, tmp_path_factory):
     [
         (1, 1, "cpu"),
         (2, 1, "cpu"),
-        (1, 2, "cpu"),
+        pytest.param(1, 2, "cpu", marks=pytest.mark.long),
         pytest.param(1, 1, "cuda", marks=pytest.mark.gpu),
     ],
 )

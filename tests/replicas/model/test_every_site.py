@@ -84,7 +84,7 @@ class Walk:
         return {kind: torch.cat(each, 1) for kind, each in errors.items()}
 
 
-QUICK = {"llama", "qwen2", "qwen3", "qwen3-moe", "granite", "deepseek-v3", "qwen3_vl"}
+QUICK = {"qwen2", "qwen3-moe", "granite", "deepseek-v3", "qwen3_vl"}
 
 
 @pytest.mark.parametrize(
