@@ -128,22 +128,21 @@ export function toast(text) {
 export function modal(title, content) {
   const dialog = h("dialog", { "aria-label": title }, h("h2", title));
   const closed = new AbortController();
-  dialog.append(
-    h(
-      "div",
-      content((answer = "") => dialog.close(answer)),
-    ),
-  );
-  addEventListener("hashchange", () => dialog.close(""), { signal: closed.signal });
-  document.body.append(dialog);
-  dialog.showModal();
-  return new Promise((resolve) =>
-    dialog.addEventListener("close", () => {
+  return new Promise((resolve) => {
+    // The browser's "close" event waits for a frame, and a secret must not stay in the page so long.
+    function close(answer = "") {
       closed.abort();
+      dialog.close(); // which gives the focus back
       dialog.remove();
-      resolve(dialog.returnValue);
-    }),
-  );
+      resolve(answer);
+    }
+
+    dialog.append(h("div", content(close)));
+    dialog.oncancel = dialog.onclose = () => close();
+    addEventListener("hashchange", () => close(), { signal: closed.signal });
+    document.body.append(dialog);
+    dialog.showModal();
+  });
 }
 
 /** Asks before an action. `consequences` are sentences, and `kind` is its button's class. */

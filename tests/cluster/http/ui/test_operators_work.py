@@ -22,10 +22,14 @@ from support.tenants import ADMIN_KEY
 
 
 def take_secret(page):
-    secret = page.get_by_role("dialog").locator("pre").inner_text()
-    agree(page, "Done", "shown only this once")
-    expect(page.get_by_role("dialog")).to_have_count(0)
-    assert secret not in page.content() + page.evaluate("JSON.stringify(sessionStorage)")
+    """Reads a new key, and sees that it leaves the page with the very click that closes it."""
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text("shown only this once")
+    secret = dialog.locator("pre").inner_text()
+    at_once = dialog.get_by_role("button", name="Done").evaluate(
+        "done => (done.click(), document.documentElement.outerHTML)"
+    )
+    assert secret not in at_once + page.content() + page.evaluate("JSON.stringify(sessionStorage)")
     return secret
 
 
