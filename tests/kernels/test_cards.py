@@ -47,7 +47,7 @@ def test_attention_fits_a_t4():
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("capability", "dtype"),
-    [(75, "float16"), *((card, "bfloat16") for card in (80, 86, 89, 100))]
+    [(75, "float16"), *((card, "bfloat16") for card in (80, 86, 89, 90, 100))]
     + [(card, "float32") for card in (75, 86)],  # those with the least room
 )
 def test_every_kernel_fits(capability, dtype):
@@ -64,15 +64,19 @@ def card(monkeypatch):
 
     def choose(capability):
         monkeypatch.setattr(attention, "shared_bytes", lambda device: SHARED_KIB[capability] << 10)
+        forget()
+
+    def forget():
         attention._launch_for.cache_clear()
+        attention._prompt_launch_for.cache_clear()
 
     yield choose
-    attention._launch_for.cache_clear()
+    forget()
 
 
 def test_an_h100_keeps_the_tiles_that_it_was_measured_with(card):
     card(90)
-    found = [attention._launch_for(size, torch.bfloat16) for size in (64, 128, 256, 512)]
+    found = [attention._launch_for(size, torch.bfloat16)[:5] for size in (64, 128, 256, 512)]
     assert found == [(128, 64, 8, 3, 32)] * 2 + [(128, 64, 8, 2, 16), (64, 32, 8, 2, 16)]
 
 

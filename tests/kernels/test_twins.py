@@ -7,12 +7,16 @@ import torch
 
 from lorafleet.kernels import layout, triton_ops
 from lorafleet.kernels.layout import PAGE, Gates, Norm, Qkv
+from lorafleet.kernels.ops import Ops
+from lorafleet.replicas.execution.batch import Batch
+from lorafleet.replicas.messages import Chunk, Step
 from support.kernels import (
     CHUNKS,
     DEVICE,
     LONG_IF_INTERPRETED,
     PADDED,
     TOKENS,
+    TOLERANCES,
     assert_same,
     both,
     make_pool,
@@ -252,6 +256,36 @@ def test_attend_with_sinks_and_whole_images_on_items_cut_for_other_heads(
         return ops.attend(q, cache, rows, window, None, sinks, ahead)
 
     assert_same(*both(compute, 1, 16, dtype))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "extras"),
+    [(4, 1, False), (3, 1, True), pytest.param(32, 8, False, marks=pytest.mark.gpu)],
+)
+def test_a_long_prompt_is_masked_wherever_its_diagonal_meets_a_step(dtype, heads, kv_heads, extras):
+    torch.manual_seed(0)
+    spans = [(0, 5), (126, 3), (127, 2), (128, 2), (240, 50), (500, 2)]
+    step = Step([Chunk(lane, 0, at, [0] * count) for lane, (at, count) in enumerate(spans)])
+    pages = torch.randperm(32 * len(spans), device=DEVICE).int().view(-1, 32)
+    cache = torch.full((2, pages.numel() * PAGE, kv_heads, 128), torch.nan, device=DEVICE).to(dtype)
+    for own, span in zip(pages, spans, strict=True):
+        places = (own[:, None] * PAGE + torch.arange(PAGE, device=DEVICE)).flatten()[: sum(span)]
+        cache[:, places] = random(2, len(places), kv_heads, 128, dtype=dtype)
+    q = 2 * random(64, heads, 128, dtype=dtype)
+    sinks, ahead = 2 + random(heads, dtype=torch.float32), torch.zeros(64, device=DEVICE).int()
+    ahead[20:60] = torch.arange(39, -1, -1)  # an image, on both sides of place 256
+
+    def compute(ops):
+        batch = Batch(step, ops.tiles(heads // kv_heads, 128, dtype))
+        rows = batch.shape.rows(torch.from_numpy(batch.pack(batch.shape, 0)).to(DEVICE), pages)
+        return ops.attend(q, cache, rows, 0, None, *((sinks, ahead) if extras else ()))
+
+    tolerance = TOLERANCES[dtype]
+    found, expected = compute(Ops(triton=True)), compute(Ops(triton=False))
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("adapted", [False, True])
