@@ -194,7 +194,7 @@ def _lora(
         )
         b = values + tl.multiple_of(tl.load(entry + B), 16) + expert * rank * N + half * (N // 2)
         for size in tl.static_range(len(STEPS)):  # the least of 16, 32, 64 … that holds the rank
-            if (rank <= 16 << size) & (rank > (8 << size if size else -1)):
+            if (size == 0 or rank > 8 << size) and (size == len(STEPS) - 1 or rank <= 16 << size):
                 _through_factors(out, xs, own, a, b, rank, N, K, 16 << size, STEPS[size])
         slot = tl.min(tl.where(own_slot > slot, own_slot, 1 << 30), 0)
 
