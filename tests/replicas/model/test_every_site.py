@@ -148,10 +148,10 @@ REAL_SIZES = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", REAL_SIZES)
 def test_heads_of_the_real_sizes_in_bfloat16(tmp_path, name):
-    """By medians over several texts, since another expert early in one text moves all of it."""
+    """Over several texts, since another expert early in one text moves all of it."""
     base = save_model(name, tmp_path / "base", hidden_size=256, **REAL_SIZES[name])
     errors = Walk(base, tmp_path, 300, texts=4).bfloat16_errors(1, "cuda")
     ours, theirs = torch.cat([*errors.values()], 1).mean(1)
-    worst = max((both[0].median() / both[1].median()).item() for both in errors.values())
-    print(f"{name}, real sizes: mean {ours / theirs:.2f}, worst median {worst:.2f}")
-    assert ours <= 2 * theirs and worst <= 2
+    means = {kind: (both[0].mean() / both[1].mean()).item() for kind, both in errors.items()}
+    print(f"{name}, real sizes: mean {ours / theirs:.2f}, worst kind {max(means.values()):.2f}")
+    assert max(means.values()) <= 2, means
