@@ -1,5 +1,7 @@
 """Gathers the Triton kernels under the names of their twins, the references in plain torch."""
 
+import os
+
 import torch
 
 from lorafleet.kernels.attention import attend, attend_latent, prefill_tile
@@ -25,6 +27,9 @@ __all__ = [
     "latent_store", "lora_partials", "penalise", "quantized_matmul", "rescale", "rope_store",
     "round_rows", "route", "selective_scan", "shrink", "silu_mul", "tiles",
 ]  # fmt: skip
+
+# The kernels are tuned with fused multiply-adds, which Triton 3.10 leaves out unless it is asked.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
