@@ -61,8 +61,14 @@ class PagedRig(Rig):
         result = ChunkResult(None not in scored, hidden_finite=entry is not None)
         result.prompt_scores = [Scored(score, []) for score in scored]
         if chunk.sample and not (sequence.sampling.grammar and self.late()):
-            result.finite = entry is not None
-            result.token = self.latest[chunk.lane] = (entry or 0) % 500
+            first, *later = entries[-1 - chunk.drafts :]
+            result.finite = first is not None
+            result.token = before = (first or 0) % 500
+            for draft, entry in zip(chunk.tokens[1:], later, strict=False):
+                if draft != before:
+                    break
+                result.more.append((before := entry % 500, None))
+            self.latest[chunk.lane] = None if chunk.drafts else result.token
         return result
 
     def _slide(self, chunk, table):

@@ -55,9 +55,13 @@ class Rig:
         task=Task.GENERATE,
         images=(),
         size=0,
+        predict=None,
         **sampling,
     ):
-        """`images` has the start and end of each run of tokens that see each other both ways."""
+        """`images` has the start and end of each run of tokens that see each other both ways.
+
+        `predict` makes the prediction from the request.
+        """
         self.count += 1
         sizes = size if isinstance(size, tuple) else (size,) * len(self.extents)
         adapter = key and AdapterRef(key, (1,), wide, pinned, sizes=sizes)
@@ -69,6 +73,7 @@ class Rig:
         request.coordinates = text_coordinates(0, len(prompt) if images else 0)
         for start, end in images:
             request.coordinates[start:end] = [(at, at, at, end - at) for at in range(start, end)]
+        request.prediction = predict(request) if predict else []
         self.arrived[request.id], self.wanted[request.id] = self.now, tokens
         self.scheduler.submit(request)
         return request.id

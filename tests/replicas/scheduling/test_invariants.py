@@ -10,7 +10,7 @@ from lorafleet.replicas.options import Window
 from lorafleet.replicas.scheduling.fairness import TenantAccount, priority
 from lorafleet.replicas.scheduling.queues import FairQueue
 from lorafleet.replicas.scheduling.sequence import Sequence, State
-from support.paged_rig import OVERFLOWS, PagedRig
+from support.paged_rig import OVERFLOWS, PagedRig, answer
 
 
 def check_books(scheduler):
@@ -37,7 +37,17 @@ def check_books(scheduler):
         assert all(len(hold.pages) + hold.promised <= window.least + 1 for hold in holds)
 
 
-def play(seed, slides=False, by_bytes=False):
+def predictor(draw):
+    """Returns a function that predicts a request's answer, with a token wrong here and there."""
+
+    def predict(request):
+        tokens = answer(request, request.sampling.max_tokens)[1]
+        return [token if draw.random() < 0.85 else 1 for token in tokens]
+
+    return predict
+
+
+def play(seed, slides=False, by_bytes=False, drafts=False):
     draw = random.Random(seed)
     stages, tenants = draw.choice([1, 1, 2, 4]), draw.choice(["t", "tu", "tuvwxyz"])
     sizes = {"slots": [1, 2, 4, 20], "pages": [9, 14, 200], "budget": [7, 32, 200], "lag": [0, 3]}
@@ -50,6 +60,8 @@ def play(seed, slides=False, by_bytes=False):
     if by_bytes:
         chosen["pool"], amounts = 100, [0, 1, 3, 10, 10, 30, 45, 70, 100]
         bytes_of = {name: tuple(draw.choices(amounts, k=stages)) for name in "acdefgwphb"}
+    if drafts:
+        chosen["drafts"] = draw.choice([1, 4, 16])
     chosen["late"] = lambda: draw.random() < 0.3
     rig = PagedRig(stages=stages, longest=128, load_seconds=1, queue_seconds=1e9, **chosen)
     rig.hung, rig.broken = ({f"{tenant}/{key}" for tenant in tenants} for key in "hb")
@@ -68,6 +80,7 @@ def play(seed, slides=False, by_bytes=False):
             asked |= {"prompt_logprobs": draw.choice([None, 0])}
             asked["task"] = draw.choice([Task.GENERATE] * 9 + [Task.PROBE])
             asked["grammar"] = draw.choice([None, None, "g"])
+            asked["predict"] = predictor(draw) if drafts else None
             if draw.random() < 0.3:
                 asked["images"] = [(at, at + 7) for at in range(3, len(prompt) - 6, 9)]
             for _ in range(draw.choice([1, 1, 4])):
@@ -91,6 +104,7 @@ def play(seed, slides=False, by_bytes=False):
         assert sent in rig.ended and rig.failures.get(sent) == expected[sent]
         if not expected[sent]:
             rig.check(sent)
+    return scheduler.counters()
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -108,12 +122,18 @@ def test_every_request_gets_room_in_a_pool_by_bytes(seed):
     play(seed, by_bytes=True)
 
 
+def test_drafts_change_no_answer_and_leave_nothing_behind():
+    played = [play(seed, seed % 2, seed % 3 == 0, drafts=True) for seed in range(24)]
+    assert sum(counters.accepted_drafts for counters in played) > 1000
+
+
 @pytest.mark.long
 def test_every_request_gets_its_own_answer_with_many_more_seeds():
     for seed in range(30, 1000):
         play(seed)
         play(seed, slides=True)
         play(seed, by_bytes=True)
+        play(seed, seed % 2, seed % 3 == 0, drafts=True)
 
 
 def test_request_cannot_skip_a_state():
