@@ -4,7 +4,6 @@ Stage 0 counts only bytes. A stage moves its slots together when its holes are t
 adapter fits whenever enough bytes are free.
 """
 
-import bisect
 import math
 import operator
 from collections.abc import Collection, Iterable
@@ -13,13 +12,12 @@ from lorafleet.replicas.messages import AdapterRef, Load
 from lorafleet.replicas.scheduling.slot_table import HALF_LIFE, Bytes, Slot, SlotTable
 
 _WHOLE = 1 << 24  # the weight of a whole pool
-_RECONSIDERED = 16  # of the adapters that a load would evict
 
 
 class BytePool(SlotTable):
     """It evicts the adapters with the fewest recent uses for their size.
 
-    Pins may take half of a pool. They give way while an adapter waits that needs more than half.
+    Pins may take half of a pool. They give way while a waiting adapter would not fit beside them.
     """
 
     def __init__(self, count: int, pools: Bytes) -> None:
@@ -27,7 +25,8 @@ class BytePool(SlotTable):
         super().__init__(0, 0, len(pools), pools)
         self.count, self._free = count, pools
         self._emptied: list[int] = []  # since the last load
-        self._giving_way = False
+        self._pinned, self._pins = (0,) * len(pools), 0  # their bytes, and their count
+        self._awaited: Bytes = ()  # the most that any waiting adapter needs of each stage
         self._add_slot()
 
     def weight(self, adapter: AdapterRef) -> int:
@@ -46,13 +45,29 @@ class BytePool(SlotTable):
         lacks = tuple(max(0, size - own) for size, own in zip(adapter.sizes, has, strict=False))
         return lacks if any(lacks) else ()
 
+    def fewest(self, order: Iterable[Slot], lacks: Bytes) -> list[Slot]:
+        lacks, taken = lacks or (0,) * len(self.pools), []
+        for slot in order:
+            taken.append(slot)
+            if max(lacks := tuple(map(operator.sub, lacks, slot.sizes))) <= 0:
+                break
+        needed = taken[-1:]
+        for slot in taken[-2::-1]:  # a large one may have made it needless
+            if max(without := tuple(map(operator.add, lacks, slot.sizes))) <= 0:
+                lacks = without
+            else:
+                needed.append(slot)
+        return needed[::-1]
+
     def make_way(self, waiting: Iterable[AdapterRef]) -> None:
-        pinned = [slot.key for slot in self.slots if slot.pinned and slot.key]
-        if pinned or self._giving_way:
-            absent = (adapter for adapter in waiting if not self.holds(adapter.key))
-            self._giving_way = not all(self._fits_half(adapter.sizes) for adapter in absent)
-        for key in pinned if self._giving_way else ():
-            self.pin(key, False)
+        if not (self._pins or self._awaited):
+            return
+        absent = (own.sizes for own in waiting if own.sizes and not self.holds(own.key))
+        self._awaited = tuple(map(max, zip(*absent, strict=True)))
+        if any(excess > 0 for excess in self._excess(self._pinned)):
+            pinned = self._cheapest_first(slot for slot in self.slots if slot.pinned)
+            for slot in self.fewest(pinned, self._excess(self._pinned)):
+                self._set_pin(slot, False)
 
     def loss(self) -> float | None:
         """An empty slot counts only while the free bytes would hold an adapter of the mean size."""
@@ -68,26 +83,19 @@ class BytePool(SlotTable):
     ) -> Slot | None:
         idle = self.idle(closed)
         free = tuple(map(operator.sub, self._free, promised or (0,) * len(self.pools)))
-        empty = next((slot for slot in idle if not slot.key), None)
-
-        def suffice(victims: list[Slot]) -> bool:
-            return bool(empty or victims) and not self.lacking(adapter, (), _total(free, victims))
-
-        victims: list[Slot] = []
-        if not suffice(victims):
-            held = (slot for slot in idle if slot.key)
-            if not suffice(order := sorted(held, key=lambda s: self._worth(s) / s.weight)):
-                return None
-            victims = order[
-                : bisect.bisect_left(range(len(order)), True, key=lambda n: suffice(order[:n]))
-            ]
-            for slot in victims[-2::-1][:_RECONSIDERED]:  # a large one may have made it needless
-                if suffice(fewer := [other for other in victims if other is not slot]):
-                    victims = fewer
+        lacks = tuple(size and size - own for size, own in zip(adapter.sizes, free, strict=False))
+        if max(lacks, default=0) <= 0 and (empty := next((s for s in idle if not s.key), None)):
+            return empty
+        victims = self.fewest(self._cheapest_first(slot for slot in idle if slot.key), lacks)
+        if not victims or self.lacking(adapter, (), _total(free, victims)):
+            return None
         for slot in victims[1:]:
             self.evictions += 1
             self._clear(slot)
-        return victims[0] if victims else empty
+        return victims[0]
+
+    def _cheapest_first(self, slots: Iterable[Slot]) -> list[Slot]:
+        return sorted(slots, key=lambda slot: self._worth(slot) / slot.weight)
 
     def _load(self, slot: Slot, adapter: AdapterRef) -> None:
         slot.sizes, slot.weight = adapter.sizes or (0,) * len(self.pools), self.weight(adapter)
@@ -112,12 +120,21 @@ class BytePool(SlotTable):
         return False
 
     def _may_pin(self, slot: Slot) -> bool:
-        pinned = [other for other in self.slots if other.pinned and other is not slot]
-        room = len(pinned) + 1 < self.count and self._fits_half(_total(slot.sizes, pinned))
-        return room and not self._giving_way
+        pinned = _total(self._pinned, [slot])
+        half = all(2 * size <= pool for size, pool in zip(pinned, self.pools, strict=True))
+        return half and self._pins + 1 < self.count and max(self._excess(pinned), default=0) <= 0
 
-    def _fits_half(self, sizes: Bytes) -> bool:
-        return all(2 * size <= pool for size, pool in zip(sizes, self.pools, strict=False))
+    def _set_pin(self, slot: Slot, pinned: bool) -> None:
+        self._pinned = tuple(
+            map(operator.add if pinned else operator.sub, self._pinned, slot.sizes)
+        )
+        self._pins += 1 if pinned else -1
+        super()._set_pin(slot, pinned)
+
+    def _excess(self, pinned: Bytes) -> Bytes:
+        """Returns by how much a waiting adapter would overfill each pool, beside these bytes."""
+        stages = zip(self._awaited, pinned, self.pools, strict=False)
+        return tuple(awaited + own - pool for awaited, own, pool in stages)
 
 
 def _total(start: Bytes, slots: Iterable[Slot]) -> Bytes:

@@ -154,6 +154,8 @@ class Scheduler:
             self._life.end(sequence)
 
     def pin(self, key: str, pinned: bool) -> None:
+        if not self._queues.by_adapter:  # no step may have looked since the last waiter left
+            self.slots.make_way(())
         self.slots.pin(key, pinned)
         self._life.slots_changed = True
 

@@ -182,6 +182,7 @@ class _BusySlots:
         """Returns the slots that it may drain, in the order in which they would be free.
 
         A tenant that has slots, or claims on them, drains only those of a tenant that has more.
+        A claimed slot is shut until the last has drained, so one that is not needed is left out.
         """
         held, account, owners = self._held, sequence.account, self._fitting(sequence)
         lacks_wide = sequence.adapter.wide and account not in owners.values()
@@ -192,7 +193,9 @@ class _BusySlots:
             if slot not in self._claimed or account.served < owner.served
             if owner is account or held[owner] / owner.weight > others / account.weight
         ]
-        return sorted(slots, key=self._tokens_left)
+        own = self._of_adapter.get(sequence.adapter.key, ())
+        lacks = self._table.lacking(sequence.adapter, own, self._spare(sequence))
+        return self._table.fewest(sorted(slots, key=self._tokens_left), lacks)
 
     def _spare(self, sequence: Sequence) -> Bytes:
         return self._spares.get(sequence.adapter.key, self._spares[None])

@@ -1,5 +1,6 @@
 """Which adapter is in which slot. Stage 0 decides this for the whole pipeline."""
 
+import itertools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -95,6 +96,13 @@ class SlotTable:
         """Returns the bytes that an adapter needs beyond these slots' and `spare`, if any."""
         return ()
 
+    def fewest(self, order: Iterable[Slot], lacks: Bytes) -> list[Slot]:
+        """Takes slots in order until they make up for `lacks`, and returns those that it needs.
+
+        That is at least one, and all of them if they are too few.
+        """
+        return [*itertools.islice(order, 1)]
+
     def make_way(self, waiting: Iterable[AdapterRef]) -> None:
         """Is shown the adapters that wait for a slot, so that no pin keeps one out for good."""
 
@@ -167,8 +175,7 @@ class SlotTable:
     def pin(self, key: str, pinned: bool) -> None:
         slot = self._slot_of.get(key)
         if slot and slot.pinned != pinned and (slot.pinned or self._may_pin(slot)):
-            slot.pinned = pinned
-            self.changes += 1
+            self._set_pin(slot, pinned)
 
     def demote(self, key: str) -> None:
         """Makes a superseded adapter the first to be evicted, unless it is used again."""
@@ -247,6 +254,10 @@ class SlotTable:
         """Whether every adapter would still fit in an unpinned slot, if this one were pinned."""
         return any(s is not slot and not s.pinned and s.wide >= slot.wide for s in self.slots)
 
+    def _set_pin(self, slot: Slot, pinned: bool) -> None:
+        slot.pinned = pinned
+        self.changes += 1
+
     def _worth(self, slot: Slot) -> float:
         return self._uses.get(slot.key, 0) if slot.key else -1
 
@@ -267,8 +278,10 @@ class SlotTable:
             self._clear(slot)
 
     def _clear(self, slot: Slot) -> None:
+        if slot.pinned:
+            self._set_pin(slot, False)
         if slot.key:
             del self._slot_of[slot.key]
-        slot.key, slot.failure, slot.modules, slot.pinned = None, None, {}, False
+        slot.key, slot.failure, slot.modules = None, None, {}
         slot.sizes, slot.written = (), None
         self.changes += 1

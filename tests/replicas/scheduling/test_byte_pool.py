@@ -74,6 +74,21 @@ def test_a_large_adapter_gets_in_among_endless_small_ones(tenants, size):
     assert all(own.tokens > tokens for own, tokens in zip(crowds, before, strict=True))
 
 
+def test_a_large_adapter_shuts_out_nobody_whose_bytes_it_will_not_need():
+    rig = pooled(longest=512)
+    rig.submit("slow", tenant="slow", size=40, tokens=400)
+    crowds = [crowd(rig, 2, f"t{i}", 2, names=1, tokens=5) for i in range(5)]
+    run(rig, 10, *crowds)
+    large = rig.submit("large", tenant="large", size=70)
+    run(rig, 50, *crowds)
+    before = [own.tokens for own in crowds]
+    run(rig, 100, *crowds)
+    assert large not in rig.first
+    assert min(own.tokens - tokens for own, tokens in zip(crowds, before, strict=True)) > 100
+    run(rig, 300, *crowds)
+    assert large in rig.ended
+
+
 def test_large_adapters_of_several_tenants_take_turns():
     rig = pooled()
     crowds = [crowd(rig, 2, tenant, 70, names=3) for tenant in "abc"] + [crowd(rig, 20, "d", 3)]
@@ -103,6 +118,32 @@ def test_pins_take_half_and_give_way_only_to_an_adapter_that_needs_more():
     ask(rig, "giant", 90)
     ask(rig, "p", 30, pinned=True)
     assert rig.scheduler.counters().slots_pinned == 1 and not rig.failures
+
+
+def test_only_as_many_pins_give_way_as_an_adapter_needs():
+    rig = pooled()
+    for key in "ppq":
+        ask(rig, key, 20, pinned=True)
+    for _ in range(9):
+        ask(rig, "loved", 55)
+    ask(rig, "fits beside both", 60)
+    assert resident(rig) == {"p", "q", "fits beside both"}
+    assert rig.scheduler.counters().slots_pinned == 2
+    ask(rig, "fits beside one", 80)
+    assert [slot.key for slot in rig.scheduler.slots.slots if slot.pinned] == ["p"]
+
+
+def test_a_pin_comes_back_once_the_adapter_that_it_gave_way_to_has_gone():
+    rig = pooled()
+    held = rig.submit("p", size=30, pinned=True, tokens=40)
+    run(rig, 2)
+    giant = rig.submit("giant", size=90)
+    run(rig, 2)
+    assert rig.scheduler.counters().slots_pinned == 0
+    rig.scheduler.abort(giant)
+    rig.until_ended(held)
+    rig.scheduler.pin("p", True)
+    assert rig.scheduler.counters().slots_pinned == 1
 
 
 def test_routers_and_the_autoscaler_are_told_of_bytes():

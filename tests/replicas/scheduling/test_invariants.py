@@ -7,6 +7,7 @@ import pytest
 
 from lorafleet.replicas.messages import Request, Sampling, Task
 from lorafleet.replicas.options import Window
+from lorafleet.replicas.scheduling.byte_pool import BytePool
 from lorafleet.replicas.scheduling.fairness import TenantAccount, priority
 from lorafleet.replicas.scheduling.queues import FairQueue
 from lorafleet.replicas.scheduling.sequence import Sequence, State
@@ -20,6 +21,11 @@ def check_books(scheduler):
     assert all(s.state < State.RUNNING and s.lane is None and not s.cache.room for s in waiting)
     leases = Counter(s.slot for s in running + waiting if s.slot)
     assert all(slot.leases == leases[slot] for slot in scheduler.slots.slots)
+    if isinstance(table := scheduler.slots, BytePool):
+        for stage, pool in enumerate(table.pools):
+            held = [(slot.sizes[stage], slot.pinned) for slot in table.slots if slot.key]
+            assert 0 <= table._free[stage] == pool - sum(size for size, _ in held)
+            assert table._pinned[stage] == sum(size for size, pin in held if pin) <= pool / 2
     for s in running + waiting:
         assert (s.slot is None) == (s.state is State.NEEDS_SLOT or s.request.adapter is None)
         assert (s.state is State.LOADING) == bool(s.slot and not s.slot.ready)
