@@ -4,7 +4,7 @@ from lorafleet.registry.errors import Denied
 from lorafleet.registry.management.service import Registry
 from lorafleet.registry.storage import record_patch
 from lorafleet.registry.storage.change_feed import AuditedAction
-from lorafleet.registry.storage.record import Record
+from lorafleet.registry.storage.record import Record, Version
 
 
 async def roll_back(
@@ -22,19 +22,12 @@ async def roll_back(
 
 
 async def accept_coverage(
-    registry: Registry, tenant: str, name: str, number: int, actor: str
-) -> Record:
-    """Notes the owner's consent to serve a version without the modules that it now loses."""
-
-    async def change(record: Record) -> Record:
-        version = record_patch.require_version(name, record, number)
-        plan, _ = await registry.plan_of(tenant, version)
-        if refusal := plan.verdict(registry.deployment.strict):
-            message = f"{refusal} Only other flags on the server can serve {name}@{number}."
-            raise Denied(refusal.code, 409, message)
-        if not version.allows(plan.lost):
-            version.agreed.append(plan.lost)
-        return record
-
-    deed = AuditedAction(actor, "accept_coverage")
-    return await registry.catalogue.update(tenant, name, change, deed)
+    registry: Registry, tenant: str, reference: str, version: Version
+) -> None:
+    """Notes in `version` its owner's consent to serve it without the modules that it now loses."""
+    plan, _ = await registry.plan_of(tenant, version)
+    if refusal := plan.verdict(registry.deployment.strict):
+        message = f"{refusal} Only other flags on the server can serve {reference}."
+        raise Denied(refusal.code, 409, message)
+    if not version.allows(plan.lost):
+        version.agreed.append(plan.lost)

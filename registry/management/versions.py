@@ -1,4 +1,4 @@
-"""What an owner does with one stored version, beside serving it: describe it, or take it back."""
+"""What an owner does with one stored version, beside serving it: amend it, or take it back."""
 
 from pathlib import Path
 from typing import Any
@@ -8,32 +8,50 @@ from lorafleet.registry.adapter.file_names import CONFIG
 from lorafleet.registry.documents import read_object
 from lorafleet.registry.errors import Refusal, StoreDamage
 from lorafleet.registry.management.isolation import in_own_thread
+from lorafleet.registry.management.remedies import accept_coverage
 from lorafleet.registry.management.service import Registry
 from lorafleet.registry.planning.planner import upload_digest
 from lorafleet.registry.storage import metadata
-from lorafleet.registry.storage.change_feed import AuditedAction
+from lorafleet.registry.storage.change_feed import AuditedAction, audit
 from lorafleet.registry.storage.record import Record, Version
 from lorafleet.registry.storage.record_patch import require_version
 from lorafleet.registry.storage.store import adapter_key, upload_folder
 from lorafleet.registry.uploads.scratch import Scratch
 
 
-async def set_metadata(
-    registry: Registry, tenant: str, name: str, number: int, strings: dict[str, str], actor: str
+async def amend_version(
+    registry: Registry,
+    tenant: str,
+    name: str,
+    number: int,
+    actor: str,
+    accepts_coverage: bool = False,
+    strings: dict[str, str] | None = None,
 ) -> Record:
-    """Replaces a version's metadata."""
-    encoded, catalogue = metadata.encode(strings), registry.catalogue
+    """Accepts a version's coverage if asked, and replaces its metadata with any `strings`.
+
+    It is one write, so neither happens if the other fails. Each has its own audit entry.
+    """
+    encoded, catalogue = metadata.encode(strings or {}), registry.catalogue
+    accepting = AuditedAction(actor, "accept_coverage")
 
     async def change(record: Record) -> Record:
         version = require_version(name, record, number)
-        await metadata.check_room(catalogue.redis, tenant, len(encoded) - version.metadata_bytes)
-        version.metadata_bytes = len(encoded)
+        if accepts_coverage:
+            await accept_coverage(registry, tenant, f"{name}@{number}", version)
+        if strings is not None:
+            growth, version.metadata_bytes = len(encoded) - version.metadata_bytes, len(encoded)
+            await metadata.check_room(catalogue.redis, tenant, growth)
         return record
 
     def write(transaction: Any) -> dict[str, Any]:
         metadata.write(transaction, tenant, name, number, encoded)
+        if accepts_coverage:
+            audit(transaction, tenant, accepting, {"adapter": name, "version": number})
         return {"version": number}
 
+    if strings is None:
+        return await catalogue.update(tenant, name, change, accepting)
     deed = AuditedAction(actor, "set_metadata")
     return await catalogue.update(tenant, name, change, deed, also=write)
 

@@ -292,15 +292,12 @@ async def _change_version(request: Request, tenant: str, reference: str, body: P
         message = "NAME@VERSION takes only accept_coverage and metadata. Send the rest to NAME."
         raise ApiError(400, "invalid_name", message, "name")
     await fleet.mirror.catch_up()
-    name, record, number = await fleet.find(tenant, reference, NOT_FOUND)
-    if number and body.accept_coverage:
-        record = await remedies.accept_coverage(
-            fleet.registry, tenant, name, number, actor_of(request)
-        )
-    if number and body.metadata is not None:
-        record = await versions.set_metadata(
-            fleet.registry, tenant, name, number, body.metadata, actor_of(request)
-        )
+    name, _, number = await fleet.find(tenant, reference, NOT_FOUND)
+    assert number is not None
+    wishes = bool(body.accept_coverage), body.metadata
+    record = await versions.amend_version(
+        fleet.registry, tenant, name, number, actor_of(request), *wishes
+    )
     return await _changed(fleet, tenant, name, record, number)
 
 

@@ -62,7 +62,7 @@ def line(model, folders, tmp_path_factory):
         name: {path.name: path.read_bytes() for path in folder.glob("adapter_*")}
         for name, folder in folders.items()
     }
-    own = [(f"own/{use}", files[n]) for use in ("api", "cli", "ui") for n in ("q", "both")]
+    own = [(f"own/{use}", files[n]) for use in ("api", "cli", "ui", "noted") for n in ("q", "both")]
     router = restarted(model("llama"), tmp_path_factory.mktemp("state"), [*files.items(), *own])
     with (
         anyio.from_thread.start_blocking_portal() as portal,
@@ -130,6 +130,26 @@ def test_accepting_the_coverage_serves_a_partial_version_and_no_other(line):
     assert "own/api" in models(line) and not metric(line, "adapter_barred", adapter="own/api")
     last = line.call(KEY, "GET", "/v1/audit").json()["data"][-1]
     assert (last["action"], last["adapter"], last["version"]) == ("accept_coverage", "own/api", 2)
+
+
+def test_coverage_and_metadata_change_together_or_not_at_all(line, monkeypatch):
+    both = {"accept_coverage": True, "metadata": {"why": "tried"}}
+
+    def stored(reference):
+        shown = line.call(KEY, "GET", f"/v1/adapters/{reference}").json()
+        return bool(shown["refused"]), shown["versions"][-1]["metadata"]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("lorafleet.registry.storage.metadata.TENANT_BYTES", 5)
+        assert code(line.patch(KEY, "own/noted@2", **both)) == (403, "quota_exceeded")
+    assert code(line.patch(KEY, "down@1", **both)) == (409, "applies_nowhere")
+    assert stored("own/noted@2") == stored("down@1") == (True, {})
+    assert line.patch(KEY, "own/noted@2", **both).is_success
+    assert stored("own/noted@2") == (False, both["metadata"])
+    trail = line.call(KEY, "GET", "/v1/audit").json()["data"][-2:]
+    assert [(entry["action"], entry["adapter"], entry["version"]) for entry in trail] == [
+        (action, "own/noted", 2) for action in ("accept_coverage", "set_metadata")
+    ]
 
 
 def test_no_command_says_that_a_barred_version_serves(run, folders):

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from lorafleet.registry.errors import Denied, StoreAway
-from lorafleet.registry.management import maintenance, remedies
+from lorafleet.registry.management import maintenance, remedies, versions
 from lorafleet.registry.management.barred import served_names, standings
 from lorafleet.registry.storage.record_patch import RecordPatch
 from support import shelf
@@ -61,10 +61,10 @@ async def test_the_catalogue_bars_just_what_a_call_would(registry, restart, on):
                 plan, _ = await other.plan_of("default", record.versions[1])
                 assert bool(other.objection(plan, record.versions[1])) == (name in barred)
             if accepts:
-                await remedies.accept_coverage(other, "default", "three", 1, "operator")
+                await versions.amend_version(other, "default", "three", 1, "operator", True)
             for name in (await codes(other)).keys() & barred:
                 with pytest.raises(Denied, match="Only other flags") as refusal:
-                    await remedies.accept_coverage(other, "default", name, 1, "operator")
+                    await versions.amend_version(other, "default", name, 1, "operator", True)
                 assert (refusal.value.status, refusal.value.code) == (409, barred[name])
             assert "three" not in await codes(other) or not accepts
 
