@@ -269,11 +269,12 @@ def check_prompt(prompt: list[int], wanted: int | None, vocab: int, max_len: int
         message = f"The prompt holds token {max(prompt)}, and this model has {vocab} tokens."
         raise ApiError(400, "invalid_request", message, "prompt")
     if len(prompt) + (1 if wanted is None else wanted) > max_len:
+        more = "at least 1" if wanted is None else wanted
         raise ApiError(
             400,
             "context_length_exceeded",
             f"This model's maximum context length is {max_len} tokens. The prompt has "
-            f"{len(prompt)}, and {'at least 1' if wanted is None else wanted} more are asked for.",
+            f"{len(prompt)}{f', and {more} more are asked for' if more else ''}.",
             "prompt",
         )
     return max_len - len(prompt)

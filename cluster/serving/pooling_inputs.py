@@ -1,7 +1,11 @@
 """Turns the inputs of a classifying or embedding call into tokens, as the adapter's trainer did."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import in_thread, pause
@@ -34,28 +38,48 @@ async def read_inputs(
     )
     bounds = [pooling.max_tokens, longest if asked == -1 else asked]
     most = min((bound for bound in bounds if bound), default=None)
-    if most is None or body.image_urls:
-        target = dataclasses.replace(target, dialect=target.dialect.within(longest))
+    if most and most <= longest and not body.image_urls:
+        dialect = target.dialect.within(most, keeps_start=True)
+    else:
+        dialect = target.dialect.within(longest)
+    target = dataclasses.replace(target, dialect=dialect)
     reader = _Reader(fleet, target, body, _instruction(target, body, prompt_name))
     inputs, total = Inputs([], await reader.pool_from(), 0), 0
-    for given in [body] if body.messages else body.inputs:
-        prompt = await reader.read(given)
-        if most and len(prompt.tokens) > most:
-            inputs.truncated += 1
-            await reader.truncate(prompt, most, isinstance(given, str))
+    for index, given in enumerate([body] if body.messages else body.inputs):
+        with _naming(body, index):
+            prompt = await reader.read(given)
+            if most and len(prompt.tokens) > most:
+                inputs.truncated += 1
+                await reader.truncate(prompt, most, given)
+            check_prompt(prompt.tokens, 0, dialect.vocab, longest)
+            if inputs.pool_from >= len(prompt.tokens):
+                raise ApiError(400, "invalid_request", "It has no tokens of its own.", "prompt")
         _drop_padding(prompt, pooling.pad)
-        check_prompt(prompt.tokens, 0, target.dialect.vocab, longest)
-        if inputs.pool_from >= len(prompt.tokens):
-            raise ApiError(400, "invalid_request", "An input has no tokens of its own.", "input")
         check_total(total := total + len(prompt.tokens))
         inputs.prompts.append(prompt)
         await pause()
     return inputs
 
 
+@contextlib.contextmanager
+def _naming(body: PoolingBody, index: int) -> Iterator[None]:
+    """Says which of a call's inputs an error about a prompt means."""
+    try:
+        yield
+    except ApiError as error:
+        if error.body["error"]["param"] != "prompt":
+            raise
+        param = "messages" if body.messages else "input"
+        place = f"{param}[{index}]" if len(body.inputs) > 1 else param
+        is_long = error.code == "context_length_exceeded" and not body.image_urls
+        advice = " Set truncate_prompt_tokens to -1 to have it cut." * is_long
+        raise ApiError(error.status, error.code, f"{place}: {error}{advice}", param) from None
+
+
 def _instruction(target: Target, body: PoolingBody, name: str | None) -> str:
     """Returns what goes before each text: the prompt of that name, or the adapter's default."""
-    pooling, are_texts = target.dialect.pooling, any(isinstance(i, str) for i in body.inputs)
+    pooling = target.dialect.pooling
+    are_texts = pooling.as_message if body.messages else isinstance(body.inputs[0], str)
     if name is None:
         return pooling.default_prompt if are_texts else ""
     if name not in pooling.prompts or not are_texts:
@@ -82,25 +106,20 @@ class _Reader:
     ) -> None:
         self._fleet, self._target, self._body = fleet, target, body
         self._pooling, self._instruction = target.dialect.pooling, instruction
-        self._blank: list[int] | None = None
+        self._closing: list[int] | None = None
 
     async def read(self, given: Input | Conversation) -> Prompt:
-        if isinstance(given, Conversation):
-            return (await render(self._fleet, self._target, given)).prompt
-        if not isinstance(given, str):
-            return Prompt(given)
         pooling, instruction = self._pooling, self._instruction
+        if isinstance(given, list):
+            return Prompt(given)
+        if isinstance(given, Conversation):
+            if pooling.as_message:
+                return await self._read_messages(given.chat().messages)
+            return (await render(self._fleet, self._target, given)).prompt
         if pooling.lower_case:
             given, instruction = await in_thread(str.lower, given), instruction.lower()
         if pooling.as_message:
-            turns = [("system", instruction)] * bool(instruction) + [("user", given)]
-            chat = Conversation.model_validate(
-                {
-                    "messages": [{"role": role, "content": text} for role, text in turns],
-                    "add_generation_prompt": pooling.generation_prompt,
-                }
-            )
-            return await self.read(chat)
+            return await self._read_messages([{"role": "user", "content": given}])
         framed = self._body.add_special_tokens
         tokens = await self._target.dialect.encode(instruction + given, framed)
         return Prompt([*tokens, *pooling.suffix] if framed and pooling.suffix else tokens)
@@ -112,23 +131,46 @@ class _Reader:
             return -1
         if pooling.pools_prompt or pooling.as_message or not self._instruction:
             return 0
-        tokens = await self._blank_tokens()
+        tokens = (await self.read("")).tokens
         last = self._target.dialect.tokenizer.get_added_tokens_decoder().get(tokens[-1])
         return len(tokens) - bool(last and last.special)
 
-    async def truncate(self, prompt: Prompt, most: int, is_text: bool) -> None:
+    async def truncate(self, prompt: Prompt, most: int, given: Input | Conversation) -> None:
         """Keeps a prompt's start, and the tokens with which every text ends."""
         if prompt.images:
             message = f"The input has more than {most} tokens, and one with images cannot be cut."
             raise ApiError(400, "invalid_request", message, "truncate_prompt_tokens")
-        tokens, closing = prompt.tokens, 0
-        blank = await self._blank_tokens() if is_text else []
-        while closing < min(len(blank), most - 1) and blank[-1 - closing] == tokens[-1 - closing]:
-            closing += 1
-        prompt.tokens = tokens[: most - closing] + tokens[len(tokens) - closing :]
+        closing: list[int] = []
+        if isinstance(given, str) or (self._body.messages and self._pooling.as_message):
+            closing = await self._closing_tokens()
+            closing = closing[max(0, len(closing) - most + 1) :]
+        prompt.tokens = prompt.tokens[: most - len(closing)] + closing
 
-    async def _blank_tokens(self) -> list[int]:
-        """Returns the tokens of an empty text: only what surrounds every text."""
-        if self._blank is None:
-            self._blank = (await self.read("")).tokens
-        return self._blank
+    async def _closing_tokens(self) -> list[int]:
+        """Returns the tokens that two unlike texts both end with, which no text itself can give."""
+        if self._closing is None:
+            first, second = [(await self._read_filler(text)).tokens[::-1] for text in "01"]
+            same = takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+            self._closing = [token for token, _ in same][::-1]
+        return self._closing
+
+    async def _read_filler(self, text: str) -> Prompt:
+        """Reads a text in an input's place. A conversation ends as its last speaker's turns do."""
+        if not self._body.messages:
+            return await self.read(text)
+        roles = ["user"] + ["assistant"] * (self._body.messages[-1].role == "assistant")
+        return await self._read_messages([{"role": role, "content": text} for role in roles])
+
+    async def _read_messages(self, messages: list[dict[str, Any]]) -> Prompt:
+        """Reads them as sentence-transformers does, but with any options that the call gives."""
+        body, pooling = self._body, self._pooling
+        instruction = self._instruction.lower() if pooling.lower_case else self._instruction
+        system = [{"role": "system", "content": instruction}] * bool(instruction)
+        prompted = pooling.generation_prompt and not body.continue_final_message
+        fields: dict[str, Any] = {"add_generation_prompt": prompted}
+        if body.messages:
+            asked = body.model_fields_set & Conversation.model_fields.keys()
+            fields |= {name: getattr(body, name) for name in asked} | {"tools": body.chat().tools}
+        fields["messages"] = system + messages
+        chat = await in_thread(Conversation.model_validate, fields, quick=not body.messages)
+        return (await render(self._fleet, self._target, chat)).prompt

@@ -65,6 +65,17 @@ async def encode(
     return found
 
 
+async def encode_start(tokenizer: Tokenizer, text: str, special: bool, most: int) -> Encoded:
+    """Does as `encode`, but leaves the rest of the text unread once it has over `most` tokens."""
+    if len(text) <= WINDOW:
+        return await encode(tokenizer, text, special, most, False, False)
+    windows = _Windows(tokenizer, text, 0, False)
+    while len(windows.found.ids) <= most and not await in_thread(windows.advance):
+        pass
+    before, after = frame(tokenizer) if special else ((), ())
+    return Encoded([*before, *windows.found.ids, *after])
+
+
 def _word_start(text: str, at: int) -> int:
     """Returns the start of a word near `at`, where the text can be entered, or else 0."""
     match = _WORD_START.search(text, at, at + WINDOW // 2) if at > 0 else None

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import in_thread, in_turn
 from lorafleet.cluster.text.added_tokens import sharing_tokenizer
-from lorafleet.cluster.text.encoding import Encoded, TooManyTokens, encode
+from lorafleet.cluster.text.encoding import Encoded, TooManyTokens, encode, encode_start
 from lorafleet.cluster.text.grammars import GRAMMAR_MEMORY, GRAMMAR_SECONDS, Outline, assemble
 from lorafleet.cluster.text.prompt_writer import Chat, Template, Unfit, Written, write_prompt
 from lorafleet.registry import limits
@@ -57,15 +57,19 @@ class Dialect:
     max_len: int | None = None  # see `within`
     truncates: bool = False
     pooling: Pooling = field(default_factory=Pooling)
+    keeps_start: bool = False
 
     def single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
         """Returns the ids of those of `texts` that are a single token."""
         ids = {text: self.tokenizer.token_to_id(text) for text in texts}
         return {text: i for text, i in ids.items() if i is not None and i < self.vocab}
 
-    def within(self, max_len: int, truncates: bool = False) -> "Dialect":
-        """Returns the dialect for a prompt that must fit a context, or be cut to its end."""
-        return replace(self, max_len=max_len, truncates=truncates)
+    def within(self, max_len: int, truncates: bool = False, keeps_start: bool = False) -> "Dialect":
+        """Returns the dialect for a prompt that must fit a context, or be cut to its end or start.
+
+        A text that is to be cut gives more than `max_len` tokens, but perhaps not all of them.
+        """
+        return replace(self, max_len=max_len, truncates=truncates, keeps_start=keeps_start)
 
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Returns the text's tokens, in the tenant's turn. One that is far too long is a 400."""
@@ -78,6 +82,8 @@ class Dialect:
                 [*self.prefix, *found.ids], [0] * len(self.prefix) * starts + found.starts
             )
         most = self.max_len or MOST_TOKENS
+        if self.keeps_start:
+            return await encode_start(self.tokenizer, text, add_special_tokens, most)
         try:
             return await encode(
                 self.tokenizer, text, add_special_tokens, most, self.truncates, starts

@@ -143,6 +143,19 @@ def test_truncating_reads_only_the_end_and_tokenize_reads_all(router, post, wind
     assert post("/detokenize", tokens=tokens[1:]).json()["prompt"] == text
 
 
+def test_an_embedding_reads_only_the_start_that_it_keeps(router, post, windows):
+    text = "".join(f"the user {i} asks, " for i in range(16_000))
+    first = router.tokenizer.encode(text[:1000]).ids[:50]
+    cut = post("/v1/embeddings", input=text * 40, truncate_prompt_tokens=50)
+    assert cut.json()["data"] == post("/v1/embeddings", input=first, cache_salt="a").json()["data"]
+    chat = [{"role": "user", "content": text * 4}]
+    cut = post("/v1/embeddings", messages=chat, truncate_prompt_tokens=50)
+    assert (cut.json()["usage"]["total_tokens"], cut.headers["X-Lorafleet-Truncated"]) == (50, "1")
+    too_many = post("/v1/embeddings", input=text * 4, truncate_prompt_tokens=10**9)
+    assert code(too_many) == (400, "context_length_exceeded")
+    assert sum(windows) <= 5 * encoding.WINDOW
+
+
 def test_call_over_the_quota_is_refused_before_its_body_is_read_or_its_text_tokenized(
     router, monkeypatch
 ):

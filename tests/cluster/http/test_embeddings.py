@@ -114,6 +114,30 @@ def test_embeddings_equal_those_of_sentence_transformers(tenant, base, tmp_path,
     assert np.abs(embed(tenant, "e", TEXTS) - theirs.encode(TEXTS)).max() > 0.02
 
 
+def test_a_cut_text_keeps_none_of_its_own_end(tenant, base, tmp_path):
+    theirs = save_embedder(base, tmp_path, edit=_shorten, **_ASKED)
+    tenant.client.push("e", tmp_path)
+    texts = [f"{TEXTS[1]}{ending}" for ending in ("", PROMPTS["query"], "\n")]
+    assert_close(embed(tenant, "e", texts), theirs.encode(texts))
+
+
+def test_a_conversation_is_read_as_sentence_transformers_reads_it(tenant, base, tmp_path):
+    def edit(model):
+        model.max_seq_length = 60
+        model[0].processing_kwargs.update(chat_template={"add_generation_prompt": True})
+
+    theirs = save_embedder(base, tmp_path, "mean", chat=True, edit=edit, **_ASKED)
+    tenant.client.push("e", tmp_path)
+    for texts, named in ((TEXTS[:1], {}), (TEXTS[:2], {"prompt_name": "document"})):
+        turns = zip(("user", "assistant"), texts, strict=False)
+        chat = [{"role": role, "content": text} for role, text in turns]
+        answer = tenant.call(
+            "POST", "/v1/embeddings", json={"model": "e", "messages": chat} | named
+        )
+        assert_close([answer.json()["data"][0]["embedding"]], theirs.encode([chat], **named))
+    assert answer.headers["X-Lorafleet-Truncated"] == "1"
+
+
 def test_the_files_of_earlier_versions_give_the_same(tenant, base, tmp_path):
     save_embedder(base, tmp_path, "mean")
     switches = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
@@ -198,11 +222,11 @@ def test_the_most_inputs_come_back_in_order_and_are_billed_once(tenant):
     ("body", "cause"),
     [
         ({"input": []}, "empty"),
-        ({"input": ["a", ""]}, "empty"),
+        ({"input": ["a", ""]}, "input[1]: The prompt is empty"),
         ({}, "either input or messages"),
         ({"input": ["a"] * 2049}, "2048"),
         ({"input": [999]}, "token 999"),
-        ({"input": [5] * 513}, "512"),
+        ({"input": [[5], [5] * 513]}, "input[1]: This model's maximum context length is 512"),
         ({"input": "a " * 50_000}, "512"),
         ({"input": "a", "dimensions": 65}, "at most 64"),
         ({"input": "a", "prompt_name": "query"}, "prompt_name"),

@@ -56,6 +56,8 @@ def test_windows_give_the_tokens_of_the_whole_text(base, monkeypatch):
         assert found.ids == whole
         assert len(found.starts) == len(whole) and found.starts == sorted(found.starts)
         assert encode(base, text, 100, keep_end=True).ids[-100:] == whole[-100:]
+        start = asyncio.run(encoding.encode_start(base, text, True, 100)).ids
+        assert start[:100] == whole[:100] and 100 < len(start) < len(whole)
         with pytest.raises(encoding.TooManyTokens):
             encode(base, text, 100)
         assert encode(base, text, len(whole)).ids == whole
