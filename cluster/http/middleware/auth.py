@@ -107,6 +107,11 @@ def tenant_of(request: Request, scope: Scope = "generate") -> str:
     return caller.tenant.id
 
 
+def session_of(request: Request, named: str | None = None) -> str | None:
+    """Returns what keeps a caller on one version of a canary: its header, or else `named`."""
+    return request.headers.get("x-session-id") or named
+
+
 def actor_of(request: Request) -> str:
     """Returns the caller's name for the audit trail."""
     return caller_of(request).actor

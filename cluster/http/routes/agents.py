@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import current_call, in_thread
-from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.auth import fleet_of, session_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
 from lorafleet.cluster.http.middleware.json_body import validate
@@ -75,7 +75,7 @@ async def count_tokens(request: Request) -> Response:
     body = await _as_chat(await read_json(request, CountBody))
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.model, stack)
+        target = await fleet.target(tenant, body.model, stack, session_of(request))
         tokens = (await render(fleet, target, body)).prompt.tokens
         return await json_reply({"input_tokens": len(tokens)}, headers=target.headers)
 

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import pause
-from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.auth import fleet_of, session_of, tenant_of
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
 from lorafleet.cluster.http.middleware.json_reply import json_reply
 from lorafleet.cluster.http.wording.base import SSE, MakeWording
@@ -94,9 +94,7 @@ async def target_of(
     if fleet.pauses.seconds_left(tenant):
         await fleet.enter(tenant)
         await fleet.pauses.wait(tenant)
-    target = await fleet.target(
-        tenant, model, stack, request.headers.get("x-session-id") or session
-    )
+    target = await fleet.target(tenant, model, stack, session_of(request, session))
     if task.value not in target.tasks:
         who = f"{target.name}@{target.version}" if target.name else "The base model"
         routes = ", or ".join(_ROUTES[own] for own in target.tasks)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import BODIES, current_call, in_thread
-from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.auth import fleet_of, session_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
 from lorafleet.cluster.http.middleware.json_reply import encoded_list, json_reply
@@ -61,7 +61,7 @@ async def tokenize(request: Request) -> Response:
 
     async def work(stack: ExitStack) -> Response:
         model = fleet.settings.base_name if body.model is None else body.model
-        target = await fleet.target(tenant, model, stack)
+        target = await fleet.target(tenant, model, stack, session_of(request))
         if body.prompt is None:
             tokens = (await render(fleet, target, body)).prompt.tokens
         else:
@@ -90,7 +90,7 @@ async def detokenize(request: Request) -> Response:
 
     async def work(stack: ExitStack) -> Response:
         model = fleet.settings.base_name if body.model is None else body.model
-        target = await fleet.target(tenant, model, stack)
+        target = await fleet.target(tenant, model, stack, session_of(request))
         dialect, quick = target.dialect, len(body.tokens) < 256
         size = await in_thread(_measure, dialect.tokenizer, dialect.vocab, body.tokens, quick=quick)
         current_call().hold(BODIES, size)

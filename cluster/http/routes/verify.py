@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 
 from lorafleet.cluster.accounting.tally import OK, UsageTally
 from lorafleet.cluster.common.errors import failure_error
-from lorafleet.cluster.http.middleware.auth import fleet_of, tenant_of
+from lorafleet.cluster.http.middleware.auth import fleet_of, session_of, tenant_of
 from lorafleet.cluster.http.middleware.body_reader import read_json
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
 from lorafleet.cluster.http.routes.adapters import Reference
@@ -48,7 +48,9 @@ async def verify(request: Request, reference: Reference) -> Response:
     body = await read_json(request, VerifyBody)
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.adapter_target(tenant, reference, stack, NOT_FOUND)
+        target = await fleet.adapter_target(
+            tenant, reference, stack, NOT_FOUND, session_of(request)
+        )
         pipeline, base = fleet.pipeline_for(target), fleet.dialects.base
         base = base.within(pipeline.max_len)
         prompt = await base.encode(body.prompt, add_special_tokens=True)  # tokens that both have

@@ -211,6 +211,23 @@ def test_a_canary_is_sticky_and_judged_by_version(tenant, client, folders, capsy
     )
 
 
+def test_a_session_reaches_one_version_by_every_route(tenant, client, folders):
+    for folder in folders[:2]:
+        client.push("a", folder)
+    client.set("a", traffic={1: 50, 2: 50})
+    chat = {"model": "a", "messages": [{"role": "user", "content": "a"}]}
+    bodies = {
+        "/v1/messages": chat | {"max_tokens": 1},
+        "/v1/messages/count_tokens": chat,
+        "/tokenize": chat,
+        "/detokenize": {"model": "a", "tokens": [5]},
+        "/v1/adapters/a:verify": {},
+    }
+    for session in ({"X-Session-ID": str(number)} for number in range(8)):
+        replies = [tenant.call("POST", path, json=bodies[path], headers=session) for path in bodies]
+        assert len({reply.headers["X-Lorafleet-Adapter"] for reply in replies}) == 1
+
+
 def test_statistics_cover_the_minutes_asked_for(tenant, client, folders, monkeypatch):
     client.push("a", folders[0])
     for minute in (28_000_000 - 1440, 28_000_000 - 60, 28_000_000 - 59, 28_000_000):
