@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec import UNSET, structs
 
+from lorafleet.registry.adapter.tasks import Tasks
 from lorafleet.registry.adapter.tokenizer_files import TextSettings
 from lorafleet.registry.errors import Denied, Refusal, SetupError, StoreAway, StoreDamage
 from lorafleet.registry.management.intake import refused_plan, take_in
@@ -192,6 +193,8 @@ class Registry:
             amendment.apply(name, record)
             if amendment.traffic is not None:
                 await self.check_traffic(tenant, record, before)
+            if len(record.traffic) > 1 and record.traffic.keys() - before.keys():
+                await self._require_one_task(tenant, name, record)
             if record.pinned and not was_pinned and record.current:
                 plan, _ = await self.plan_of(tenant, record.versions[record.current])
                 await self._leave_room(plan)
@@ -309,6 +312,18 @@ class Registry:
         patch.apply(name, record)
         active = number in record.traffic and not objection
         return Outcome(plan, None, number, known is None, active, objection)
+
+    async def _require_one_task(self, tenant: str, name: str, record: Record) -> None:
+        """Refuses a split under which every route would fail for a share of its calls."""
+        firsts: dict[Tasks, int] = {}
+        for number in record.traffic:
+            with contextlib.suppress(StoreDamage, StoreAway):  # `check_traffic` has judged that
+                if not (plan := (await self.plan_of(tenant, record.versions[number]))[0]).refused:
+                    firsts.setdefault(plan.tasks, number)
+        if firsts and not set.intersection(*map(set, firsts)):
+            own = ", and ".join(f"{name}@{n} is to {tasks[0]}" for tasks, n in firsts.items())
+            message = f"A split needs versions that answer the same route, but {own}."
+            raise Denied("wrong_task", 400, message)
 
     async def _serves_in_full(self, tenant: str, record: Record, other_than: str) -> bool:
         """Says whether the name's traffic goes to some other content that applies in full."""

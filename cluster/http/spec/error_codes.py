@@ -24,7 +24,7 @@ REGISTERING = STORING | {400: "invalid_name", 422: VERDICTS}
 WAITING = {429: "queue_full", 503: "no_pipeline pipeline_down adapter_unavailable overloaded"}
 LOADING = STORING | {400: f"name_in_use invalid_name {VERDICTS}"}
 CHANGING = {
-    400: "unknown_version invalid_name",
+    400: "unknown_version invalid_name wrong_task",
     403: "quota_exceeded",
     409: f"no_slot_to_pin no_active_version {BARRED}",
 }

@@ -136,6 +136,16 @@ def test_a_call_to_the_wrong_route_is_told_the_right_one(tenant, base, adapter):
     assert code(of_base) == (400, "wrong_task")
 
 
+def test_a_canary_is_between_versions_of_one_task(tenant, base, adapter):
+    for options in ({}, CLASSIFIER, CLASSIFIER | {"seed": 1}):
+        tenant.add("c", adapter(base, **options))
+    refused = tenant.call("PATCH", "/v1/adapters/c", json={"traffic": {"1": 10, "3": 90}})
+    assert code(refused) == (400, "wrong_task") and "c@1 is to generate" in refused.text
+    assert tenant.call("PATCH", "/v1/adapters/c", json={"traffic": {"2": 50, "3": 50}}).ok
+    drawn = {tuple(classify(tenant, input="a", user=str(i))[0]["logits"]) for i in range(16)}
+    assert drawn == {tuple(classify(tenant, f"c@{n}", input="a")[0]["logits"]) for n in (2, 3)}
+
+
 def test_a_classifiers_calls_come_under_quotas_and_are_counted(local, base, adapter):
     tenant = tenant_on(local, quota={"tokens_per_minute": 100})
     tenant.add("c", adapter(base, **CLASSIFIER))
