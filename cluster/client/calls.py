@@ -16,7 +16,7 @@ from pydantic import Field, ValidationError
 from rich.progress import Progress
 
 from lorafleet.cluster.client.connection import Connection, OutOfReach, adapter_path, tenant_name
-from lorafleet.cluster.client.upload import register
+from lorafleet.cluster.client.upload import CONFIG, register
 from lorafleet.cluster.http.spec import responses as api
 from lorafleet.cluster.http.spec.cluster_responses import Cluster
 from lorafleet.registry.errors import SetupError, brief
@@ -30,6 +30,8 @@ class PeftModel(Protocol):
 
     @property
     def active_adapters(self) -> list[str]: ...
+
+    def get_base_model(self) -> Any: ...
 
     def save_pretrained(self, save_directory: str, *, selected_adapters: list[str]) -> None: ...
 
@@ -65,7 +67,8 @@ class Client(Connection):
         query = _wishes(activate, keep_versions, wait, strict, dry_run, require_base)
         with contextlib.ExitStack() as stack:
             if isinstance(adapter, os.PathLike):
-                adapter = os.path.abspath(adapter)  # or it could be taken for a hub id
+                # A relative path could be taken for a hub id.
+                adapter = os.path.abspath(os.path.expanduser(adapter))
             elif not isinstance(adapter, str):
                 adapter = _saved(adapter, stack.enter_context(tempfile.TemporaryDirectory()))
             created, report = register(self, name, adapter, query, progress)
@@ -87,7 +90,8 @@ class Client(Connection):
         if not all(map(math.isfinite, weights.values())):
             raise SetupError("A mix's weights must be finite numbers.")
         query = _wishes(activate, keep_versions, wait, strict, dry_run, require_base)
-        path, body = adapter_path(name, versioned=False), {"mix": dict(weights)}
+        body = {"mix": {reference: float(weight) for reference, weight in weights.items()}}
+        path = adapter_path(name, versioned=False)
         status, report = self.send("PUT", path, slow=True, params=query, json=body)
         return self._read(Pushed, report | {"created": status == 201})
 
@@ -253,4 +257,7 @@ def _saved(model: PeftModel, folder: str) -> str:
     if len(active := list(model.active_adapters)) != 1:
         raise SetupError(f"The model has the active adapters {active}. Choose one by set_adapter.")
     model.save_pretrained(folder, selected_adapters=active)
+    if hasattr(trained := model.get_base_model(), "score"):
+        # PEFT leaves out a classifier's labels, its kind of problem and its pad token.
+        trained.config.save_pretrained(next(Path(folder).rglob(CONFIG)).parent)
     return folder

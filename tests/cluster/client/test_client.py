@@ -7,6 +7,7 @@ import sys
 import tarfile
 import threading
 from io import BytesIO
+from pathlib import Path
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -89,6 +90,11 @@ def test_a_model_in_memory_is_pushed_and_resident_and_acts_as_trained(base, tena
     assert not client.push("a", model).created
     with pytest.raises(SetupError, match="not a Qwen2ForCausalLM"):
         client.push("a", oracle.load_base(base))
+
+
+def test_a_path_may_begin_at_home(client, folders, monkeypatch):
+    monkeypatch.setenv("HOME", str(folders[0].parent))
+    assert client.push("a", Path("~", folders[0].name)).created
 
 
 def test_a_superseded_version_gives_up_its_slot_first(tenant, client, folders):

@@ -67,6 +67,18 @@ def test_a_classifier_gives_pefts_logits_under_its_own_labels(tenant, base, adap
     assert tenant.call("POST", "/v1/adapters/c:verify").json()["applied"]
 
 
+def test_a_classifier_in_memory_is_pushed_with_its_labels_and_its_pad_token(tenant, base):
+    peft = oracle.train(base, **CLASSIFIER)
+    peft.add_adapter("own", peft.peft_config["default"])
+    peft.set_adapter("own")
+    own = {"problem_type": "multi_label_classification", "pad_token_id": 7}
+    peft.config.update(own | {"id2label": dict(enumerate(LABELS.values()))})
+    report = Client(tenant.url, tenant.key).push("c", peft)
+    assert (report.labels, report.warnings) == ([*LABELS.values()], [])
+    (found,) = classify(tenant, input=[5, 6, 7])
+    assert_close(found["probs"], oracle.pooled(peft, [5, 6, 7]).sigmoid())
+
+
 def test_labels_are_part_of_a_version(tenant, base, adapter, tmp_path):
     folder = adapter(base, **CLASSIFIER)
     assert tenant.add("c", folder)["labels"] == ["LABEL_0", "LABEL_1", "LABEL_2"]
@@ -225,7 +237,7 @@ def test_a_mix_is_pefts_cat_and_outlives_its_parts(tenant, base, adapter, tmp_pa
     client = Client(tenant.url, tenant.key)
     client.pull("m", tmp_path / "back")
     assert client.push("again", tmp_path / "back").digest == report["digest"]
-    assert client.mix("twice", {"m": 2}).mix == {"m@1": 2}
+    assert client.mix("twice", {"m": torch.tensor(2.0)}).mix == {"m@1": 2}
     halved, doubled = (oracle.mixed(base, {tmp_path / "back": weight}) for weight in (0.5, 2))
     oracle.assert_has_effect(doubled, halved, TOKENS)
     oracle.assert_equals_oracle(doubled, TOKENS, *tenant.score("twice", TOKENS))
