@@ -299,6 +299,7 @@ class Registry:
             number = record.add(Version(digest, int(time.time()), plan.upload_bytes, [lost]))
         elif activate and not record.versions[number].allows(lost):
             record.versions[number].agreed.append(lost)
+        record.versions[number].mix = plan.mix or record.versions[number].mix
         record.versions[number].stored = time.time_ns() // 1000
         objection = self.objection(plan, record.versions[number])
         if activate or (

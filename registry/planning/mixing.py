@@ -30,7 +30,7 @@ from lorafleet.registry.planning.embedding_and_head import resolve_ends
 from lorafleet.registry.planning.placement import Placed, Placement
 from lorafleet.registry.planning.shapes import check_shapes
 from lorafleet.registry.planning.slices import divide_modules
-from lorafleet.registry.planning.trained_on import base_warnings, named_base
+from lorafleet.registry.planning.trained_on import base_warnings, is_other_base, named_base
 
 _UPRIGHT = "0.20.0"  # a PEFT release whose factors for fused experts lie as these do
 
@@ -68,7 +68,7 @@ def write_mix(
     reserve(sum(tensor.nbytes for tensor in tensors.values()))
     save_file(tensors, output / WEIGHTS[0])
     # If any part was trained on another base, then so was the mix.
-    named = max(documents, key=lambda document: bool(base_warnings(document, deployment)))
+    named = max(documents, key=lambda document: _foreignness(document, deployment))
     config = _config(ranks, parameters) | {"base_model_name_or_path": named_base(named)}
     (output / CONFIG).write_text(json.dumps(config, indent=2))
     for file in filter(Path.exists, (parts[0].folder / name for name in TEXT_FILES)):
@@ -77,6 +77,11 @@ def write_mix(
     note = LeftOut(mix={part.reference: part.weight for part in parts})
     note.other_text = [part.reference for part in parts if not part.same_text]
     (output / NOTE).write_bytes(msgspec.json.encode(note))
+
+
+def _foreignness(document: dict[str, Any], deployment: Deployment) -> tuple[bool, int]:
+    """Ranks a base that can be refused above those that are only warned of."""
+    return is_other_base(named_base(document), deployment), len(base_warnings(document, deployment))
 
 
 def _place(

@@ -9,6 +9,7 @@ ZERO_ALPHA = (
     "lora_alpha is 0, which multiplies the LoRA by zero. verl's model merger has written that by "
     "mistake. Set lora_alpha in adapter_config.json to the value that was used in training."
 )
+IDLE_MIX = "Each of its parts has a weight of about 0, or changes nothing itself."
 
 
 def scale_of(module: Placed) -> float:

@@ -32,7 +32,7 @@ from lorafleet.registry.planning import packed
 from lorafleet.registry.planning.activated import check_trigger
 from lorafleet.registry.planning.embedding_and_head import is_wide, resolve_ends
 from lorafleet.registry.planning.experts import gather_pieces
-from lorafleet.registry.planning.no_effect import ZERO_ALPHA, scale_of, why_no_effect
+from lorafleet.registry.planning.no_effect import IDLE_MIX, ZERO_ALPHA, scale_of, why_no_effect
 from lorafleet.registry.planning.placement import Placed, Placement
 from lorafleet.registry.planning.plan import PLAN, Module, Notice, Plan, Refused, kinds
 from lorafleet.registry.planning.pooled import lost_head, plan_pooling
@@ -154,7 +154,7 @@ def _fill(plan: Plan, upload: Path, deployment: Deployment, sink: Sink) -> TextS
     if left_out := files_not_applied(upload, deployment):
         plan.warnings.append(Notice("files_not_applied", left_out))
     if not plan.has_effect:
-        plan.why_no_effect = why_no_effect(modules, config, deployment)
+        plan.why_no_effect = IDLE_MIX if plan.mix else why_no_effect(modules, config, deployment)
     elif not config.lora_alpha and any(m.rank and not scale_of(m) for m in modules.values()):
         plan.warnings.append(Notice("zero_alpha", ZERO_ALPHA))
     _refuse_if_nowhere(plan, deployment)

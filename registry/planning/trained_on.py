@@ -32,18 +32,20 @@ def named_base(config: dict[str, Any]) -> str:
 def verdict_on(
     plan: Plan, deployment: Deployment, strict: bool, bases: Sequence[str] | None
 ) -> Refusal | None:
-    """Returns why a registration is refused. With `bases`, even none, it is for another base too.
-
-    Only a hub id is held against an adapter, since a trainer's folder can have any name.
-    """
-    known = model_name(plan.base_name) in map(model_name, (*deployment.names, *(bases or ())))
-    if bases is None or plan.refused or known or not _HUB_ID.fullmatch(plan.base_name):
+    """Returns why a registration is refused. With `bases`, even none, another base is too."""
+    if bases is None or plan.refused or not is_other_base(plan.base_name, deployment, bases):
         return plan.verdict(strict or deployment.strict)
     return Refusal(
         "other_base",
         f"The config names the base {brief(plan.base_name)}, which is not the one served. Train on "
         "that one, or have the operator add yours to --require-base if it has the same weights.",
     )
+
+
+def is_other_base(name: str, deployment: Deployment, bases: Sequence[str] = ()) -> bool:
+    """Only a hub id is held against an adapter, since a trainer's folder can have any name."""
+    known = model_name(name) in map(model_name, (*deployment.names, *bases))
+    return not known and bool(_HUB_ID.fullmatch(name))
 
 
 def base_warnings(config: dict[str, Any], deployment: Deployment) -> list[Notice]:

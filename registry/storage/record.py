@@ -28,6 +28,8 @@ class Version(msgspec.Struct, omit_defaults=True):
     # When its files were last written, in microseconds. A plan read before then may be stale.
     stored: int = 0
     metadata_bytes: int = 0  # its metadata is kept apart, since every call reads the record
+    # What it was mixed from. A plan cannot keep that, since all copies of the content share it.
+    mix: dict[str, float] = {}
 
     def allows(self, lost: list[str]) -> bool:
         """Says whether the owner has agreed to serve this version without the modules in `lost`."""

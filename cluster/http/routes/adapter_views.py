@@ -71,7 +71,7 @@ async def shown(
     body = await entry_of(fleet, tenant, name, record) | report(
         plan, fleet.deployment, name, number, number in record.traffic and not objection
     )
-    body["refused"] = notice(objection)
+    body["refused"], body["mix"] = notice(objection), record.versions[number].mix
     body["resident"] = [
         {"pipeline": pipeline.id, "where": "slot" if key in pipeline.residency.slots else "host"}
         for pipeline in fleet.pipelines.ready

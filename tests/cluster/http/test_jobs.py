@@ -237,6 +237,7 @@ def test_a_mix_is_pefts_cat_and_outlives_its_parts(tenant, base, adapter, tmp_pa
     client = Client(tenant.url, tenant.key)
     client.pull("m", tmp_path / "back")
     assert client.push("again", tmp_path / "back").digest == report["digest"]
+    assert (client.show("m").mix, client.show("again").mix) == (report["mix"], {})
     assert client.mix("twice", {"m": torch.tensor(2.0)}).mix == {"m@1": 2}
     halved, doubled = (oracle.mixed(base, {tmp_path / "back": weight}) for weight in (0.5, 2))
     oracle.assert_has_effect(doubled, halved, TOKENS)
@@ -259,12 +260,20 @@ def test_what_cannot_be_mixed_is_refused_by_name(local, tenant, base, adapter):
             assert code(refused) == (422, "unsupported") and f"{name}@1" in refused.text
     too_high = put_mix(tenant, {"plain": 1, "more": 1})
     assert code(too_high) == (422, "rank_too_high") and "12 + 5" in too_high.text
-    assert code(put_mix(tenant, {"plain": 0}, strict="true")) == (422, "no_effect")
+    idle = put_mix(tenant, {"plain": 0}, strict="true")
+    assert code(idle) == (422, "no_effect") and "a weight of about 0" in idle.text
     for wrong in ({}, {"plain": "1"}, {"plain": 1, "plain@1": 1}, dict.fromkeys("abcdefghi", 1)):
         assert put_mix(tenant, wrong).status_code == 400, wrong
     for caller, reference in ((tenant, "plain@2"), (tenant_on(local), "plain")):
         assert code(put_mix(caller, {reference: 1})) == (404, "adapter_not_found")
     assert tenant.call("GET", "/v1/adapters/m").status_code == 404
+
+
+def test_no_part_of_a_mix_hides_anothers_base(tenant, base, adapter):
+    for name, trained_on in (("local", "/models/own"), ("foreign", "Qwen/Qwen3-8B")):
+        tenant.add(name, oracle.edit_config(adapter(base), base_model_name_or_path=trained_on))
+    refused = put_mix(tenant, {"local": 1, "foreign": 1}, require_base="true")
+    assert code(refused) == (422, "other_base")
 
 
 def test_the_command_mixes_and_says_whose_template_applies(
