@@ -311,6 +311,10 @@ class Registry:
         if patch.pinned and not record.pinned:
             await self._leave_room(plan)
         patch.apply(name, record)
+        if number in record.surplus:  # this very write would prune it, so it comes back as new
+            anew = structs.replace(record.versions.pop(number), created=int(time.time()))
+            anew.metadata_bytes = 0
+            number, known = record.add(anew), None
         active = number in record.traffic and not objection
         return Outcome(plan, None, number, known is None, active, objection)
 

@@ -77,6 +77,12 @@ class Record(msgspec.Struct, omit_defaults=True):
         earlier = served if len(self.traffic) > 1 else served[:-1]
         return earlier[-1] if earlier and self.traffic else None
 
+    @property
+    def surplus(self) -> list[int]:
+        """Returns the versions that are too old for `keep_versions`, and have no traffic."""
+        older = sorted(self.versions)[: -self.keep_versions] if self.keep_versions else []
+        return [number for number in older if number not in self.traffic]
+
     def serve(self, number: int, rolling_back: bool = False) -> None:
         """Gives a version all traffic, and notes that in `served`.
 
@@ -122,9 +128,8 @@ class Record(msgspec.Struct, omit_defaults=True):
         """
         if self.keep_versions:
             room = max(len(self.past_digests), PAST_DIGESTS_KEPT)
-            for number in sorted(self.versions)[: -self.keep_versions]:
-                if number not in self.traffic:
-                    self.remove(number)
+            for number in self.surplus:
+                self.remove(number)
             del self.past_digests[room:]
         self.note_traffic()
         if not self.traffic:

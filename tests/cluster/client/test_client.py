@@ -126,6 +126,14 @@ def test_pruning_leaves_a_record_of_the_same_size(local, tenant, client, folders
     assert sizes[-1] == sizes[15] and not local.run(redis.exists(f"lorafleet:past:{tenant.name}"))
 
 
+def test_a_push_never_prunes_the_version_that_it_reports(client, folders):
+    first, _ = (client.push("a", folder) for folder in folders[:2])
+    client.set("a@1", metadata={"step": "1"})
+    again = client.push("a", folders[0], activate=False, keep_versions=1, wait="resident")
+    assert (again.version, again.created, again.digest) == (3, True, first.digest)
+    assert [(own.version, own.metadata) for own in client.show("a").versions] == [(2, {}), (3, {})]
+
+
 def test_a_download_registers_to_the_same_digest(base, adapter, tenant, client, tmp_path, capsys):
     folder = adapter(base, use_dora=True)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
