@@ -41,10 +41,6 @@ class Blocks:
         self._parser = OutputParser(expected) if expected.markers else None
         self._form, self._shows_reasoning = expected.calls, options.include_reasoning
 
-    @property
-    def has_calls(self) -> bool:
-        return any(block.kind == "call" for block in self.blocks)
-
     async def changes(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Change]:
         tokens = 0
         async for piece in pieces:

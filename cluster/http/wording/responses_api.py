@@ -51,7 +51,8 @@ class ResponsesReply:
         self._blocks, self._numbers = Blocks(options, expected), itertools.count()
         self._head: Json = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", **echo}
         self._head |= {"created_at": int(time.time()), "store": False, "error": None}
-        self._head |= {"system_fingerprint": fingerprint} if fingerprint else {}
+        self._version = {"system_fingerprint": fingerprint} if fingerprint else {}
+        self._head |= self._version
 
     async def whole(self, generation: Generation) -> Json:
         await self._blocks.read(generation.pieces())
@@ -124,7 +125,8 @@ class ResponsesReply:
 
     def _event(self, name: str, /, **fields: object) -> bytes:
         kind = f"response.{name}"
-        return event({"type": kind, "sequence_number": next(self._numbers)} | fields, kind)
+        head = {"type": kind, "sequence_number": next(self._numbers)}
+        return event(head | fields | self._version, kind)
 
 
 def _part(block: Block) -> Json:

@@ -34,7 +34,7 @@ HELLO = [{"role": "user", "content": "the user asks"}]
 def tenant(model, tmp_path_factory):
     with local_router(model("qwen2"), tmp_path_factory.mktemp("state")) as local:
         own = tenant_on(local)
-        for name, calls in (("once", CALL), ("a", CALL + SECOND_CALL)):
+        for name, calls in (("broken", CALL[:-2]), ("once", CALL), ("a", CALL + SECOND_CALL)):
             script = tmp_path_factory.mktemp(name), TEMPLATE, calls + REPLY, (), REPLY[:1]
             report = own.add(name, save_scripted(model("qwen2"), *script))
         own.fingerprint = f"a@1+{report['digest'][7:19]}"
@@ -129,12 +129,24 @@ def test_a_message_stops_at_the_contexts_end():
     assert ended.stop_reason == "model_context_window_exceeded"
 
 
-def test_a_call_that_is_cut_short_loses_no_text():
-    tools = [{"name": "weather", "input_schema": CITY}]
-    cut = anthropic.Anthropic().messages.create(
-        model="a", max_tokens=8, messages=HELLO, tools=tools
-    )
-    assert cut.stop_reason == "max_tokens" and cut.content[-1].text.endswith('{"ci')
+@pytest.mark.parametrize(
+    ("name", "most", "reason"), [("a", 8, "max_tokens"), ("broken", 50, "end_turn")]
+)
+def test_a_call_that_is_cut_short_is_text_that_no_client_would_run(name, most, reason):
+    tools, client = [{"name": "weather", "input_schema": CITY}], anthropic.Anthropic()
+    asked = {"model": name, "max_tokens": most, "messages": HELLO, "tools": tools}
+    with client.messages.stream(**asked) as events:
+        streamed = events.get_final_message()
+    for cut in (client.messages.create(**asked), streamed):
+        assert (cut.stop_reason, cut.content[-1].text) == (reason, 'weather({"ci')
+
+
+def test_every_event_of_a_stream_names_the_version(tenant):
+    bodies = {"responses": {"input": "a"}, "messages": {"messages": HELLO, "max_tokens": 5}}
+    for api, body in bodies.items():
+        sent = tenant.call("POST", f"/v1/{api}", json=body | {"model": "a", "stream": True}).text
+        events = [json.loads(line[6:]) for line in sent.split("\n") if line.startswith("data: ")]
+        assert {event["system_fingerprint"] for event in events} == {tenant.fingerprint}
 
 
 def test_a_streamed_response_adds_up_to_the_whole_one(tenant):
