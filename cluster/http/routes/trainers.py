@@ -33,7 +33,7 @@ VLLM_VERSION = "0.35.0"  # whose API these routes follow
 
 
 class Pausing(Body):
-    """The query of a pause."""
+    """How to pause, in the query or in the body."""
 
     mode: Literal["abort", "wait", "keep"] = Field(
         "abort", description="Running calls are cut short, are waited for, or answer after it."
@@ -94,7 +94,7 @@ async def generate_as_sglang(request: Request) -> Response:
 
 
 @routes.add("POST /pause", "manage", {200: answers.PauseState})
-@takes(query=Pausing)
+@takes(Pausing, query=Pausing)
 async def pause(request: Request) -> Response:
     """Pause the tenant.
 
@@ -102,7 +102,8 @@ async def pause(request: Request) -> Response:
     pause, since a call keeps the version that it began with.
     """
     fleet, tenant = fleet_of(request), tenant_of(request, "manage")
-    query = read_query(request, Pausing)
+    asked = read_query(request, Pausing).model_dump(exclude_unset=True)
+    query = (await read_json(request, Pausing)).model_copy(update=asked)
     mode = "wait" if query.wait_for_inflight_requests else query.mode
 
     def change(own: Tenant) -> None:

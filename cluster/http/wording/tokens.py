@@ -60,7 +60,7 @@ class SglangReply(Reply):
 
     def _choice(self, body: _Json, piece: Piece, logprobs: Any) -> _Json:
         prompt, ending = self._prompts[piece.index], _ending(piece)
-        about: _Json = {"id": f"{body['id']}-{piece.index}", "finish_reason": ending}
+        about: _Json = {"id": self._id(body, piece.index), "finish_reason": ending}
         about |= {"prompt_tokens": len(prompt), "completion_tokens": len(piece.tokens)}
         about |= {"cached_tokens": piece.cached_tokens}
         about |= {"weight_version": body.get("system_fingerprint", "default")}
@@ -68,6 +68,11 @@ class SglangReply(Reply):
             about |= {"output_token_logprobs": []} | (logprobs or {}) | self._inputs(piece)
         named = {name: body[name] for name in body.keys() & {"system_fingerprint"}}
         return self._content(piece) | {"meta_info": about} | named
+
+    def _id(self, body: _Json, index: int) -> str:
+        """Callers match answers by their own `rid`, if they have given each answer one."""
+        own = [self._body.rid] if isinstance(self._body.rid, str) else self._body.rid or []
+        return own[index] if len(own) == len(self._prompts) else f"{body['id']}-{index}"
 
     def _content(self, piece: Piece) -> _Json:
         return {"text": piece.text, "output_ids": piece.tokens}

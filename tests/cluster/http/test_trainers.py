@@ -135,7 +135,9 @@ def test_sglangs_generate_scores_prompt_and_answer(tenant, peft):
     oracle.assert_equals_oracle(peft, PROMPT, answer["output_ids"], [own[0] for own in listed[1:]])
     assert about["finish_reason"] == {"type": "length", "length": 5}
     assert [top[0][1] for top in about["output_top_logprobs"]] == answer["output_ids"]
+    asked["rid"] = ["first", "second"]
     both = post(tenant, "/generate", input_ids=[PROMPT, [5]], sampling_params=params, **asked)
+    assert [own["meta_info"]["id"] for own in both] == asked["rid"]
     assert both[0]["output_ids"] == answer["output_ids"] != both[1]["output_ids"]
     assert both[0]["meta_info"]["input_token_logprobs"] == [[None, PROMPT[-1], None]]
     assert (both[0]["meta_info"]["cached_tokens"], both[1]["meta_info"]["prompt_tokens"]) == (32, 1)
@@ -230,6 +232,13 @@ def test_a_pause_aborts_or_awaits_its_own_running_calls(local, tenant, mode, fin
         assert own.result(0.5).json()["choices"][0]["finish_reason"] == finish
     assert len(tokens_of(others.result())) == 400
     eventually(lambda: not running(local))
+
+
+def test_a_pause_reads_its_body_too(local, tenant):
+    post(tenant, "/pause?clear_cache=false", mode="keep")
+    own = local.fleet.mirror.known(tenant.name)
+    assert (own.pause.keep, own.aborts, own.cache_epoch) == (True, 0, 0)
+    assert code(tenant.call("POST", "/pause", json={"mode": "stop"})) == (400, "invalid_request")
 
 
 def test_a_pause_ends_by_itself(tenant, monkeypatch):
