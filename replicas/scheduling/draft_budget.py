@@ -12,6 +12,7 @@ from lorafleet.replicas.scheduling.step_budget import Work
 _FREE_TOKENS = 256
 # A stage has measured its memory for a row of logits in each lane, and has room for this many.
 _LEAST_ROWS = 64
+_NEW_DRAFTERS = 8  # in one step, since each reads its prediction for up to half a millisecond
 
 
 class DraftBudget:
@@ -25,24 +26,21 @@ class DraftBudget:
         """Returns the drafts of the requests that have any. The least served tenant goes first."""
         spare = self._tokens - sum(count for _, count in work)
         able = [sequence for sequence, _ in work if spare > 0 and _may_draft(sequence)]
+        able.sort(key=priority)
+        for sequence in [s for s in able if s.drafter is None][:_NEW_DRAFTERS]:
+            request = sequence.request
+            answered = sequence.tokens[len(request.prompt) :]
+            sequence.drafter = Drafter(request, self._habits.of(request), self._most, answered)
         chosen: dict[Sequence, list[int]] = {}
-        for place, sequence in enumerate(sorted(able, key=priority)):
+        for place, sequence in enumerate(able):
             share = -(-spare // (len(able) - place))
-            most = min(share, sequence.left_after_next)
-            if most > 0 and (drafts := self._drafter(sequence).draft(most, sequence.pending)):
+            most, drafter = min(share, sequence.left_after_next), sequence.drafter
+            if most > 0 and drafter and (drafts := drafter.draft(most, sequence.pending)):
                 if sequence.scheduled + len(drafts) >= sequence.cache.room:
                     self._cache.grow(sequence)  # nobody is preempted for a guess
                 if drafts := drafts[: sequence.cache.room - sequence.scheduled - 1]:
                     chosen[sequence], spare = drafts, spare - len(drafts)
         return chosen
-
-    def _drafter(self, sequence: Sequence) -> Drafter:
-        if sequence.drafter is None:
-            request = sequence.request
-            sequence.drafter = Drafter(request, self._habits.of(request), self._most)
-            for token in sequence.tokens[len(request.prompt) :]:
-                sequence.drafter.extend(token)
-        return sequence.drafter
 
 
 def _may_draft(sequence: Sequence) -> bool:

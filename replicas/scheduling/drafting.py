@@ -7,7 +7,7 @@ text has a bounded length, so no request can make a step slow.
 
 import itertools
 import math
-from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorafleet.replicas.messages import Request
@@ -31,17 +31,26 @@ class Habit:
 
 
 class Habits:
-    """Keeps those habits that were used last. A cache salt parts them as it parts prefixes."""
+    """Keeps those habits that were used last. A cache salt parts them as it parts prefixes.
+
+    The tenant that has most gives one up, or a stream of new salts would wipe out all others'.
+    """
 
     def __init__(self) -> None:
-        self._habits: OrderedDict[tuple[str, str | None, str], Habit] = OrderedDict()
+        self._tenants: dict[str, dict[tuple[str | None, str], Habit]] = {}  # the latest last
+        self._count = 0
 
     def of(self, request: Request) -> Habit:
-        key = request.tenant, request.adapter.key if request.adapter else None, request.cache_salt
-        habit = self._habits.setdefault(key, Habit())
-        self._habits.move_to_end(key)
-        if len(self._habits) > _HABITS:
-            self._habits.popitem(last=False)
+        key = request.adapter.key if request.adapter else None, request.cache_salt
+        own = self._tenants[request.tenant] = self._tenants.pop(request.tenant, {})
+        self._count += key not in own
+        habit = own[key] = own.pop(key, None) or Habit()
+        if self._count > _HABITS:
+            tenant, most = max(self._tenants.items(), key=lambda pair: len(pair[1]))
+            del most[next(iter(most))]
+            self._count -= 1
+            if not most:
+                del self._tenants[tenant]
         return habit
 
 
@@ -71,12 +80,18 @@ class _Source:
 class Drafter:
     """Drafts for one request, and follows how well that goes."""
 
-    def __init__(self, request: Request, habit: Habit, most: int) -> None:
+    def __init__(
+        self, request: Request, habit: Habit, most: int, answered: Sequence[int] = ()
+    ) -> None:
+        """`answered` are the tokens that it was given while no step had room for drafts."""
         self._habit, self._most, self._stops = habit, most, request.sampling.stop_ids
-        self._answer = self._recent = BORDER  # its start, and its end
-        self._prediction = _Source(BORDER + as_text(request.prediction))
+        latest = as_text(answered[-_REACH:])
+        self._answer = BORDER + as_text(answered[: _REMEMBERED - 1])  # its start, and its end
+        self._recent = (BORDER + latest)[-_LONGEST_MATCH:]
+        place = min(len(answered), len(request.prediction))
+        self._prediction = _Source(BORDER + as_text(request.prediction), place)
         self._earlier = _Source(habit.answers, max(0, habit.answers.rfind(BORDER)))
-        self._own = _Source(as_text(request.prompt[-_REACH:]))
+        self._own = _Source((as_text(request.prompt[-_REACH:]) + latest)[-_REACH:])
         self._chosen: tuple[_Source, int] | None = None  # where its last guess began
         self.rate = 1.0 if request.prediction else habit.rate
 

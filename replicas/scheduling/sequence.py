@@ -274,13 +274,17 @@ class Sequence:
         """As `take`, for a chunk with drafts. What the wrong ones wrote will be written over."""
         assert self.drafter and chunk.sample
         self.scheduled, accepted = kept_end(chunk, result), len(result.more)
-        predicted = (accepted, chunk.drafts - accepted) if self.drafter.from_prediction else None
+        predicted = self.drafter.from_prediction
         if result.token is not None:
             self.drafter.judge(accepted)
         if (first := self.take(chunk, result)) is None:
             return []
-        first.predicted, later = predicted, enumerate(result.more, chunk.sample.index + 1)
-        return [first, *(self._give(Output(self.request.id), *own, i) for i, own in later)]
+        later = enumerate(result.more, chunk.sample.index + 1)
+        outputs = [first, *(self._give(Output(self.request.id), *own, i) for i, own in later)]
+        if predicted:  # each with its own token, since a stop string may cut off the later ones
+            for place, output in enumerate(outputs):
+                output.predicted = (1, 0) if place < accepted else (0, chunk.drafts - accepted)
+        return outputs
 
     def _give(self, output: Output, token: int, scored: Scored | None, index: int) -> Output:
         if self.max_tokens:
