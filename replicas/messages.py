@@ -126,12 +126,32 @@ class Failure(Struct, frozen=True, array_like=True):
 PIPELINE_DOWN = Failure("pipeline_down", "The pipeline stopped before the request was finished.")
 
 
+class SlotChange(Struct, array_like=True):
+    """How one adapter now stands in a pipeline's slots. Without `modules`, no slot has it ready."""
+
+    key: str
+    modules: list[int] | None = None
+    pinned: bool = False
+
+
 class Residency(Struct):
     """Which adapters a pipeline holds, and where. Routers send requests where they are held."""
 
     slots: dict[str, list[int]] = {}  # adapter key → the modules that each stage wrote
     host: set[str] = set()  # in stage 0's host cache
     pinned: list[str] = []
+
+    def after(self, changes: list[SlotChange]) -> "Residency":
+        """Returns a copy with these changes, since another thread may be reading this one."""
+        slots, pinned = self.slots.copy(), dict.fromkeys(self.pinned)
+        for change in changes:
+            slots.pop(change.key, None)
+            pinned.pop(change.key, None)
+            if change.modules is not None:
+                slots[change.key] = change.modules
+            if change.pinned:
+                pinned[change.key] = None
+        return Residency(slots, self.host, [*pinned])
 
 
 class Output(Struct, omit_defaults=True):

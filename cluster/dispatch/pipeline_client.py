@@ -104,6 +104,8 @@ class Pipeline(PipelineLoad):
         self.busy = self.busy if news.busy is None else news.busy
         if news.residency:
             self.residency = msgspec.structs.replace(news.residency, host=self.residency.host)
+        if news.slots:
+            self.residency = self.residency.after(news.slots)
         for key, held in news.host.items():
             (self.residency.host.add if held else self.residency.host.discard)(key)
         for output in news.outputs:

@@ -14,7 +14,7 @@ import msgspec
 from lorafleet.cluster.common.periodic import repeat
 from lorafleet.cluster.dispatch import protocol, submission
 from lorafleet.replicas.counters import Counters
-from lorafleet.replicas.messages import Failure, Output, Residency
+from lorafleet.replicas.messages import Failure, Output, Residency, SlotChange
 from lorafleet.replicas.pipeline.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 _STALLED_SECONDS = 5.0
 _LINGER_SECONDS = 2.0  # for requests that a router sent before it heard of the drain
 _MOST_UNSENT = 256 << 20
+# `loss` looks at every slot, with the GIL that the steps need. More than so many wait for a beat.
+_WEIGHED_EACH_STEP = 64
 _QUEUE_FULL = Failure("queue_full", "Too many of your requests are waiting. Try again shortly.")
 _OVERLOADED = Failure("overloaded", "The server's queue is full. Try again shortly.")
 
@@ -32,10 +34,11 @@ class _Router:
 
     writer: asyncio.StreamWriter
     host: dict[str, bool]
-    residency: Residency | None = None
+    residency: Residency | None = None  # until its first update
     outputs: list[Output] = field(default_factory=list)
     requests: dict[str, str] = field(default_factory=dict)  # id → tenant
     uploads: dict[int, defaultdict[int, bytearray]] = field(default_factory=dict)  # their blobs
+    slots: list[SlotChange] = field(default_factory=list)
 
 
 class PipelineServer:
@@ -91,7 +94,8 @@ class PipelineServer:
                 router.outputs.append(output)
                 if output.finish or output.failure:
                     self._let_go(output.id)
-        self._loss = self._engine.scheduler.slots.loss()
+        if len((table := self._engine.scheduler.slots).slots) <= _WEIGHED_EACH_STEP:
+            self._loss = table.loss()
         for router in self._routers:
             if router.outputs:
                 self._tell(router)
@@ -101,7 +105,7 @@ class PipelineServer:
         if self._engine.error:
             return self.close()
         counters, self._loss = self.counters(), self._engine.scheduler.slots.loss()
-        self._note_host_changes()
+        self._note_changes()
         for router in self._routers:
             self._tell(router, counters)
             if router.writer.transport.get_write_buffer_size() > _MOST_UNSENT:
@@ -109,7 +113,7 @@ class PipelineServer:
 
     def _tell(self, router: _Router, counters: Counters | None = None) -> None:
         """Sends a router all that has changed since its last update."""
-        self._note_host_changes()
+        self._note_changes()
         engine, others = self._engine, len(self._owners) - len(router.requests)
         update = protocol.PipelineUpdate(
             engine.scheduler.limits.max_len, others, router.outputs, host=router.host
@@ -117,17 +121,20 @@ class PipelineServer:
         update.counters, update.loss, update.draining = counters, self._loss, self._draining
         update.busy = set(self._unfinished) if counters else None
         update.stalled = engine.stalled_seconds > _STALLED_SECONDS
-        if (residency := engine.residency) is not router.residency:
-            update.residency = router.residency = residency
-        router.outputs, router.host = [], {}
+        update.residency, update.slots = router.residency, router.slots
+        router.outputs, router.host, router.residency, router.slots = [], {}, None, []
         protocol.send(router.writer, update)
 
-    def _note_host_changes(self) -> None:
+    def _note_changes(self) -> None:
         while self._engine.host_changes:
             key, held = self._engine.host_changes.popleft()
             (self._host.add if held else self._host.discard)(key)
             for router in self._routers:
                 router.host[key] = held
+        while news := self._engine.scheduler.slots.news:
+            change = news.popleft()
+            for router in self._routers:
+                router.slots.append(change)
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Whichever way a router goes, all there is to do is to drop its requests.
@@ -140,7 +147,9 @@ class PipelineServer:
 
     async def _serve(self, router: _Router, reader: asyncio.StreamReader) -> None:
         decoder = msgspec.msgpack.Decoder(protocol.Command)
+        self._note_changes()  # first, so that it is told of every change since its residency
         self._routers.add(router)
+        router.residency = self._engine.residency
         try:
             self._tell(router, self.counters())
             while True:

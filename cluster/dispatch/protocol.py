@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from lorafleet.replicas.counters import Counters
-from lorafleet.replicas.messages import Output, Residency
+from lorafleet.replicas.messages import Output, Residency, SlotChange
 
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 15.0  # after which the other end is taken for dead
@@ -36,13 +36,14 @@ class PipelineUpdate(Struct, omit_defaults=True):
     max_len: int
     others: int  # requests running or waiting, from the other routers
     outputs: list[Output] = []
-    residency: Residency | None = None  # only when the slots have changed, and without `host`
+    residency: Residency | None = None  # only in the first update, and without `host`
     host: dict[str, bool] = {}  # adapters that entered or left the host cache
     counters: Counters | None = None  # with each beat
     loss: float | None = 0.0  # see SlotTable.loss
     stalled: bool = False
     draining: bool = False  # send it nothing new, and hang up when the rest is done
     busy: set[str] | None = None  # with each beat: the tenants that have unfinished requests
+    slots: list[SlotChange] = []  # since the last update, in order
 
 
 class Submit(Struct, tag=True, array_like=True):

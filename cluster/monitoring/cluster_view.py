@@ -64,6 +64,7 @@ class ClusterView:
         counters, deployment = pipeline.counters, self._fleet.deployment
         prompt_rate, generated_rate = pipeline.throughput.per_second(time.monotonic())
         stages = zip(deployment.stage_layers, counters.stages, strict=True)
+        pinned = set(pipeline.residency.pinned)
         return {
             "id": pipeline.id,
             "state": pipeline.state,
@@ -105,7 +106,7 @@ class ClusterView:
                         "tenant": name_of(key.partition("/")[0]),
                         "digest": f"sha256:{key.partition('/')[2]}",
                         "names": self._names.get(key),
-                        "pinned": key in pipeline.residency.pinned,
+                        "pinned": key in pinned,
                         "modules": modules,
                     }
                     for key, modules in sorted(pipeline.residency.slots.items())

@@ -53,12 +53,14 @@ class Engine(Worker):
         shards: ShardLinks | None = None,
     ) -> None:
         super().__init__(stage, ring, shards)
-        self.residency = Residency()  # replaced, never changed
         self.host_changes: deque[tuple[str, bool]] = deque(maxlen=1 << 16)  # adapter key, is held
         stage.loader.cache.on_change = lambda key, held: self.host_changes.append((key, held))
         self._emit = emit
         self._stopping = False
-        self._changes_seen = 0
+
+    @property
+    def residency(self) -> Residency:
+        return self.scheduler.slots.residency() if hasattr(self, "scheduler") else Residency()
 
     def submit(self, *requests: Request) -> None:
         """Queues requests together, so that one step sees them all and equal prompts are shared."""
@@ -200,10 +202,8 @@ class Engine(Worker):
                 self.ring.send(order)
 
     def _report(self) -> None:
-        """Publishes the slots' contents if they have changed, and emits the outputs."""
-        scheduler, slots = self.scheduler, self.scheduler.slots
-        if slots.changes != self._changes_seen:
-            self._changes_seen, self.residency = slots.changes, slots.residency()
+        """Emits the outputs."""
+        scheduler = self.scheduler
         if scheduler.outputs:
             outputs, scheduler.outputs = scheduler.outputs, []
             self._emit(outputs)

@@ -1,6 +1,7 @@
 """Which adapter is in which slot. Stage 0 decides this for the whole pipeline."""
 
 import itertools
+from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from lorafleet.replicas.messages import (
     Load,
     Loaded,
     Residency,
+    SlotChange,
     load_timeout,
 )
 
@@ -60,6 +62,7 @@ class SlotTable:
         self.slots = [Slot(i + 1, i < wide) for i in range(count)]  # 0 is the base's
         self.count, self.pools = count, pools
         self.orders: list[Load | Fetch | Forget] = []  # for the engine to pass to every stage
+        self.news: deque[SlotChange] = deque(maxlen=1 << 16)  # for the routers; any thread may pop
         self.changes = self.hits = self.loads = self.evictions = 0
         self._stages = stages
         self._slot_of: dict[str, Slot] = {}
@@ -121,8 +124,9 @@ class SlotTable:
         }
 
     def residency(self) -> Residency:
-        held = self._slot_of.items()
-        ready = {key: slot.written for key, slot in held if slot.written is not None}
+        """Any thread may call it. The `news` that follow bring the result up to date."""
+        held = self._slot_of.copy().items()
+        ready = {k: own for k, slot in held if (own := slot.written) is not None and slot.key == k}
         return Residency(ready, pinned=[key for key, slot in held if slot.pinned])
 
     def lease(
@@ -204,6 +208,7 @@ class SlotTable:
         slot.failure = slot.failure or loaded.failure
         if slot.ready:
             slot.written = [count for _, count in sorted(slot.modules.items())]
+            self._announce(slot)
         self.changes += 1
         self._settle(slot)
         return slot
@@ -257,6 +262,11 @@ class SlotTable:
     def _set_pin(self, slot: Slot, pinned: bool) -> None:
         slot.pinned = pinned
         self.changes += 1
+        self._announce(slot)
+
+    def _announce(self, slot: Slot) -> None:
+        assert slot.key is not None
+        self.news.append(SlotChange(slot.key, slot.written, slot.pinned))
 
     def _worth(self, slot: Slot) -> float:
         return self._uses.get(slot.key, 0) if slot.key else -1
@@ -282,6 +292,7 @@ class SlotTable:
             self._set_pin(slot, False)
         if slot.key:
             del self._slot_of[slot.key]
+            self.news.append(SlotChange(slot.key))
         slot.key, slot.failure, slot.modules = None, None, {}
         slot.sizes, slot.written = (), None
         self.changes += 1

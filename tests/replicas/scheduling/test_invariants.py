@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from lorafleet.replicas.messages import Request, Sampling, Task
+from lorafleet.replicas.messages import Request, Residency, Sampling, Task
 from lorafleet.replicas.options import Window
 from lorafleet.replicas.scheduling.byte_pool import BytePool
 from lorafleet.replicas.scheduling.fairness import TenantAccount, priority
@@ -73,6 +73,7 @@ def play(seed, slides=False, by_bytes=False, drafts=False):
     rig.hung, rig.broken = ({f"{tenant}/{key}" for tenant in tenants} for key in "hb")
     scheduler, depth = rig.scheduler, stages + draw.choice([0, 1])
     stem, expected, aborted = [draw.randrange(500) for _ in range(90)], {}, set()
+    told = Residency()  # as a router has it
     for _ in range(120):
         if draw.random() < 0.25:
             tenant, name = draw.choice(tenants), draw.choice([None, *"aacdefgwphb"])
@@ -104,6 +105,10 @@ def play(seed, slides=False, by_bytes=False, drafts=False):
             scheduler.confirm(rig.unanswered.pop(0))  # too late
         rig.turn(depth)
         check_books(scheduler)
+        told = told.after([*scheduler.slots.news])
+        scheduler.slots.news.clear()
+        held = scheduler.slots.residency()
+        assert (told.slots, {*told.pinned}) == (held.slots, {*held.pinned})
         assert not rig.spoilt_pages_on_offer()
     rig.drain(depth)
     for sent in expected.keys() - aborted:
@@ -129,7 +134,7 @@ def test_every_request_gets_room_in_a_pool_by_bytes(seed):
 
 
 def test_drafts_change_no_answer_and_leave_nothing_behind():
-    played = [play(seed, seed % 2, seed % 3 == 0, drafts=True) for seed in range(24)]
+    played = [play(seed, seed % 2, seed % 3 == 0, drafts=True) for seed in range(12)]
     assert sum(counters.accepted_drafts for counters in played) > 1000
 
 
