@@ -83,6 +83,10 @@ class Registry:
         """Opens a scratch folder for one of the tenant's uploads."""
         return self._spaces.for_upload(tenant)
 
+    def download_space(self, tenant: str) -> AbstractAsyncContextManager[Scratch]:
+        """Opens a scratch folder for one of the tenant's downloads."""
+        return self._spaces.for_download(tenant)
+
     def turn(self, tenant: str) -> AbstractAsyncContextManager[None]:
         """Waits until the tenant may use one of `sandboxes` on files that are at hand."""
         return self._spaces.turn(tenant, UploadedFiles(()))

@@ -45,6 +45,16 @@ class Workspaces:
                 yield space
 
     @contextlib.asynccontextmanager
+    async def for_download(self, tenant: str) -> AsyncIterator[Scratch]:
+        """Yields a scratch folder in a queue that no push waits in, since a reader may stall."""
+        turn = self._queues.of("downloads", tenant, at_once=_UPLOADS_AT_ONCE)
+        async with (
+            contextlib.nullcontext() if tenant == DEFAULT_TENANT else turn,
+            self.folder() as space,
+        ):
+            yield space
+
+    @contextlib.asynccontextmanager
     async def turn(self, tenant: str, source: Source | UploadedFiles) -> AsyncIterator[None]:
         """Waits until the tenant may use a sandbox. The operator's downloads queue apart."""
         if tenant != DEFAULT_TENANT:

@@ -79,7 +79,7 @@ async def download(request: Request, reference: Reference) -> Response:
         """It has a scratch folder for as long as it is being sent."""
 
         async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-            async with registry.workspace(tenant) as space:
+            async with registry.download_space(tenant) as space:
                 with ExitStack() as stack:
                     fleet.lease_files(adapter_key(tenant, version.digest), stack)
                     folder = await copy_out(registry, tenant, version, space)

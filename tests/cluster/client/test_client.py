@@ -1,5 +1,7 @@
 """The Python client and the commands on it, from a trainer's push to a judged canary."""
 
+import asyncio
+import functools
 import http.server
 import logging
 import subprocess
@@ -157,6 +159,18 @@ def test_a_download_registers_to_the_same_digest(base, adapter, tenant, client, 
         client.pull("team/a", tmp_path)
     with pytest.raises(Declined, match="no version"):
         client.pull("team/a@9", tmp_path / "other")
+
+
+def test_stalled_downloads_hold_up_no_push(tenant, client, folders, monkeypatch):
+    async def stalling(folder, created):
+        yield b"a"
+        await asyncio.Event().wait()
+
+    client.push("a", folders[0])
+    monkeypatch.setattr("lorafleet.cluster.http.routes.versions._tar", stalling)
+    download = functools.partial(tenant.call, "GET", "/v1/adapters/a:download", stream=True)
+    with download() as first, download() as second:
+        assert first.ok and second.ok and tenant.add("a", folders[1])["version"] == 2
 
 
 def test_a_damaged_upload_is_not_downloaded(local, tenant, client, folders):
