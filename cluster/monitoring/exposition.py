@@ -46,7 +46,7 @@ async def exposition(fleet: FleetContext) -> bytes:
         GaugeMetricFamily(
             "lorafleet_pipelines_minimum", "Pipelines that should answer.", settings.pipelines
         ),
-        *pipeline_metrics.gauges(pipelines),
+        *pipeline_metrics.gauges(pipelines, settings.pool_by_bytes),
     ]
     stored: list[Standing] = []
     try:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+from msgspec.structs import replace
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
@@ -48,12 +49,24 @@ _WAITS = {
 }
 
 
-def gauges(pipelines: Sequence[Pipeline]) -> Iterator[Metric]:
+def gauges(pipelines: Sequence[Pipeline], by_bytes: bool = False) -> Iterator[Metric]:
+    shown = [(p.id, _with_likely_slots(p.counters) if by_bytes else p.counters) for p in pipelines]
     for field, (name, meaning) in _GAUGES.items():
         family = GaugeMetricFamily(f"lorafleet_{name}", meaning, labels=["pipeline"])
-        for pipeline in pipelines:
-            family.add_metric([pipeline.id], getattr(pipeline.counters, field))
+        for pipeline, counters in shown:
+            family.add_metric([pipeline], getattr(counters, field))
         yield family
+
+
+def _with_likely_slots(counters: Counters) -> Counters:
+    """Counts as slots the adapters of the present mean size that a pool by bytes would hold.
+
+    Alerts divide by `slots` to see how full a pool is, and its table's rows would hide that.
+    """
+    if not counters.pool_filled:
+        return counters
+    likely = counters.slots_filled * counters.pool_bytes // counters.pool_filled
+    return replace(counters, slots=min(counters.slots, likely))
 
 
 async def counters(redis: Any, prefix: str, pipelines: Sequence[Pipeline]) -> list[Metric]:
