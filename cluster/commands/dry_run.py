@@ -1,13 +1,12 @@
 """`lorafleet serve --dry-run`: how weights, slots and cache would fit, from config.json alone."""
 
-import math
 from dataclasses import replace
 
 import torch
 
 from lorafleet.cluster.commands.output import show, table
 from lorafleet.cluster.config.blueprint import describe, engine_options, fraction_of_a_device
-from lorafleet.cluster.config.settings import Settings
+from lorafleet.cluster.config.settings import MOST_GB, Settings
 from lorafleet.cluster.launch.gpus import inspect_cards, suited_to
 from lorafleet.kernels.layout import PAGE
 from lorafleet.registry.errors import SetupError
@@ -16,6 +15,7 @@ from lorafleet.registry.models.cuts import Shard
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.shard_view import shard_view
 from lorafleet.replicas.execution.memory import StageMemory
+from lorafleet.replicas.lora.slot_pool import slot_sizes
 from lorafleet.replicas.options import EngineOptions
 
 _HEADINGS = ("GiB", "Layers", "Budget", "Weights", "Slots", "States", "CUDA", "KV cache")
@@ -28,8 +28,8 @@ def dry_run(settings: Settings, card_gb: float | None) -> int:
     """
     if settings.device == "cpu":
         raise SetupError("--dry-run sizes a deployment on GPUs, and --device is cpu.")
-    if card_gb is not None and not 0 < card_gb < math.inf:
-        raise SetupError("--card-memory-gb must be a number above 0.")
+    if card_gb is not None and not 0 < card_gb <= MOST_GB:
+        raise SetupError("--card-memory-gb must be a number above 0, in GiB.")
     if card_gb is None and (settings.ray_address or not torch.cuda.device_count()):
         raise SetupError("The cards are not on this machine. Give their --card-memory-gb.")
     show(*settings.notes)
@@ -50,6 +50,7 @@ def dry_run(settings: Settings, card_gb: float | None) -> int:
     show(
         f"It fits. The KV cache holds at most {tokens:,} tokens, for {lanes} requests at once of "
         f"up to {min(first.positions, tokens):,} each.",
+        *_pool_too_small(deployment, stages, settings.tensor_parallel_size),
         "A start takes from that what it measures: the working space of a step and of a vision "
         "tower, and the scales of quantised weights.",
     )
@@ -67,6 +68,21 @@ def _budgets(
         for stage in range(deployment.stages)
         for shard, view in views.items()
     }
+
+
+def _pool_too_small(
+    deployment: Deployment, stages: dict[str, StageMemory], shards: int
+) -> list[str]:
+    """Returns a warning if the flags allow an adapter that some pool by bytes could not hold."""
+    view = shard_view(deployment, Shard(0, shards))
+    for name, memory in [*stages.items()][::shards]:
+        [largest] = slot_sizes(view, memory.layers, 1)
+        if memory.pool is not None and largest > memory.pool:
+            return [
+                f"{name} has {memory.pool / GIB:.2f} GiB for adapters, and these flags allow one "
+                f"of {largest / GIB:.2f}. One that exceeds the pool is refused: see --lora-pool-gb."
+            ]
+    return []
 
 
 def _show(

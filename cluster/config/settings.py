@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -36,6 +36,7 @@ from lorafleet.registry.errors import SetupError
 from lorafleet.replicas.options import EngineOptions
 
 ROUTER_DRAIN_SECONDS, PIPELINE_DRAIN_SECONDS = 60, 300
+MOST_GB = 1 << 20  # a size above it was meant in bytes, or would overflow
 
 _Words = Annotated[list[str], NoDecode, BeforeValidator(read_words)]
 _Names = Annotated[str | list[str] | None, NoDecode, BeforeValidator(read_names)]
@@ -142,7 +143,10 @@ class Settings(BaseSettings):
     )
 
     lora_pool_gb: float | None = _flag(
-        None, "Each stage's room for adapters; by default by memory, or by --max-loras", gt=0
+        None,
+        "Each stage's room for adapters; by default by memory, or by --max-loras",
+        gt=0,
+        le=MOST_GB,
     )
     max_loras: _Count | None = _flag(
         None, "The most adapters in a pool; alone, it makes so many slots of the largest size", ge=1
@@ -296,8 +300,19 @@ def load_settings(flags: dict[str, Any], config: str | None = None) -> Settings:
             problems.append(f"{message}.")
     if problems:
         raise SetupError(" ".join(problems))
+    notes += [f"{origins[name]} {why}." for name, why in _without_effect(settings)]
     settings.notes.extend(notes)
     return settings
+
+
+def _without_effect(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yields each setting that the others leave with nothing to decide, and the reason."""
+    processes = settings.pipeline_parallel_size * settings.tensor_parallel_size
+    if settings.stage_transport != "auto" and processes == 1:
+        yield "stage_transport", "has no effect here: a pipeline has one stage and one shard"
+    if settings.saved_module_slots > 1 and settings.lora_pool_gb is not None:
+        why = "--lora-pool-gb holds as many adapters with saved modules as fit"
+        yield "saved_module_slots", f"has no effect here, unless it is 0: {why}"
 
 
 def merge_sources(

@@ -54,6 +54,12 @@ def test_the_70b_example_fits_four_cards_and_not_two(dry_run):
     assert (status, len(rows)) == (2, 2) and "does not fit in its 71.1 GiB" in said
 
 
+def test_it_says_when_the_pool_is_smaller_than_an_adapter_may_be(dry_run):
+    flags = "qwen3-8b", "--dry-run", "--card-memory-gb", 24
+    assert "1.44 GiB for adapters, and these flags allow one of 2.70" in dry_run(*flags)[2]
+    assert "for adapters" not in dry_run(*flags, "--saved-module-slots", 0)[2]
+
+
 def test_a_quantised_checkpoint_is_sized_without_its_weights(dry_run):
     flags = "--dry-run", "--card-memory-gb", 24
     small, large = (dry_run(model, *flags)[1][0][1] for model in ("qwen3-8b-w4a16", "qwen3-8b"))
@@ -68,6 +74,8 @@ def test_a_quantised_checkpoint_is_sized_without_its_weights(dry_run):
         (["--dry-run"], "Give their --card-memory-gb"),
         (["--dry-run", "--card-memory-gb", 0], "above 0"),
         (["--dry-run", "--card-memory-gb", "nan"], "above 0"),
+        (["--dry-run", "--card-memory-gb", 1e308], "in GiB"),
+        (["--dry-run", "--card-memory-gb", 80, "--lora-pool-gb", 1e308], "--lora-pool-gb"),
         (["--dry-run", "--card-memory-gb", 80, "--device", "cpu"], "--device is cpu"),
         (["--dry-run", "--card-memory-gb", 80, "-tp", 3], "It can be 1, 2, 4"),
     ],
