@@ -30,6 +30,7 @@ class EngineOptions:
     stage_transport: str = "auto"  # or nccl or gloo
     speculative_tokens: int = 0
     lora_pool_gb: float | None = None  # by memory, or as `max_loras` of the largest adapters take
+    exact_num_seqs: bool = False  # `max_num_seqs` was given, even if it equals the default
 
     @property
     def slots(self) -> int:
@@ -39,6 +40,11 @@ class EngineOptions:
     def pool_by_bytes(self) -> bool:
         """Whether an adapter takes its own size, where otherwise every slot has a fixed one."""
         return self.max_loras is None or self.lora_pool_gb is not None
+
+    @property
+    def may_lower_lanes(self) -> bool:
+        """Whether `max_num_seqs` is only the default, which a stage fits to its memory."""
+        return not self.exact_num_seqs and self.max_num_seqs == EngineOptions.max_num_seqs
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Returns the token budget of one step."""

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -64,9 +65,12 @@ def describe(settings: Settings, on_gpu: bool) -> Deployment:
 
 def engine_options(settings: Settings, device_share: float) -> EngineOptions:
     """Returns the settings that a stage reads, which have the same names in EngineOptions."""
-    names = [field.name for field in fields(EngineOptions) if field.name != "device_share"]
-    chosen = {name: getattr(settings, name) for name in names}
-    return EngineOptions(device_share=device_share, **chosen)
+    own: dict[str, Any] = {
+        "device_share": device_share,
+        "exact_num_seqs": "max_num_seqs" in settings.model_fields_set,
+    }
+    names = [field.name for field in fields(EngineOptions) if field.name not in own]
+    return EngineOptions(**own, **{name: getattr(settings, name) for name in names})
 
 
 def fraction_of_a_device(settings: Settings, devices: int) -> float:

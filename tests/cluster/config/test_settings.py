@@ -1,10 +1,12 @@
 """Flags, variables and the --config file."""
 
 import os
+import pickle
 
 import pytest
 
 from lorafleet.cluster.cli import main
+from lorafleet.cluster.config.blueprint import engine_options
 from lorafleet.cluster.config.settings import load_settings
 from lorafleet.registry.errors import SetupError
 
@@ -102,3 +104,28 @@ def test_sglang_names_are_flags_variables_and_keys_with_the_same_precedence(tmp_
     settings = load_settings({}, str(tmp_path / "c.yaml"))
     assert (settings.max_loras, settings.lora_modules) == (5, {"a": "x", "org/b": "org/b"})
     assert load_settings({"max_loras": "7"}, str(tmp_path / "c.yaml")).max_loras == 7
+
+
+def test_a_count_of_lanes_that_is_given_is_exact_even_if_it_is_the_default(monkeypatch):
+    def may_lower(**flags):
+        settings = pickle.loads(pickle.dumps(load_settings({"model": "m"} | flags)))
+        return engine_options(settings, 1.0).may_lower_lanes
+
+    assert may_lower()
+    assert not (may_lower(max_num_seqs="256") or may_lower(max_running_requests="256"))
+    monkeypatch.setenv("LORAFLEET_MAX_NUM_SEQS", "256")
+    assert not may_lower()
+
+
+@pytest.mark.parametrize(
+    ("flags", "noted"),
+    [
+        ({"stage_transport": "gloo"}, ["--stage-transport"]),
+        ({"stage_transport": "gloo", "tp": 2}, []),
+        ({"saved_module_slots": 2, "lora_pool_gb": 1}, ["--saved-module-slots"]),
+        ({"saved_module_slots": 0, "lora_pool_gb": 1}, []),
+        ({"saved_module_slots": 2, "max_loras": 4}, []),
+    ],
+)
+def test_a_flag_that_others_leave_without_effect_is_noted(flags, noted):
+    assert [note.split()[0] for note in load_settings({"model": "m"} | flags).notes] == noted
