@@ -66,14 +66,25 @@ async def encode(
 
 
 async def encode_start(tokenizer: Tokenizer, text: str, special: bool, most: int) -> Encoded:
-    """Does as `encode`, but leaves the rest of the text unread once it has over `most` tokens."""
-    if len(text) <= WINDOW:
-        return await encode(tokenizer, text, special, most, False, False)
-    windows = _Windows(tokenizer, text, 0, False)
-    while len(windows.found.ids) <= most and not await in_thread(windows.advance):
-        pass
+    """Returns all of the text's tokens, or more than the first `most` and little of the rest.
+
+    A call may have thousands of texts, so it first tries the few words that are usually enough.
+    """
+    word = _word_start(text, 6 * (most + _LEAD))
+    ids = await _first_ids(tokenizer, text[: word + 2], most + _LEAD) if word else []
+    if len(ids) > most + _LEAD:
+        del ids[most + 1 :]  # the cut changes the last ones
+    else:
+        ids = await _first_ids(tokenizer, text, most)
     before, after = frame(tokenizer) if special else ((), ())
-    return Encoded([*before, *windows.found.ids, *after])
+    return Encoded([*before, *ids, *after])
+
+
+async def _first_ids(tokenizer: Tokenizer, text: str, most: int) -> list[int]:
+    windows, quick = _Windows(tokenizer, text, 0, False), len(text) < _QUICK
+    while len(windows.found.ids) <= most and not await in_thread(windows.advance, quick=quick):
+        pass
+    return windows.found.ids
 
 
 def _word_start(text: str, at: int) -> int:

@@ -47,6 +47,10 @@ def encode(own, text, most=1 << 30, keep_end=False):
     return asyncio.run(encoding.encode(own, text, True, most, keep_end, True))
 
 
+def encode_start(own, text, most):
+    return asyncio.run(encoding.encode_start(own, text, True, most)).ids
+
+
 def test_windows_give_the_tokens_of_the_whole_text(base, monkeypatch):
     monkeypatch.setattr(encoding, "WINDOW", 1500)
     monkeypatch.setattr(encoding, "_MARGIN", 200)
@@ -56,8 +60,10 @@ def test_windows_give_the_tokens_of_the_whole_text(base, monkeypatch):
         assert found.ids == whole
         assert len(found.starts) == len(whole) and found.starts == sorted(found.starts)
         assert encode(base, text, 100, keep_end=True).ids[-100:] == whole[-100:]
-        start = asyncio.run(encoding.encode_start(base, text, True, 100)).ids
-        assert start[:100] == whole[:100] and 100 < len(start) < len(whole)
+        for most in (1, 100, 400):
+            start = encode_start(base, text, most)
+            assert start[:most] == whole[:most] and most < len(start) < len(whole)
+        assert encode_start(base, text, len(whole)) == whole
         with pytest.raises(encoding.TooManyTokens):
             encode(base, text, 100)
         assert encode(base, text, len(whole)).ids == whole
@@ -70,6 +76,7 @@ def test_long_run_is_tokenized_rightly_or_refused(base, monkeypatch, run):
     text = "the user" + run * 5001 + "\nasks"
     assert encode(base, text).ids == base.encode(text).ids
     assert encode(base, text, 9, keep_end=True).ids[-9:] == base.encode(text).ids[-9:]
+    assert encode_start(base, text, 9)[:9] == base.encode(text).ids[:9]
     monkeypatch.setattr(encoding, "WIDEST", 3000)
     if run.isspace():
         with pytest.raises(ApiError, match="too long to tokenize at once"):
