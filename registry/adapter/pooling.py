@@ -20,7 +20,9 @@ from lorafleet.registry.errors import Refusal, brief, some
 _Read = TypeVar("_Read")
 _Count = Annotated[int, Meta(gt=0)]
 _Label = Annotated[str, Meta(max_length=limits.LABEL_LENGTH)]
+_Problem = Literal["regression", "single_label_classification", "multi_label_classification"]
 _LEGACY_MODES = {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
+_SEND_ALL = "Send the whole folder that sentence-transformers saved."
 _RETRAIN = "Train with a Transformer, a Pooling by last token or mean, and perhaps a Normalize."
 
 
@@ -49,7 +51,7 @@ class _Classifier(Struct):
     """The fields of config.json that belong to a classifier's head."""
 
     id2label: dict[int, _Label] | None = None
-    problem_type: str | None = None
+    problem_type: _Problem | None = None
     pad_token_id: int | None = None
 
 
@@ -89,6 +91,12 @@ def read_classifier(upload: Path, count: int, pad: int | None) -> Pooling:
 def read_embedder(upload: Path, hidden: int, positions: int) -> Pooling:
     """Reads sentence-transformers' files, if there are any, and refuses what is not computed."""
     if not (upload / MODULES).exists() and not (upload / POOLING).exists():
+        if beside := [name for name in (PROMPTS, PREPROCESSING) if (upload / name).exists()]:
+            raise Refusal(
+                "invalid_adapter",
+                f"{beside[0]} is sentence-transformers', but {MODULES} and 1_Pooling/config.json, "
+                f"which say how it pools, are missing. {_SEND_ALL}",
+            )
         return Pooling()
     normalize = _read_modules(upload) if (upload / MODULES).exists() else True
     pooling, named = _document(upload, POOLING), _document(upload, PROMPTS)
@@ -106,6 +114,17 @@ def read_embedder(upload: Path, hidden: int, positions: int) -> Pooling:
         "default_prompt": "" if default is None else texts[default],
     } | _read_preprocessing(upload, positions)
     return _convert(found, Pooling, "sentence-transformers' files")
+
+
+def unapplied_reading(upload: Path, pooling: Pooling) -> list[str]:
+    """Names the ways in which sentence-transformers would read an embedder's texts otherwise."""
+    found = []
+    side = pooling.max_tokens and _document(upload, "tokenizer_config.json").get("truncation_side")
+    if side == "left":
+        found.append("truncation_side (a long text keeps its start)")
+    if pooling.lower_case and pooling.as_message:
+        found.append("do_lower_case on a conversation and on the chat template's own words")
+    return found
 
 
 def _read_modules(upload: Path) -> bool:
@@ -127,8 +146,8 @@ def _read_modules(upload: Path) -> bool:
     if modules[1].path != "1_Pooling" or not (upload / POOLING).exists():
         raise Refusal(
             "invalid_adapter",
-            f"{MODULES} lists a Pooling, whose settings must be in 1_Pooling/config.json. Send "
-            "the whole folder that sentence-transformers saved.",
+            f"{MODULES} lists a Pooling, whose settings must be in 1_Pooling/config.json. "
+            f"{_SEND_ALL}",
         )
     return len(modules) == 3
 

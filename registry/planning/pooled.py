@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lorafleet.registry.adapter.file_names import MODULES
-from lorafleet.registry.adapter.pooling import read_classifier, read_embedder
+from lorafleet.registry.adapter.pooling import read_classifier, read_embedder, unapplied_reading
 from lorafleet.registry.adapter.tasks import CLASSIFIES, Tasks
 from lorafleet.registry.adapter.tokenizer_files import TextSettings, pad_token
 from lorafleet.registry.errors import Refusal
@@ -35,6 +35,7 @@ def plan_pooling(
         found = read_classifier(upload, labels, pad_token(upload, text, deployment))
     if "embed" in tasks:
         found = read_embedder(upload, deployment.spec.hidden, deployment.spec.rope.max_positions)
+        text.unapplied = (*text.unapplied, *unapplied_reading(upload, found))
     elif (upload / MODULES).exists():
         text.unapplied = (*text.unapplied, f"sentence-transformers' {MODULES}")
     text.pooling = replace(found, suffix=text.pooling.suffix)

@@ -75,6 +75,27 @@ def test_an_embedder_that_was_trained_to_look_both_ways_is_warned(base, deployme
     assert "is_causal" in warnings_of(plan_of(folder, deployment))["files_not_applied"]
 
 
+def with_files(folder, files):
+    for name, document in files.items():
+        (folder / name).write_text(json.dumps(document))
+    return folder
+
+
+def test_an_embedder_is_told_of_what_is_read_otherwise_or_is_missing(base, deployment, adapter):
+    routes = {"message": {"method_output_name": "last_hidden_state"}}
+    reading = {"max_seq_length": 24, "do_lower_case": True, "modality_config": routes}
+    folder = with_files(adapter(base, **EMBEDDER), {"sentence_bert_config.json": reading})
+    assert_refused(plan_of(folder, deployment), "invalid_adapter", "1_Pooling/config.json")
+    more = {"pooling_config.json": {}, "tokenizer_config.json": {"truncation_side": "left"}}
+    told = warnings_of(plan_of(with_files(folder, more), deployment))["settings_not_applied"]
+    assert "truncation_side" in told and "do_lower_case" in told
+
+
+def test_a_mistyped_kind_of_problem_is_refused(base, deployment, adapter):
+    folder = with_files(adapter(base, **CLASSIFIER), {"config.json": {"problem_type": "multi"}})
+    assert_refused(plan_of(folder, deployment), "invalid_adapter", "problem_type")
+
+
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "nemotron-h"])
 def test_an_embedder_on_a_model_with_other_paths_is_placed_whole(model, adapter, name):
     folder = adapter(model(name), target_modules="all-linear", **EMBEDDER)
