@@ -11,13 +11,20 @@ from lorafleet.replicas.messages import Chunk, Sample, Sampling, Step
 from lorafleet.replicas.sampling.step_outputs import SCORED_AT_ONCE, StepOutputs
 
 _ALTERNATIVES = 20
-_COSTLIEST = Sampling(temperature=1.0, top_p=0.5, presence_penalty=1.0, logprobs=_ALTERNATIVES)
+_COSTLIEST = Sampling(
+    temperature=1.0, top_p=0.5, presence_penalty=1.0, logprobs=_ALTERNATIVES, processed=True,
+    support=True,
+)  # fmt: skip
 
 
 def largest_outputs(outputs: StepOutputs, lanes: int, row: Tensor) -> None:
-    """Scores as many tokens as are ever scored at once, and samples in every lane, from one row."""
+    """Scores as many tokens as are ever scored at once, and samples in every lane, from one row.
+
+    One more row is greedy, since the sampler copies the others' logits only beside such a row.
+    """
     prompt = [0] * SCORED_AT_ONCE
-    scored = Chunk(0, BASE_SLOT, 0, prompt, targets=prompt, alternatives=_ALTERNATIVES)
+    scored = Chunk(lanes, BASE_SLOT, 0, prompt, targets=prompt, alternatives=_ALTERNATIVES)
+    scored.sample = Sample(Sampling(), 0, None)
     sample = Sample(_COSTLIEST, 0, ([0], []))
     sampled = [Chunk(lane, BASE_SLOT, 0, [0], sample=sample) for lane in range(lanes)]
     outputs.finish(Step([scored, *sampled]), row.repeat(len(prompt) + lanes, 1)).wait()

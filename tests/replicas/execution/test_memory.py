@@ -1,11 +1,13 @@
 """How a stage's memory is divided: by arithmetic at real sizes, and by measurement on a GPU."""
 
 import math
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lorafleet.cluster.text.largest_image import largest_image
 from lorafleet.kernels.layout import PAGE
@@ -14,6 +16,7 @@ from lorafleet.registry.limits import GIB, MIB
 from lorafleet.replicas.execution import memory, rehearsal
 from lorafleet.replicas.execution.kv_split import KvSplit
 from lorafleet.replicas.execution.stage import Stage
+from lorafleet.replicas.messages import Chunk, Sample, Sampling, Step
 from lorafleet.replicas.model.states import state_bytes
 from lorafleet.replicas.options import EngineOptions
 from support import oracle
@@ -142,6 +145,42 @@ def test_rehearsals_run_the_layers_the_sampler_and_the_tower(model, monkeypatch,
     with torch.no_grad():
         assert stage._measure(largest_image(deployment, 1 << 12)) == (3 + 5, 9 - 5)
     assert stage.runner.latest[:4].all()  # each lane has drawn a token
+
+
+class Peak(TorchDispatchMode):
+    """Finds the most bytes that the tensors made under it hold at once."""
+
+    held = most = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        if isinstance(result, torch.Tensor) and not operation._schema.returns[0].alias_info:
+            self.add(result.nbytes)
+            weakref.finalize(result.untyped_storage(), self.add, -result.nbytes)
+        return result
+
+    def add(self, nbytes):
+        self.held += nbytes
+        self.most = max(self.most, self.held)
+
+
+@pytest.mark.parametrize("greedy", [0, 1])
+@pytest.mark.parametrize("shown", [False, True])
+def test_no_mix_of_requests_samples_in_more_memory_than_the_rehearsal(model, greedy, shown):
+    lanes, deployment = 256, deploy(model("llama"))
+    outputs = Stage(deployment, 0, EngineOptions(64, lanes, kv_cache_tokens=64), None, CPU)._outputs
+    ops = outputs._sampler._ops  # the twins take memory that Triton's kernels do not
+    ops.penalise, ops.cutoff = lambda *given: None, lambda weights, top_k, top_p: top_p
+    ops.draw = lambda weights, bar, uniform: bar[:, 0].long()
+    warm = Sampling(temperature=1.0, top_p=0.9, logprobs=1, processed=shown, support=shown)
+    samples = [Sample(Sampling() if lane < greedy else warm, 0, None) for lane in range(lanes)]
+    step = Step([Chunk(lane, 0, 0, [0], sample=own) for lane, own in enumerate(samples)])
+    hidden = torch.zeros(lanes, deployment.spec.hidden)
+    with Peak() as rehearsed:
+        rehearsal.largest_outputs(outputs, lanes, hidden[0])
+    with Peak() as served:
+        outputs.finish(step, hidden).wait()
+    assert served.most <= rehearsed.most
 
 
 @pytest.mark.gpu
