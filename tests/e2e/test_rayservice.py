@@ -12,7 +12,7 @@ import pytest
 from support import oracle
 from support.chart import render
 from support.cluster import BASE, Client, eventually
-from support.kuberay import LocalKubeRay
+from support.kuberay import PATIENCE, LocalKubeRay
 from support.models import prompt
 from support.programs import kill_family, need
 
@@ -51,10 +51,21 @@ def running(manifests):
         yield local
 
 
+def soon(condition):
+    return eventually(condition, PATIENCE)
+
+
+def on_every_router(condition):
+    """The routers share a port, and each call may reach any. So it must hold many times running."""
+    soon(lambda: all(condition() for _ in range(30)))
+
+
 def wait_for_probes(service):
-    for pod in service.pods.values():
-        eventually(functools.partial(pod.passes, "readinessProbe"), 90)
-        assert pod.passes("livenessProbe")
+    """As for the kubelet, one probe that fails or is late does not count."""
+    for name, pod in service.pods.items():
+        wait = on_every_router if name.startswith("routers") else soon
+        wait(functools.partial(pod.passes, "readinessProbe"))
+        soon(functools.partial(pod.passes, "livenessProbe"))
 
 
 def client(service, key="api-key"):
@@ -68,7 +79,7 @@ def assert_serves(service, name, base, folder):
 
 
 def replicas(service):
-    deployments = eventually(service.application, 120)["deployments"].values()
+    deployments = soon(service.application)["deployments"].values()
     return {(r["node_id"], r["pid"]) for deployment in deployments for r in deployment["replicas"]}
 
 
@@ -95,8 +106,9 @@ def test_it_serves_adapters_with_one_replica_in_each_pod(service, base, trained,
 
 def test_every_pod_logs_json_to_the_file_that_stands_for_its_output(service):
     reply = client(service).complete("first", [5])
-    eventually(lambda: reply.headers["X-Request-Id"] in service.log.read_text())
-    loggers = {json.loads(line)["logger"] for line in service.log.read_text().splitlines()}
+    soon(lambda: reply.headers["X-Request-Id"] in service.log.read_text())
+    *whole, _ = service.log.read_text().split("\n")
+    loggers = {json.loads(line)["logger"] for line in whole}
     assert {"lorafleet.cluster.launch.preflight", "lorafleet.replicas.execution.stage"} <= loggers
     assert not any(key in service.log.read_text() for key in service.keys.values())
 
@@ -108,7 +120,7 @@ def test_workers_outlive_the_head(service, base, trained, adapter):
     uploaded = adapter(base, seed=2)
     client(service).add("headless", uploaded)
     assert_serves(service, "headless", base, uploaded)
-    assert service.pods["routers-0"].passes("readinessProbe")
+    on_every_router(lambda: service.pods["routers-0"].passes("readinessProbe"))
 
     service.start_head()
     assert replicas(service) == before
@@ -130,7 +142,7 @@ def test_a_deleted_worker_finishes_its_requests_and_its_successor_serves(service
     assert done == b"data: [DONE]"
     assert json.loads(last.removeprefix(b"data: "))["usage"]["completion_tokens"] == 400
     service.pods.pop("workers-1").process.wait(60)  # well before workers.drainSeconds
-    eventually(lambda: not service.pods["routers-0"].passes("readinessProbe"))
+    on_every_router(lambda: not service.pods["routers-0"].passes("readinessProbe"))
 
     service.start_worker("workers-2")
     wait_for_probes(service)
@@ -146,6 +158,6 @@ def test_adapters_and_metrics_outlive_a_restart_of_redis(service, base, trained)
     assert scraper.metric("lorafleet_pipelines_ready") == [1]
 
     service.start_redis()
-    eventually(lambda: scraper.metric("lorafleet_redis_up") == [1])
+    on_every_router(lambda: client(service, "metrics-key").metric("lorafleet_redis_up") == [1])
     assert scraper.metric("lorafleet_requests_total", adapter="first") >= [1]
     assert_serves(service, "first", base, trained)

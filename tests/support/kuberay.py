@@ -7,11 +7,13 @@ import base64
 import contextlib
 import json
 import os
+import random
 import re
 import secrets
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +22,7 @@ import yaml
 
 from support.chart import of_kind, ray_groups
 from support.cluster import eventually
-from support.programs import background, free_ports
+from support.programs import background
 
 # No Ray process may look for its address, or its cloud, beyond loopback.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -37,6 +39,21 @@ from ray._private.parameter import RayParams
 node = Node(RayParams(**json.loads(sys.argv[1])), head=False)
 signal.pause()
 """
+
+PATIENCE = 180  # seconds for anything to come about, since five nodes of Ray may share two cores
+# Below the ports that the kernel gives out. A pod binds its own long after it was chosen, and
+# meanwhile Ray takes hundreds of those.
+_PORTS = iter(random.SystemRandom().sample(range(20_000, 32_000), 1000))
+
+
+def _is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
+def free_ports(count):
+    return [next(filter(_is_free, _PORTS)) for _ in range(count)]
 
 
 @dataclass
@@ -99,7 +116,7 @@ class LocalKubeRay:
         script = _ported(local(container["args"][0]), ports).replace("* -::*", "127.0.0.1")
         assert "--bind '127.0.0.1'" in script
         pod = self._run("redis", container, ports, environment, [*container["command"], script])
-        eventually(lambda: pod.passes("readinessProbe"))
+        eventually(lambda: pod.passes("readinessProbe"), PATIENCE)
 
     def start_head(self):
         (self._folder / "ray" / "ray_current_cluster").unlink(missing_ok=True)  # a pod starts clean
@@ -126,18 +143,26 @@ class LocalKubeRay:
         container = group["template"]["spec"]["containers"][0]
         ports = {52365: agent, 8265: self._dashboard_port}
         pod = self._run("head", container, ports, environment, command)
-        eventually(lambda: pod.passes("readinessProbe") and pod.passes("livenessProbe"), 120)
+        eventually(lambda: pod.passes("readinessProbe") and pod.passes("livenessProbe"), PATIENCE)
 
     def dashboard(self, method, **options):
+        """Asks again while Serve's controller is starting, as KubeRay does."""
         headers, path = {"Authorization": f"Bearer {self._token}"}, "/api/serve/applications/"
-        reply = _call(method, self._dashboard_port, path, headers=headers, timeout=120, **options)
-        assert reply.ok, reply.text
-        return reply
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            reply = _call(
+                method, self._dashboard_port, path, headers=headers, timeout=PATIENCE, **options
+            )
+            if reply.status_code < 500 or time.monotonic() > deadline:
+                assert reply.ok, reply.text
+                return reply
+            time.sleep(1)
 
     def application(self):
         """Its status, once it runs."""
         assert all(pod.process.poll() is None for pod in self.pods.values())
-        found = self.dashboard("GET").json()["applications"]["lorafleet"]
+        if not (found := self.dashboard("GET").json()["applications"].get("lorafleet")):
+            return False
         assert found["status"] != "DEPLOY_FAILED", found
         return found["status"] == "RUNNING" and found
 
