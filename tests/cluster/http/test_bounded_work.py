@@ -54,9 +54,12 @@ def post(router):
 def windows(monkeypatch):
     """The size of each stretch of text that a tokenizer is given."""
     sizes, real = [], encoding._Windows._encode
-    monkeypatch.setattr(
-        encoding._Windows, "_encode", lambda *given: sizes.append(given[2]) or real(*given)
-    )
+
+    def encode(self, begin, size):
+        sizes.append(min(size, len(self._text) - begin))
+        return real(self, begin, size)
+
+    monkeypatch.setattr(encoding._Windows, "_encode", encode)
     return sizes
 
 
@@ -151,10 +154,10 @@ def test_an_embedding_reads_only_the_start_that_it_keeps(router, post, windows):
     chat = [{"role": "user", "content": text * 4}]
     cut = post("/v1/embeddings", messages=chat, truncate_prompt_tokens=50)
     assert (cut.json()["usage"]["total_tokens"], cut.headers["X-Lorafleet-Truncated"]) == (50, "1")
-    assert len(windows) == 2
+    assert sum(windows) < 2000
     too_many = post("/v1/embeddings", input=text * 4, truncate_prompt_tokens=10**9)
     assert code(too_many) == (400, "context_length_exceeded")
-    assert sum(windows) == 3 * encoding.WINDOW
+    assert sum(windows) < 2 * encoding.WINDOW
 
 
 def test_call_over_the_quota_is_refused_before_its_body_is_read_or_its_text_tokenized(
