@@ -49,8 +49,8 @@ _WAITED = Failure("queue_timeout", "The request waited too long for its turn. Tr
 
 _STEPS_BETWEEN_PROBES = 15  # while others run, since a probe's step computes nothing of theirs
 # Claims are reviewed as requests age and tenants change places. A review looks at every slot, so
-# with many slots its cost is spread over several steps.
-_REVIEW_SECONDS, _SLOTS_REVIEWED_PER_STEP = 0.05, 8
+# with many slots its cost is spread over several steps, but not so many that a request would notice.
+_REVIEW_SECONDS, _SLOTS_REVIEWED_PER_STEP, _MOST_UNREVIEWED = 0.05, 8, 512
 # Without a lane or pages, admission is tried this seldom, unless one leaves or a tenant comes.
 _STEPS_WHILE_FULL = 4
 _CACHED_PER_TOKEN = 256  # mapping this many cached tokens to a lane is about one token's work
@@ -240,7 +240,8 @@ class Scheduler:
         if not queues.by_adapter:
             return
         self._unreviewed += _SLOTS_REVIEWED_PER_STEP
-        due = now >= self._review_at and (self._unreviewed >= slots or not self.running)
+        paid = self._unreviewed >= min(slots, _MOST_UNREVIEWED)
+        due = now >= self._review_at and (paid or not self.running)
         if due or (newcomer and queues.narrow.tenants + queues.wide.tenants <= slots):
             self._review_at, self._unreviewed = now + _REVIEW_SECONDS, 0
             self._claim_slots(now)

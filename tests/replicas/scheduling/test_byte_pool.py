@@ -74,6 +74,17 @@ def test_a_large_adapter_gets_in_among_endless_small_ones(tenants, size):
     assert all(own.tokens > tokens for own, tokens in zip(crowds, before, strict=True))
 
 
+def test_a_table_that_once_held_thousands_makes_nobody_wait_longer():
+    rig = pooled()
+    for _ in range(MOST_SLOTS):
+        rig.scheduler.slots._add_slot()
+    busy = [crowd(rig, 1, tenant, 45, names=1, tokens=n) for tenant in "ab" for n in (23, 29, 31)]
+    run(rig, 15, *busy)
+    waiting = rig.submit("waiting", tenant="c", size=45)
+    run(rig, 120, *busy)
+    assert waiting in rig.first
+
+
 def test_a_large_adapter_shuts_out_nobody_whose_bytes_it_will_not_need():
     rig = pooled(longest=512)
     rig.submit("slow", tenant="slow", size=40, tokens=400)
