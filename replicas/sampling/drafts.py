@@ -25,13 +25,17 @@ def by_rows(step: Step) -> Step:
 
 
 def verify(step: Step, results: list[ChunkResult]) -> list[ChunkResult]:
-    """Turns the results of `by_rows(step)` into one for each of the step's own chunks."""
+    """Turns the results of `by_rows(step)` into one for each of the step's own chunks.
+
+    If any row of a chunk is not finite, none of them counts.
+    """
     verdicts, at = [], 0
     for chunk in step.chunks:
         first = before = results[at]
         later, at = results[at + 1 : at + 1 + chunk.drafts], at + 1 + chunk.drafts
+        first.finite &= all(result.finite for result in later)
         for draft, result in zip(chunk.tokens[1:], later, strict=False):
-            if before.token != draft or result.token is None or not result.finite:
+            if before.token != draft or result.token is None or not first.finite:
                 break
             first.more.append((result.token, result.scored))
             before = result

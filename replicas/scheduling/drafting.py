@@ -44,7 +44,7 @@ class Habits:
         key = request.adapter.key if request.adapter else None, request.cache_salt
         own = self._tenants[request.tenant] = self._tenants.pop(request.tenant, {})
         self._count += key not in own
-        habit = own[key] = own.pop(key, None) or Habit()
+        habit = own[key] = own.pop(key, Habit())
         if self._count > _HABITS:
             tenant, most = max(self._tenants.items(), key=lambda pair: len(pair[1]))
             del most[next(iter(most))]

@@ -199,7 +199,10 @@ class Scheduler:
             if slides:
                 self._cache.slide(sequence, kept_end(chunk, outcome))
             if failure := outcome.failure if outcome.finite else _OVERFLOW:
-                life.fail(sequence, failure)
+                if chunk.drafts and not outcome.finite:
+                    sequence.take_back(chunk)
+                else:
+                    life.fail(sequence, failure)
             elif chunk.drafts:
                 generated += self._take_drafted(sequence, chunk, outcome)
             elif sequence.state < ENDING and (output := sequence.take(chunk, outcome)):

@@ -286,6 +286,16 @@ class Sequence:
                 output.predicted = (1, 0) if place < accepted else (0, chunk.drafts - accepted)
         return outputs
 
+    def take_back(self, chunk: Chunk) -> None:
+        """Has the token before a chunk's drafts run again alone, since the chunk overflowed.
+
+        A draft's NaN spreads to the rows before it, and the answer may never have gone there. The
+        history is sent again, which resets the lane's penalties and grammar, and keeps drafts out.
+        """
+        assert self.drafter
+        self.drafter.judge(0)
+        self.scheduled, self.pending, self.history_sent = chunk.start, self.pending - 1, False
+
     def _give(self, output: Output, token: int, scored: Scored | None, index: int) -> Output:
         if self.max_tokens:
             self.tokens.append(token)

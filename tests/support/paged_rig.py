@@ -62,10 +62,10 @@ class PagedRig(Rig):
         result.prompt_scores = [Scored(score, []) for score in scored]
         if chunk.sample and not (sequence.sampling.grammar and self.late()):
             first, *later = entries[-1 - chunk.drafts :]
-            result.finite = first is not None
+            result.finite = entry is not None
             result.token = before = (first or 0) % 500
             for draft, entry in zip(chunk.tokens[1:], later, strict=False):
-                if draft != before:
+                if draft != before or not result.finite:
                     break
                 result.more.append((before := entry % 500, None))
             self.latest[chunk.lane] = None if chunk.drafts else result.token

@@ -152,6 +152,18 @@ def test_wrong_drafts_leave_nothing_in_the_prefix_cache(model):
     assert (torch.tensor(answer.logprobs) - expected).abs().max() <= oracle.TOLERANCE
 
 
+@pytest.mark.parametrize("way", ["penalised", "under a grammar"])
+def test_a_wrong_draft_that_overflows_does_not_fail_the_request(model, way):
+    with Pipeline(deploy(model("llama")), speculative_tokens=4) as pipeline:
+        options = {"max_tokens": 20} | WAYS[way]
+        first = pipeline.ask(prompt(20), tenant="other", **options)
+        unused = next(token for token in range(5, 300) if token not in prompt(20) + first.tokens)
+        pipeline.engine.stage.decoder.weights.embedding[unused] = torch.inf
+        job = {"prediction": [*first.tokens[:8], unused, *first.tokens[9:]]}
+        assert_same(pipeline.ask(prompt(20), job=job, **options), first)
+        assert pipeline.ask([5, unused]).failure.code == "non_finite_logits"
+
+
 def test_an_answer_with_images_is_the_same(model):
     deployment = deploy(model("qwen3_vl"))
     shown = vision.place(deployment, [*prompt(5), vision.IMAGE, 9], [vision.picture(1)])

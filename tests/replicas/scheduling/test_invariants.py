@@ -47,8 +47,8 @@ def predictor(draw):
     """Returns a function that predicts a request's answer, with a token wrong here and there."""
 
     def predict(request):
-        tokens = answer(request, request.sampling.max_tokens)[1]
-        return [token if draw.random() < 0.85 else 1 for token in tokens]
+        tokens, wrong = answer(request, request.sampling.max_tokens)[1], (1, 2, OVERFLOWS)
+        return [token if draw.random() < 0.85 else draw.choice(wrong) for token in tokens]
 
     return predict
 
@@ -135,7 +135,7 @@ def test_every_request_gets_room_in_a_pool_by_bytes(seed):
 
 def test_drafts_change_no_answer_and_leave_nothing_behind():
     played = [play(seed, seed % 2, seed % 3 == 0, drafts=True) for seed in range(12)]
-    assert sum(counters.accepted_drafts for counters in played) > 1000
+    assert sum(counters.accepted_drafts for counters in played) > 500
 
 
 @pytest.mark.long
