@@ -5,6 +5,7 @@ import random
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from lorafleet.cluster.bench.adapters import RandomAdapter, stock
 from lorafleet.cluster.bench.driver import Driver, driving, speeds, store_of
@@ -33,7 +34,10 @@ def measure(rig: Rig) -> None:
         rig.doing("Storing adapters")
         stored = stock(rig.deployment, store_of(rig), contents, count)
         (size,) = next(iter(stored)).sizes
-        with driving(rig, rig.deployment, max_loras=None, lora_pool_gb=held * size / GIB) as driver:
+        room: dict[str, Any] = {"lora_pool_gb": held * size / GIB}
+        if held < count:  # the usual host cache goes by the machine's memory, and may hold fewer
+            room["host_cache_gb"] = count * size / GIB
+        with driving(rig, rig.deployment, max_loras=None, **room) as driver:
             _touch(driver, [*stored][::-1])
             checked = dict(itertools.islice(stored.items(), rig.method.slots))
             errors.append(driver.check(reference, checked))

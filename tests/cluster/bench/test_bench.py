@@ -4,6 +4,7 @@ import json
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -14,6 +15,7 @@ from lorafleet.cluster.bench.server import Timing
 from lorafleet.cluster.bench.workloads import WORKLOADS, draw_calls
 from lorafleet.cluster.cli import main
 from lorafleet.kernels import twins
+from lorafleet.replicas.execution import memory
 from lorafleet.replicas.lora.slot_pool import SlotPool
 from support.models import EXPERT_MODELS, MORE_MODELS, save_model
 from support.vision import MORE_VISION_MODELS, VISION_MODELS
@@ -172,3 +174,16 @@ def test_race_level_times_what_fits_and_names_the_rest(small, tmp_path, capsys):
 
 def test_an_answer_that_arrives_in_one_piece_can_be_compared():
     assert Timing(3, 2) / Timing(2, 0) == Timing(1.5, math.inf)
+
+
+@pytest.mark.long
+def test_pool_level_times_loads_from_host_memory_on_any_machine(small, tmp_path, monkeypatch):
+    cached = []
+
+    def count(rig, driver, stored):
+        cached.append(len(driver.engine.stage.loader.cache.keys()) / len(stored))
+
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=1 << 20))
+    monkeypatch.setattr(memory, "_budget", lambda options, device: 1 << 30)
+    monkeypatch.setattr("lorafleet.cluster.bench.pool._traffic", count)
+    assert bench(small, tmp_path, "--levels", "pool")[0] == 0 and cached == [1]
