@@ -49,7 +49,7 @@ _WAITED = Failure("queue_timeout", "The request waited too long for its turn. Tr
 
 _STEPS_BETWEEN_PROBES = 15  # while others run, since a probe's step computes nothing of theirs
 # Claims are reviewed as requests age and tenants change places. A review looks at every slot, so
-# with many slots its cost is spread over several steps, but not so many that a request would notice.
+# with many slots its cost is spread over several steps, though never more than 64.
 _REVIEW_SECONDS, _SLOTS_REVIEWED_PER_STEP, _MOST_UNREVIEWED = 0.05, 8, 512
 # Without a lane or pages, admission is tried this seldom, unless one leaves or a tenant comes.
 _STEPS_WHILE_FULL = 4
