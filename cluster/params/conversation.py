@@ -221,7 +221,7 @@ class Conversation(Body):
             raise ValueError(f"give either {name} or messages")
         if given:
             for other in sorted(self.model_fields_set & Conversation.model_fields.keys()):
-                if other != "add_special_tokens":
+                if other != "add_special_tokens" and getattr(self, other) != []:
                     raise ValueError(f"{other} goes with messages, not with {name}")
             if "add_special_tokens" not in self.model_fields_set:
                 self.add_special_tokens = True

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.params.conversation import ChosenTool, Conversation, Function, TextPart
-from lorafleet.cluster.params.fields import Body, Token
+from lorafleet.cluster.params.fields import Body, CallBody, Token
 from lorafleet.cluster.params.response_format import Formats
 from lorafleet.cluster.text.tokenization import Dialect
 from lorafleet.replicas.messages import COLDEST, Sampling
@@ -19,21 +19,6 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Word = Annotated[str, Field(pattern=r"\S", max_length=64)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Salt = Annotated[str, Field(max_length=256)]
-
-# Parameters of OpenAI, vLLM and SGLang that are not served, with the values that ask for nothing.
-# Clients send those. An empty list asks for nothing either, whatever its name.
-_IDLE: dict[str, tuple[object, ...]] = {
-    "function_call": ("none", "auto"),
-    "verbosity": ("medium",),
-    "suffix": ("",),
-    "truncation_side": ("left",),
-    "routed_experts_prompt_start": (0,),
-    "return_mm_kwargs": (True, False),
-    **dict.fromkeys(["early_stopping", "watermarking", "return_hidden_states"], (False,)),
-    **dict.fromkeys(["return_prompt_text", "return_token_offsets"], (False,)),
-    **dict.fromkeys(["mm_processor_kwargs", "media_io_kwargs", "vllm_xargs"], ({},)),
-    **dict.fromkeys(["kv_transfer_params", "ec_transfer_params", "custom_params"], ({},)),
-}
 
 
 class StreamOptions(Body):
@@ -56,7 +41,7 @@ class Prediction(Body):
         return given if isinstance(given, str) else "".join(part.text for part in given)
 
 
-class Options(Formats):
+class Options(Formats, CallBody):
     """The parameters that completions and chat completions share."""
 
     # Whether an answer that could pass the context's end stops there, where else it is refused.
@@ -116,18 +101,6 @@ class Options(Formats):
     prompt_cache_options: dict[str, Any] | None = None
     cache_control: dict[str, Any] | None = None
     prediction: Prediction | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _idle_is_absent(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        served = cls.model_fields
-        return {
-            name: value
-            for name, value in given.items()
-            if name in served or not (value == [] or value in _IDLE.get(name, ()))
-        }
 
     @model_validator(mode="after")
     def _streamable(self) -> Self:

@@ -157,6 +157,12 @@ class ToolChoice(Body):
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
+    @model_validator(mode="after")
+    def _consistent(self) -> "ToolChoice":
+        if (self.type == "tool") != (self.name is not None):
+            raise ValueError("the type tool and the field name go together")
+        return self
+
 
 class ThinkingOptions(Body):
     """Turns reasoning on or off, or leaves it to the model. Only `max_tokens` bounds its length."""

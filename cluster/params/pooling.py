@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from lorafleet.cluster.params.conversation import Conversation, Message
-from lorafleet.cluster.params.fields import Token
+from lorafleet.cluster.params.fields import CallBody, Token
 from lorafleet.cluster.params.generation import Salt
 
 MOST_INPUTS = 2048
@@ -14,7 +14,7 @@ Input = str | list[int]
 _Tokens = list[Token]
 
 
-class PoolingBody(Conversation):
+class PoolingBody(Conversation, CallBody):
     """An `input` of one or more texts or lists of token ids, or one conversation in `messages`."""
 
     model: str
@@ -28,6 +28,8 @@ class PoolingBody(Conversation):
     user: str | None = None
     prompt_cache_key: str | None = None
     request_id: str | None = None
+    rid: str | list[str] | None = None
+    truncation_side: Literal["right"] = "right"
 
     @model_validator(mode="after")
     def _one_input(self) -> Self:

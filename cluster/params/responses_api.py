@@ -19,6 +19,7 @@ class InputText(Body):
     text: str
     annotations: list[Any] = Field([])
     logprobs: list[Any] = Field([])
+    prompt_cache_breakpoint: Json | None = None
     parsed: Any = None  # the `openai` package adds it to a reply
 
     def part(self) -> Json:
@@ -41,6 +42,7 @@ class InputImage(Body):
     type: Literal["input_image"]
     image_url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
+    prompt_cache_breakpoint: Json | None = None
 
     def part(self) -> Json:
         return translated.image_part(self.image_url)
@@ -136,6 +138,12 @@ class TextFormat(Body):
     schema_: Json | None = Field(default=None, alias="schema")
     strict: bool = False
 
+    @model_validator(mode="after")
+    def _consistent(self) -> "TextFormat":
+        if self.schema_ is not None and self.type != "json_schema":
+            raise ValueError("schema goes with the type json_schema")
+        return self
+
 
 class TextOptions(Body):
     """The form of the answer's text."""
@@ -149,6 +157,7 @@ class ReasoningOptions(Body):
 
     effort: str | None = None
     summary: str | None = None
+    generate_summary: str | None = None
 
 
 class ResponsesBody(Translated):

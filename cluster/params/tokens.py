@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from lorafleet.cluster.params.fields import Body, Token
+from lorafleet.cluster.params.fields import CallBody, Token
 from lorafleet.cluster.params.generation import Alternatives, Options, Salt, StreamOptions
 
 # SGLang's names for sampling parameters, where they differ.
@@ -28,7 +28,7 @@ class SamplingParams(Options):
         return self.return_sampling_mask and self.logprobs is not None
 
 
-class GenerateBody(Body):
+class GenerateBody(CallBody):
     """A request to continue token ids. Without `model`, the base answers."""
 
     model: str | None = None
@@ -74,7 +74,7 @@ class SglangParams(SamplingParams):
         return {_SGLANG.get(k, k): value for k, value in given.items() if value is not None}
 
 
-class SglangBody(Body):
+class SglangBody(CallBody):
     """A request to continue `text` or `input_ids`, or a list of either."""
 
     text: str | list[str] | None = None

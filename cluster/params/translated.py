@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from lorafleet.cluster.params.fields import Body
+from lorafleet.cluster.params.fields import CallBody
 
 Json = dict[str, Any]
 
 
-class Translated(Body):
+class Translated(CallBody):
     """These parameters mean what they do in a chat completion, which also checks their ranges."""
 
     model: str
@@ -25,6 +25,8 @@ class Translated(Body):
     chat_template_kwargs: Json | None = None
     cache_salt: str | None = None
     service_tier: str | None = None
+    request_id: str | None = None
+    prompt_cache_options: Json | None = None
 
     def chat(self) -> Json:
         """Returns the body of the chat completion that means the same. Null stands for absent."""

@@ -8,6 +8,10 @@ from pydantic import ValidationError
 
 from lorafleet.cluster.params import conversation
 from lorafleet.cluster.params.generation import ChatBody, CompletionBody
+from lorafleet.cluster.params.messages_api import MessagesBody
+from lorafleet.cluster.params.pooling import ClassifyBody
+from lorafleet.cluster.params.responses_api import ResponsesBody
+from lorafleet.cluster.params.tokens import GenerateBody, SglangBody
 from lorafleet.cluster.text.tokenization import Dialect
 
 ASK = {"role": "user", "content": "Hello."}
@@ -122,3 +126,21 @@ def test_counts_are_bounded_before_any_item_is_validated():
         with pytest.raises(ValidationError, match=words) as raised:
             chat(messages=messages)
         assert raised.value.error_count() == 1
+
+
+def test_every_call_accepts_what_asks_for_nothing():
+    idle = {"model": "m", "request_id": "r", "kv_transfer_params": {}, "mcp_servers": []}
+    ResponsesBody(input="a", prompt_cache_options={"ttl": "30m"}, **idle).chat()
+    MessagesBody(messages=[ASK], max_tokens=1, **idle).chat()
+    GenerateBody(token_ids=[5], **idle)
+    SglangBody(text="a", token_ids_logprob=[])
+    ClassifyBody(input="a", tools=[], truncation_side="right", **idle)
+    with pytest.raises(ValidationError, match="truncation_side"):
+        ClassifyBody(model="m", input="a", truncation_side="left")
+
+
+def test_a_schema_or_a_tools_name_is_never_dropped():
+    with pytest.raises(ValidationError, match="json_schema"):
+        ResponsesBody(model="m", input="a", text={"format": {"schema": {"type": "object"}}})
+    with pytest.raises(ValidationError, match="go together"):
+        MessagesBody(model="m", messages=[ASK], max_tokens=1, tool_choice={"name": "f"})
