@@ -108,6 +108,7 @@ async def describe_deployment(request: Request) -> dict[str, Any]:
             {"stage": i, "first_layer": max(own.start, 0), "last_layer": min(own.stop, layers) - 1}
             for i, own in enumerate(deployment.stage_layers)
         ],
+        "shards": fleet.settings.tensor_parallel_size,
         "pipelines": len(fleet.pipelines.ready),
         "max_model_len": fleet.pipelines.max_len,
         "max_loras": fleet.settings.slots,

@@ -189,12 +189,12 @@ class StageMemory:
             return 2 * self._state * self._count_states(replace(options, max_num_seqs=lanes))
 
         asked = options.max_num_seqs
-        if asked != EngineOptions.max_num_seqs or not self._state or needs(asked) <= self._spare:
+        if not options.may_lower_lanes or not self._state or needs(asked) <= self._spare:
             return asked
         lanes = max(1, bisect.bisect_right(range(1, asked), self._spare, key=needs))
         log.warning(
             "Stage %d runs %d requests at once and not %d, since each has a state of %.0f MiB. "
-            "Any other --max-num-seqs is taken as it is.",
+            "A --max-num-seqs that is given is taken as it is.",
             *(self._stage, lanes, asked, self._state / MIB),
         )
         return lanes

@@ -248,6 +248,8 @@ class Deployment(Answer):
     """The form in which the base's weights are served, unless that is 16 or 32 bits."""
     kv_cache_dtype: str = "auto"
     stages: list[StageLayers]
+    shards: int = 1
+    """In each stage."""
     pipelines: int
     max_model_len: int | None
     max_loras: int

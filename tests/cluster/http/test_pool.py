@@ -38,7 +38,8 @@ def test_many_small_adapters_and_several_saved_heads_are_resident_at_once(local,
     assert eventually(lambda: gauge(local, "pool_filled_bytes") == total)
     assert (gauge(local, "slots_filled"), gauge(local, "pool_bytes")) == (14, POOL)
     assert gauge(local, "slots") == 14 * POOL // total
-    assert tenant.call("GET", "/v1/deployment").json()["lora_pool_bytes"] == [POOL]
+    deployment = tenant.call("GET", "/v1/deployment").json()
+    assert (deployment["lora_pool_bytes"], deployment["shards"]) == ([POOL], 1)
     for i in (0, 13):
         peft = oracle.load_oracle(base, folders[i])
         oracle.assert_equals_oracle(peft, prompt(9), *tenant.score(f"a{i}", prompt(9)))

@@ -100,6 +100,8 @@ def test_large_states_lower_the_default_count_of_lanes_but_no_other(real, caplog
     assert budget.count_pages(working=2 * GIB) * PAGE > 100_000
     with pytest.raises(SetupError, match=r"weights 50.* 251 recurrent states .*--max-num-seqs"):
         memory.count_pages(deployment, 0, EngineOptions(max_num_seqs=200), GPU)
+    with pytest.raises(SetupError, match="321 recurrent states"):
+        memory.count_pages(deployment, 0, EngineOptions(exact_num_seqs=True), GPU)
 
 
 def test_what_is_measured_comes_out_of_the_cache(real, caplog):
