@@ -20,14 +20,15 @@ from lorafleet.replicas.sampling.grammar_matcher import Mask
 from lorafleet.replicas.sampling.support import WORD_BITS
 from lorafleet.replicas.transfers import upload
 
-_LN2 = math.log(2)  # weights are powers of 2, since a CPU's exp is slow where it underflows
-
 
 class Sampler:
     """Applies biases, penalties and grammar masks to logits on the device, and draws tokens."""
 
     def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
         self._device, self._ops = device, ops_for(device)
+        # A CPU's exp is slow where it underflows, and a GPU's exp2 is compiled at run time.
+        on_gpu = device.type == "cuda"
+        self._power, self._log_base = (torch.exp, 1.0) if on_gpu else (torch.exp2, math.log(2))
         one = torch.ones((1, 1), device=device)
         for kernel in (self._ops.cutoff, self._ops.draw):  # compiled before any request waits
             kernel(one.repeat(1, 2), one, one)
@@ -105,7 +106,7 @@ class Sampler:
         for allowed, alike in limited.items():
             rows, tokens = self._longs(alike), self._longs(allowed)
             kept = logits[rows[:, None], tokens]
-            logits[rows] = -torch.inf
+            logits.index_fill_(0, rows, -torch.inf)  # assigning a number would wait for the device
             logits[rows[:, None], tokens] = kept
         if changes:
             rows, tokens = upload([*changes], torch.long, self._device).unbind(1)
@@ -135,19 +136,20 @@ class Sampler:
 
     def _draw(self, logits: Tensor, rows: Tensor | slice, samples: Sequence[Sample]) -> Tensor:
         options, width = [sample.sampling for sample in samples], logits.shape[1]
+        log_base = self._log_base
         temperature, top_k, top_p, min_p, uniform = self._columns(
             [
-                (o.temperature * _LN2, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
+                (o.temperature * log_base, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
                 for o, sample in zip(options, samples, strict=True)
             ]
         )
         own, shown = logits[rows], any(o.processed or o.support for o in options)
         own.sub_(own.amax(1, keepdim=True)).div_(temperature)
-        weights = own.exp2() if shown else own.exp2_()  # at most 1
+        weights = self._power(own, out=None if shown else own)  # at most 1
         if any(o.top_k or o.top_p < 1 for o in options):
             min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
         if shown:
-            logits[rows] = own.mul_(_LN2).masked_fill_(weights < min_p, -torch.inf)
+            logits[rows] = own.mul_(log_base).masked_fill_(weights < min_p, -torch.inf)
         return self._ops.draw(weights, min_p, uniform)
 
     def _longs(self, values: Sequence[int]) -> Tensor:
