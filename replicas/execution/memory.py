@@ -168,16 +168,16 @@ class StageMemory:
     def _fit_pool(self, options: EngineOptions) -> int:
         """Returns the pool's bytes: as asked, or else a part of what the weights have left.
 
-        That is never less than eight of the largest adapters take, if those leave a cache.
+        That is never less than eight of the largest adapters take, or else one, if a cache is left.
         """
         if options.lora_pool_gb is not None:
             return pool_bytes(options.lora_pool_gb, options.tensor_parallel_size)
         spare = max(0.0, self._spare)
         part = _POOL_PART * spare if self._on_gpu else min(_POOL_PART * spare, _CPU_POOL)
-        eight = sum(slot_sizes(self._deployment, self.layers, 8))
-        return (
-            int(max(part, eight) if eight <= 0.8 * spare else 2 * _POOL_PART * spare) // 256 * 256
-        )
+        slots = slot_sizes(self._deployment, self.layers, 8)
+        if sum(slots) > 0.8 * spare:
+            part, slots = 2 * _POOL_PART * spare, slots[:1] if slots[0] <= 0.8 * spare else []
+        return int(max(part, sum(slots))) // 256 * 256
 
     def _count_states(self, options: EngineOptions) -> int:
         return options.max_num_seqs + 1 + count_snapshots(self._deployment, options)

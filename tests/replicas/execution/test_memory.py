@@ -104,6 +104,19 @@ def test_large_states_lower_the_default_count_of_lanes_but_no_other(real, caplog
         memory.count_pages(deployment, 0, EngineOptions(exact_num_seqs=True), GPU)
 
 
+def test_the_default_pool_holds_a_saved_head_wherever_eight_fixed_slots_would_fit(real):
+    deployment, tried = replace(real("mistral"), saved_module_slots=1), 0
+    for card in range(16 * GIB, 20 * GIB, 64 * MIB):
+        fixed, default = (
+            memory.StageMemory(deployment, 0, EngineOptions(max_loras=most), GPU, card)
+            for most in (8, None)
+        )
+        if fixed._spare >= 0:
+            tried += default.pool < sum(fixed._slots)
+            assert default.pool >= fixed._slots[0]
+    assert tried
+
+
 def test_what_is_measured_comes_out_of_the_cache(real, caplog):
     budget = memory.StageMemory(real("mistral"), 0, EngineOptions(max_model_len=4096), GPU)
     most, per_gib = budget.count_pages(), GIB // (2 * MIB)
