@@ -13,6 +13,7 @@ from support.gangs import assert_survives_killing, failed_start
 from support.models import VOCAB, prompt, save_model
 
 SIZES = {"hidden_size": 512, "intermediate_size": 1408, "head_dim": 128}
+FIXED_SLOTS = ["--max-loras", 16, "--saved-module-slots", 8]
 
 
 def errors_by_form(tmp_path, name, *flags, then=lambda cluster: None):
@@ -24,7 +25,7 @@ def errors_by_form(tmp_path, name, *flags, then=lambda cluster: None):
     }
     names, tokens = [*folders, BASE], prompt(160, vocab=VOCAB - 8)
     flags = ["--dtype", "bfloat16", "--pipeline-parallel-size", 2, "--max-num-seqs", 32, *flags]
-    flags += ["--max-loras", 16, "--saved-module-slots", 8, "--max-num-batched-tokens", 512]
+    flags += ["--max-num-batched-tokens", 512]
     with Cluster(base, tmp_path / "state", *flags) as cluster:
         for form, folder in folders.items():
             cluster.add(form, folder)
@@ -51,9 +52,12 @@ def errors_by_form(tmp_path, name, *flags, then=lambda cluster: None):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FORMS)
-def test_mixed_batch_errs_at_most_twice_as_much_as_peft_in_bfloat16(tmp_path, name):
-    errors, log = errors_by_form(tmp_path, name, "--gpu-memory-utilization", 0.2)
+@pytest.mark.parametrize(
+    ("name", "pool"),
+    [*((name, FIXED_SLOTS) for name in FORMS), pytest.param("llama", [], id="default pool")],
+)
+def test_mixed_batch_errs_at_most_twice_as_much_as_peft_in_bfloat16(tmp_path, name, pool):
+    errors, log = errors_by_form(tmp_path, name, "--gpu-memory-utilization", 0.2, *pool)
     assert_within_twice_peft(name, errors, log)
 
 
@@ -77,7 +81,7 @@ def test_over_nccl_it_errs_as_little_and_survives_a_kill(tmp_path, divided):
     def kill(cluster):
         assert_survives_killing(cluster, victim, "dora", prompt(12))
 
-    flags = [*NCCL, *flags, "--log-format", "json"]
+    flags = [*NCCL, *FIXED_SLOTS, *flags, "--log-format", "json"]
     errors, log = errors_by_form(tmp_path, "llama", *flags, then=kill)
     assert re.search(f"The link {link} .* works over NCCL", log)
     assert_within_twice_peft(divided, errors, log)
