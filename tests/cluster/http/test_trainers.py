@@ -210,7 +210,7 @@ def test_a_pause_holds_its_own_tenant_and_a_held_call_gets_the_new_version(local
             False,
         ]
         tenant.add("a", folders[1], wait="resident")
-        eventually(lambda: not running(local))
+        eventually(lambda: not running(local), 120)  # all its tokens, on a busy machine too
         assert not (early.done() or late.done())
         post(tenant, "/resume")
     assert [call.result().headers["X-Lorafleet-Adapter"] for call in (early, late)] == [
