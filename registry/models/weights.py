@@ -73,7 +73,13 @@ class ModelFiles:
         folder = self._cached_folder()
         if folder and (patterns != WEIGHT_FILES or all(s.exists() for s in _shards(folder))):
             return folder
-        return _download(self.name, self.commit, _SMALL_FILES + patterns)
+        folder = _download(self.name, self.commit, _SMALL_FILES + patterns)
+        if patterns == WEIGHT_FILES:
+            with _reading(self):  # the index may give its shards any names
+                missing = [shard for shard in _shards(folder) if not shard.exists()]
+                names = tuple(str(shard.relative_to(folder)) for shard in missing)
+            return _download(self.name, self.commit, names) if names else folder
+        return folder
 
     def stamp(self) -> str:
         """Returns a name for the weights' files that changes when they do, without reading them."""

@@ -97,6 +97,21 @@ def test_whole_cache_needs_no_hub(hub, machine):
     assert (files.folder(), files.folder(WEIGHT_FILES), hub.requests) == (folder, folder, [])
 
 
+def test_shards_are_fetched_by_the_names_in_the_index(base, machine, monkeypatch):
+    """Some repositories name them for their layers. Weights in other layouts are not fetched."""
+    files = {path.name: path.read_bytes() for path in base.iterdir()}
+    files["layers-0.safetensors"] = files["consolidated.safetensors"] = files["model.safetensors"]
+    del files["model.safetensors"]
+    index = {"weight_map": {"model.norm.weight": "layers-0.safetensors"}}
+    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    machine("head")
+    with local_hub(monkeypatch, {"main": files}):
+        found = ModelFiles.find("org/repo")
+        deployment = dataclasses.replace(deploy(found.folder()), files=found)
+        assert deployment.base_identity == deploy(base).base_identity
+        assert not (found.folder() / "consolidated.safetensors").exists()
+
+
 def test_interrupted_download_is_named_while_the_hub_is_away(hub, machine, monkeypatch):
     machine("head")
     files = ModelFiles.find("org/repo")
