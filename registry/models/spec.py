@@ -205,9 +205,11 @@ def read_spec(folder: Path) -> ModelSpec:
     check_family(raw)
     try:
         scheme = read_scheme(declared) if (declared := quantization_of(raw)) else None
-        return replace(_read_model(_read_config(folder, raw)), quantization=scheme)
+        return replace(_read_model(_read_config(folder)), quantization=scheme)
     except SetupError as error:
         raise SetupError(f"{describe(raw)} {error}") from error
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError) as error:
+        raise SetupError(f"{describe(raw)} Its config cannot be read: {error!r}.") from error
 
 
 def _read_model(whole: Any) -> ModelSpec:
@@ -217,17 +219,20 @@ def _read_model(whole: Any) -> ModelSpec:
     if head_dim % 2 or config.num_attention_heads % kv_heads:
         raise SetupError("The head size must be even, and the heads a multiple of the KV heads.")
     traits = family.traits(config)
-    rope = read_rope(config) if traits.rope else no_rope(config)
+    if any(getattr(own, "is_causal", True) is False for own in (whole, config)):
+        raise SetupError("The config sets is_causal to false; lorafleet's attention is causal.")
+    rope = _first_rope(config, traits.partial_rope) if traits.rope else no_rope(config)
     key, names = _ACTIVATIONS[traits.activation]
     if (found := getattr(config, key)) not in names:
         raise SetupError(f"{key} is {found!r}; in this family lorafleet computes only {names[0]}.")
-    if traits.rope and not traits.partial_rope and 2 * len(rope.frequencies) != head_dim:
-        raise SetupError("partial_rotary_factor is set, but this family rotates whole heads.")
+    if family.placeholders and config.pad_token_id is None:
+        raise SetupError("It needs a pad_token_id, as which an image's tokens are embedded.")
     tied, vision = bool(getattr(config, "tie_word_embeddings", False)), None
-    if family.towers and whole.vision_config:
+    if family.towers:
         model = skeleton(whole)  # the outer and the inner config may disagree about tying
         tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-        vision = read_vision(model, family.towers, len(rope.frequencies))
+        if whole.vision_config:
+            vision = read_vision(model, family.towers, len(rope.frequencies))
     spec = ModelSpec(
         family=whole.model_type,
         layers=config.num_hidden_layers,
@@ -254,11 +259,18 @@ def _read_model(whole: Any) -> ModelSpec:
     return replace(spec, own_layers=own)
 
 
-def _read_config(folder: Path, raw: dict[str, Any]) -> Any:
+def _first_rope(config: Any, partial: bool) -> Rope:
+    """Checks every layer's table, and returns the first with the length for which all hold."""
+    ropes = [read_rope(config, i) for i in range(config.num_hidden_layers)]
+    for i, rope in enumerate(ropes):
+        if not partial and 2 * len(rope.frequencies) != head_size(layer_config(config, i)):
+            raise SetupError("partial_rotary_factor is set, but this family rotates whole heads.")
+    return replace(ropes[0], max_positions=min(rope.max_positions for rope in ropes))
+
+
+def _read_config(folder: Path) -> Any:
     from transformers import AutoConfig
 
-    if raw.get("is_causal") is False:
-        raise SetupError("The config sets is_causal to false; lorafleet's attention is causal.")
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise many unrelated types

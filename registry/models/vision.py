@@ -137,7 +137,9 @@ def read_vision(model: Any, towers: tuple[str, ...], frequencies: int) -> Vision
             axes = [axis for axis, count in enumerate(sections) for _ in range(count)]
         else:
             axes = sin[0, :, :frequencies].abs().argmax(0).tolist()
-    deep = len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+    # The tower is asked, since Qwen3.5's ignores the indexes that its config may have.
+    taps = getattr(model.get_submodule(towers[0]), "deepstack_visual_indexes", ())
+    deep = len({i for i in taps if 0 <= i < config.vision_config.depth})
     kind = TOWER_KINDS[config.model_type]
     return Vision(
         towers,

@@ -29,11 +29,14 @@ def _qwen3_moe(c: Any) -> Traits:
     layers = tuple(
         i for i in range(step - 1, c.num_hidden_layers, step) if i not in c.mlp_only_layers
     )
-    normalise = c.model_type == "qwen3_vl_moe_text" or c.norm_topk_prob
+    # That class reads neither norm_topk_prob nor sliding_window.
+    in_vision_model = c.model_type == "qwen3_vl_moe_text"
+    normalise = in_vision_model or c.norm_topk_prob
     experts = Experts(
         layers, c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, normalise
     )
-    return replace(full_attention(c, qk_norm=True, experts=experts), windows=same_window(c))
+    traits = full_attention(c, qk_norm=True, experts=experts)
+    return traits if in_vision_model else replace(traits, windows=same_window(c))
 
 
 def _qwen3_5(c: Any) -> Traits:
