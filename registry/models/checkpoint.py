@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lorafleet.registry.errors import SetupError, some
-from lorafleet.registry.models.checkpoint_names import Piece, split_expert, todays_path
+from lorafleet.registry.models.checkpoint_names import BOTH, Piece, split_expert, todays_path
 from lorafleet.registry.models.checksums import Checksums, OtherWeights, WeightHash
 from lorafleet.registry.models.quantization.formats import Format, Fp8, Shape
 from lorafleet.registry.models.quantization.quantized import Quantized, concatenate, stack
@@ -52,6 +52,8 @@ class _Stored:
         own = self.parts[suffix]
         if self.format:
             return own.blocks()
+        if self.rows and self.rows.step:  # of one expert, which is small
+            return iter([self._arrange(own.read())])
         moved = self.transposed or self.halves == 2
         blocks = (block.view(FLOATS[own.dtype]) for block in own.blocks(self.rows, moved))
         if not moved:
@@ -91,6 +93,7 @@ class Checkpoint:
                 self._stored.setdefault(located[0], {})[located[1]] = stored
         self._drop_copies()
         self._orient_experts()
+        self._part_experts()
         self._slice()
         self._check()
 
@@ -177,6 +180,8 @@ class Checkpoint:
             return None  # frequencies follow from the config
         if spec.why_idle(path):
             return None
+        if leaf == "bias" and piece and f"{path}_bias" in self._shapes:
+            return f"{path}_bias", piece
         return path if leaf == "weight" and path in self._shapes else f"{path}.{leaf}", piece
 
     def _drop_copies(self) -> None:
@@ -212,6 +217,17 @@ class Checkpoint:
             for name in (site.weight_name, site.bias_name) if site.interleaved else ():
                 if own := stored.get(name, {}).get(None):
                     stored[name][None] = replace(own, halves=site.halves)
+
+    def _part_experts(self) -> None:
+        """Makes two pieces of an expert's module that has gate and up by turns, as Unsloth's do."""
+        for site in list_sites(self._spec):
+            for name in (site.weight_name, site.bias_name) if site.interleaved else ():
+                pieces = self._stored.get(name, {})
+                for expert in [piece[0] for piece in pieces if piece and piece[1] == BOTH]:
+                    both = pieces.pop((expert, BOTH))
+                    for half in (0, 1):
+                        shape = (len(range(half, both.shape[0], 2)), *both.shape[1:])
+                        pieces[expert, half] = replace(both, shape=shape, rows=slice(half, None, 2))
 
     def _slice(self) -> None:
         """Replaces the weight of a module that holds several sites by each site's rows of it."""

@@ -201,3 +201,23 @@ def save_mxfp4(folder):
         stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
         values[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     return write_pair(base, folder, {"quant_method": "mxfp4"}, stored, values)
+
+
+def save_unsloth_gpt_oss(folder, form="nf4"):
+    """Unsloth's layout: two linear modules for each expert, and one inside the router."""
+    base = save_model("gpt-oss", folder / "base", **SIZES | {"layer_types": None})
+    (config, write), stored = FORMATS.get(form, (None, None)), {}
+    values = load_file(base / "model.safetensors")
+    for key, tensor in values.items():
+        if ".experts." not in key:
+            stored[key.replace(".router.", ".router.linear.")] = tensor
+        elif key.endswith("_bias"):
+            stored |= {f"{key.removesuffix('_bias')}s.{e}.bias": t for e, t in enumerate(tensor)}
+        else:
+            for e, weight in enumerate(tensor.mT):
+                own, dequantized = (
+                    write(weight.contiguous()) if write else ({"weight": weight}, weight)
+                )
+                stored |= {f"{key}s.{e}.{name}": part for name, part in own.items()}
+                weight.copy_(dequantized)
+    return write_pair(base, folder, config, stored, values)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from lorafleet.registry.models import tensor_files
 from lorafleet.registry.models.checksums import OtherWeights
 from support.models import deploy
-from support.quantized import save_quantized
+from support.quantized import save_quantized, save_unsloth_gpt_oss
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +43,12 @@ def test_blocks_give_the_identity_of_whole_tensors(model, name):
     deployment = deploy(model(name))
     assert deployment.base_identity == identity_of_whole_tensors(model(name))
     read_all(deployment.base)  # which checks each
+
+
+def test_gpt_oss_with_a_module_for_each_expert_is_the_same_base(tmp_path):
+    apart, fused = map(deploy, save_unsloth_gpt_oss(tmp_path, None))
+    assert apart.base_identity == fused.base_identity
+    read_all(apart.base)
 
 
 def test_experts_of_several_dtypes_are_hashed_as_they_are_joined(model, tmp_path):

@@ -13,7 +13,7 @@ from lorafleet.replicas.model import projections
 from support import oracle
 from support.models import deploy, prompt, save_model
 from support.pipeline import SHARDED, Pipeline
-from support.quantized import FORMATS, SIZES, save_mxfp4, save_quantized
+from support.quantized import FORMATS, SIZES, save_mxfp4, save_quantized, save_unsloth_gpt_oss
 from support.site_kinds import peft_sites
 
 LONG = pytest.mark.long
@@ -85,6 +85,13 @@ def assert_equals_peft(deployment, plain, folder, length=20, **options):
 def test_each_format_in_two_stages(tmp_path, name, form):
     quantized, plain = pair_of(name, form, tmp_path)
     assert_equals_peft(deploy(quantized, stages=2), plain, tmp_path)
+
+
+@pytest.mark.parametrize("kept", [True, pytest.param(False, marks=LONG)])
+def test_unsloths_gpt_oss_in_nf4_with_a_module_for_each_expert(tmp_path, kept):
+    (quantized, plain), ops = save_unsloth_gpt_oss(tmp_path), Ops(triton=False)
+    ops.keeps_codes = lambda: kept
+    assert_equals_peft(deploy(quantized), plain, tmp_path, ops=ops)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's own tests cover it")
