@@ -75,17 +75,23 @@ def _other_quantization(config: dict[str, Any], name: str, deployment: Deploymen
     if own_checkpoint and deployment.spec.quantization:
         return None
     # Unsloth's own quantisation leaves chosen modules in 16 bits, so no flag gives its weights.
-    chosen = bool(marked and marked[0][1:].startswith("unsloth"))
-    if trained == (served and served.removesuffix("_single")) and not chosen:
+    chosen = _is_unsloths(name)
+    chosen_here = bool(deployment.spec.quantization) and any(map(_is_unsloths, deployment.names))
+    alike = not chosen and not (marked and chosen_here)
+    if alike and trained == (served and served.removesuffix("_single")):
         return None
     here = f"this base is served in {served or deployment.dtype_name}"
     if trained:
-        by_flag = trained == "nf4" and not chosen
-        match = "--quantization nf4" if by_flag else f"{brief(name)} as the model"
+        advice = f"To match its training, ask for {brief(name)} as the model."
+        if trained == "int8":
+            advice = "lorafleet serves no int8; the nearest weights are those in 16 bits."
+        elif trained == "nf4" and not chosen:
+            where = " on a 16-bit checkpoint" if deployment.spec.quantization else ""
+            advice = f"To match its training, ask for --quantization nf4{where}."
         otherwise = ", quantised otherwise" if served == trained else ""
         return (
             f"The adapter was trained on {trained} weights, and {here}{otherwise}. "
-            f"So it meets weights that it never saw. To match its training, ask for {match}."
+            f"So it meets weights that it never saw. {advice}"
         )
     qlora = " If it was trained with load_in_4bit, those are the right weights."
     return (
@@ -93,6 +99,11 @@ def _other_quantization(config: dict[str, Any], name: str, deployment: Deploymen
         f"{qlora * str(served).startswith('nf4')} To match training in 16 bits, ask for a 16-bit "
         "checkpoint without --quantization."
     )
+
+
+def _is_unsloths(name: str) -> bool:
+    marked = _MARK.search(_last_part(name))
+    return bool(marked and marked[0][1:].startswith("unsloth"))
 
 
 def _last_part(name: str) -> str:

@@ -161,6 +161,22 @@ def test_an_owner_is_told_of_other_weights_than_it_trained_on(plain, trained_on,
     assert not words or words in warnings[0].message
 
 
+@pytest.mark.parametrize(
+    ("trained_on", "served", "form", "words"),
+    [
+        ("Qwen3-8B-bnb-4bit", "Qwen3-8B-AWQ", "awq", "nf4 on a 16-bit checkpoint"),
+        ("Qwen3-8B-bnb-8bit", "Qwen3-8B-AWQ", "awq", "serves no int8"),
+        ("Qwen3-8B-bnb-4bit", "Qwen3-8B-unsloth-bnb-4bit", "nf4", "quantised otherwise"),
+    ],
+)
+def test_the_advice_on_a_quantised_checkpoint_can_be_followed(
+    plain, trained_on, served, form, words
+):
+    deployment = deploy(declare(plain, FORMATS[form][0]), names=(f"org/{served}",))
+    [notice] = base_warnings({"base_model_name_or_path": f"org/{trained_on}"}, deployment)
+    assert notice.code == "base_quantization" and words in notice.message
+
+
 def test_an_adapter_of_the_quantised_checkpoint_itself_gets_no_warning(plain):
     deployment = deploy(declare(plain, {"quant_method": "mxfp4"}), names=("openai/gpt-oss-20b",))
     assert not base_warnings({"base_model_name_or_path": "openai/gpt-oss-20b"}, deployment)
