@@ -43,6 +43,8 @@ def todays_path(name: str, spec: ModelSpec) -> str:
         name = spec.prefix + name[found.end() :]
     if name.endswith(_UNSLOTH_ROUTER):
         return name.removesuffix(".linear")
+    if spec.family.startswith("gemma4"):  # quantisers that part its experts put them in a block
+        return name.replace(".moe.experts.", ".experts.")
     layer, older, rest = name.partition(".block_sparse_moe.")
     if older and spec.traits.experts:
         return f"{layer}.{spec.traits.experts.block}.{_GRANITE.get(rest, rest)}"

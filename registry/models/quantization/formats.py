@@ -82,16 +82,18 @@ class PackedInt4(Format):
     suffixes = ("_packed", "_scale", "_shape", "_zero_point", "_g_idx")
 
     def shape(self, parts: Mapping[str, Header]) -> Shape:
-        return tuple(parts["_shape"].read().tolist())
+        if "_shape" in parts:
+            return tuple(parts["_shape"].read().tolist())
+        *rows, words = parts["_packed"].shape  # fused experts may come without one
+        return *rows, 8 * words
 
     def read(self, parts: Tensors) -> Quantized:
-        *_, outputs, inputs = parts["_shape"].tolist()
-        scales = parts["_scale"]
+        codes, scales = _nibbles(parts["_packed"]), parts["_scale"]
+        *_, outputs, inputs = parts["_shape"].tolist() if "_shape" in parts else codes.shape
         zeros = torch.full_like(scales, 8, dtype=torch.uint8)
         if "_zero_point" in parts:
             zeros = _nibbles(parts["_zero_point"].mT).mT[..., :outputs, :]
-        codes = _nibbles(parts["_packed"])[..., :inputs]
-        return _int4(codes, scales, zeros, self.group, parts.get("_g_idx"))
+        return _int4(codes[..., :inputs], scales, zeros, self.group, parts.get("_g_idx"))
 
 
 class Awq(Format):

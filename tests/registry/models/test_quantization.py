@@ -12,7 +12,7 @@ from lorafleet.cluster.config.settings import load_settings
 from lorafleet.registry.errors import SetupError
 from lorafleet.registry.models.quantization.quantized import Quantized
 from lorafleet.registry.planning.trained_on import base_warnings
-from support.models import deploy
+from support.models import deploy, save_model
 from support.quantized import FORMATS, INT4, compressed, declare, save_quantized
 
 Q = "model.layers.0.self_attn.q_proj"
@@ -182,3 +182,36 @@ def test_an_adapter_of_the_quantised_checkpoint_itself_gets_no_warning(plain):
     assert not base_warnings({"base_model_name_or_path": "openai/gpt-oss-20b"}, deployment)
     [notice] = base_warnings({"base_model_name_or_path": "unsloth/gpt-oss-20b-BF16"}, deployment)
     assert notice.code == "base_quantization"
+
+
+def gemma4_with_packed_experts(folder, apart):
+    """Returns a checkpoint whose experts are in W4A16, and their values by name."""
+    base = save_model("gemma4-moe-text", folder, moe_intermediate_size=32, num_experts=2)
+    written = {}
+
+    def pack(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            block, _, name = key.rpartition(".experts.")
+            stored, values = zip(
+                *map(FORMATS["w4a16"][1], weights := tensors.pop(key)), strict=True
+            )
+            written[key] = torch.stack(values)
+            if not apart:
+                for part in ("_packed", "_scale"):
+                    tensors[key + part] = torch.stack([own[f"weight{part}"] for own in stored])
+                continue
+            names = ["down_proj"] if name == "down_proj" else ["gate_proj", "up_proj"]
+            for e, weight in enumerate(weights):
+                for own, rows in zip(names, weight.chunk(len(names)), strict=True):
+                    for part, tensor in FORMATS["w4a16"][1](rows)[0].items():
+                        tensors[f"{block}.moe.experts.{e}.{own}.{part}"] = tensor
+
+    edit(base, pack)
+    return declare(base, W4A16), written
+
+
+@pytest.mark.parametrize("apart", [True, False])
+def test_gemma4s_experts_apart_under_moe_or_fused_without_a_shape(tmp_path, apart):
+    folder, written = gemma4_with_packed_experts(tmp_path, apart)
+    base = deploy(folder).base
+    assert written and all(base.read(name).equal(values) for name, values in written.items())
