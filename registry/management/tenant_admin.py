@@ -38,6 +38,7 @@ class TenantAdmin:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue, self._redis = catalogue, catalogue.redis
+        self._transactions = redis_client.Transactions(catalogue.redis)
 
     async def get(self, name: str, deleted_too: bool = False) -> Tenant:
         stored = re.fullmatch(TENANT_NAME, name) and await self._redis.get(redis_keys.TENANT + name)
@@ -156,24 +157,25 @@ class TenantAdmin:
         `make` runs again if another writer came between.
         """
 
-        while True:
-            async with self._redis.pipeline() as transaction:
-                with redis_client.ignoring_conflicts():
-                    await transaction.watch(redis_keys.TENANT + name)
-                    stored = await transaction.get(redis_keys.TENANT + name)
-                    tenant, result = make(stored)
-                    rejections = await transaction.hkeys(redis_keys.REJECTIONS)
-                    transaction.multi()
-                    write_tenant(transaction, tenant)
-                    if tenant.deleted:
-                        transaction.srem(redis_keys.OWNERS, tenant.id)
-                        transaction.sadd(redis_keys.PURGING, tenant.id)
-                        if own := [field for field in rejections if field.startswith(f"{name}:")]:
-                            transaction.hdel(redis_keys.REJECTIONS, *own)
-                    facts = _difference(Tenant.decode(stored, name), tenant)
-                    audit(transaction, tenant.id, AuditedAction(actor, action), facts)
-                    await transaction.execute()
-                    return result
+        async def attempt(transaction: Any) -> _T:
+            await transaction.watch(redis_keys.TENANT + name)
+            stored = await transaction.get(redis_keys.TENANT + name)
+            tenant, result = make(stored)
+            rejections = await transaction.hkeys(redis_keys.REJECTIONS)
+            transaction.multi()
+            write_tenant(transaction, tenant)
+            if tenant.deleted:
+                transaction.srem(redis_keys.OWNERS, tenant.id)
+                transaction.sadd(redis_keys.PURGING, tenant.id)
+                if own := [field for field in rejections if field.startswith(f"{name}:")]:
+                    transaction.hdel(redis_keys.REJECTIONS, *own)
+            facts = _difference(Tenant.decode(stored, name), tenant)
+            audit(transaction, tenant.id, AuditedAction(actor, action), facts)
+            await transaction.execute()
+            return result
+
+        # The admin queues apart, so that a tenant's flood cannot put off its own revocation.
+        return await self._transactions.run(attempt, name, actor == ADMIN)
 
 
 def write_tenant(transaction: Any, tenant: Tenant) -> None:

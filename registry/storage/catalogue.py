@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
-from redis.exceptions import ResponseError
+from redis.exceptions import ResponseError, WatchError
 
 from lorafleet.registry import limits
 from lorafleet.registry.errors import SetupError, StoreDamage
@@ -55,6 +55,7 @@ class Catalogue(FileLeases):
 
     def __init__(self, url: str) -> None:
         super().__init__(redis_client.connect(url))
+        self._transactions = redis_client.Transactions(self.redis)
         # It is told the adapter keys of the versions that a change has left without traffic.
         self.on_superseded: Callable[[set[str]], None] = lambda keys: None
 
@@ -173,35 +174,36 @@ class Catalogue(FileLeases):
         """
         places = redis_keys.record(tenant, name), redis_keys.TENANT + name_of(tenant)
         await self._upload_bytes(tenant)
-        while True:
-            async with self.redis.pipeline() as transaction:
-                with redis_client.ignoring_conflicts():
-                    await transaction.watch(*places)
-                    stored, stored_owner = await transaction.mget(places)
-                    owner = Tenant.decode(stored_owner, name_of(tenant))
-                    check_actor(owner, tenant, deed.actor)
-                    before, record = Record.decode(stored), Record.decode(stored)
-                    await recover_history(self.redis, tenant, {name: before})
-                    record.served = [*(before.served or ())]
-                    try:
-                        result = await change(record)
-                    except StoreDamage:
-                        if await transaction.get(places[0]) == stored:
-                            raise
-                        continue  # the version that it read was deleted and collected meanwhile
-                    record.tidy()
-                    await check_limits(transaction, owner, before, record, most_pins)
-                    if rehearse or (record == before and not also):
-                        return result
-                    now = await self.now()
-                    transaction.multi()
-                    write_record(transaction, tenant, name, before, record, now)
-                    facts = {"adapter": name} | change_feed.difference(before, record)
-                    facts |= also(transaction) if also else {}
-                    change_feed.audit(transaction, tenant, deed, facts)
-                    await transaction.execute()
-                    self.on_superseded(_serving(tenant, before) - _serving(tenant, record))
-                    return result
+
+        async def attempt(transaction: Any) -> _T:
+            await transaction.watch(*places)
+            stored, stored_owner = await transaction.mget(places)
+            owner = Tenant.decode(stored_owner, name_of(tenant))
+            check_actor(owner, tenant, deed.actor)
+            before, record = Record.decode(stored), Record.decode(stored)
+            await recover_history(self.redis, tenant, {name: before})
+            record.served = [*(before.served or ())]
+            try:
+                result = await change(record)
+            except StoreDamage:
+                if await transaction.get(places[0]) == stored:
+                    raise
+                raise WatchError from None  # its version was deleted and collected meanwhile
+            record.tidy()
+            await check_limits(transaction, owner, before, record, most_pins)
+            if rehearse or (record == before and not also):
+                return result
+            now = await self.now()
+            transaction.multi()
+            write_record(transaction, tenant, name, before, record, now)
+            facts = {"adapter": name} | change_feed.difference(before, record)
+            facts |= also(transaction) if also else {}
+            change_feed.audit(transaction, tenant, deed, facts)
+            await transaction.execute()
+            self.on_superseded(_serving(tenant, before) - _serving(tenant, record))
+            return result
+
+        return await self._transactions.run(attempt, tenant, name)
 
     async def set_summary(
         self, key: str, fingerprint: str, summary: Summary, verdict: StoredVerdict | None = None

@@ -10,9 +10,10 @@ import contextlib
 import contextvars
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import redis
 import redis.asyncio
@@ -21,6 +22,7 @@ from redis.retry import Retry
 
 from lorafleet.registry.storage import redis_keys
 
+_T = TypeVar("_T")
 PATIENT_SECONDS = 10.0
 _SILENCE_SECONDS = 1.0  # a connection that is given up on after this long may lead nowhere
 # A script's error quotes READONLY, and a blocked read is woken when its server is demoted.
@@ -62,6 +64,27 @@ def ignoring_conflicts() -> Iterator[None]:
     except redis.WatchError as error:
         if isinstance(error.__context__, redis.ConnectionError | redis.TimeoutError):
             raise
+
+
+class Transactions:
+    """Runs transactions that watch keys, each again until no other writer has come between.
+
+    Those that have lost take turns. If N of them all tried again at once, one would win each round,
+    and a tenant could make N * N attempts on every other tenant's event loop and Redis.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._losers: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+    async def run(self, attempt: Callable[[Any], Awaitable[_T]], *queue: Hashable) -> _T:
+        """Returns `attempt(transaction)`. The first try never waits, however slow another is."""
+        turn: contextlib.AbstractAsyncContextManager[None] = contextlib.nullcontext()
+        while True:
+            async with turn, self._client.pipeline() as transaction:
+                with ignoring_conflicts():
+                    return await attempt(transaction)
+            turn = self._losers.setdefault(queue, asyncio.Lock())
 
 
 def connect(url: str) -> redis.asyncio.Redis:

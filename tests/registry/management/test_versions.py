@@ -13,6 +13,7 @@ from lorafleet.registry.errors import Denied, StoreAway, StoreDamage
 from lorafleet.registry.management import maintenance
 from lorafleet.registry.management.tenant_admin import TenantAdmin
 from lorafleet.registry.storage import store
+from lorafleet.registry.storage.change_feed import AuditedAction
 from lorafleet.registry.storage.record_patch import RecordPatch
 from lorafleet.registry.storage.tenant_record import Quota
 from support import shelf
@@ -270,3 +271,31 @@ async def test_a_tenants_slow_uploads_hold_up_only_its_own(registry):
         release.set()
     assert [begun.get_nowait() for _ in range(3)] == tenants[:3]
     assert not [*registry.scratch_root.iterdir()]
+
+
+def watches(redis):
+    return redis.client.info("commandstats")["cmdstat_watch"]["calls"]
+
+
+async def test_changes_that_collide_do_not_all_try_again_at_once(registry, redis, files):
+    await register(registry, "a", files(1))
+    before = watches(redis)
+    await asyncio.gather(*(amend(registry, "a", keep_versions=n) for n in range(1, 41)))
+    assert watches(redis) - before <= 3 * 40
+
+
+async def test_a_tenants_flood_of_its_own_changes_takes_turns_too(registry, redis):
+    admin = TenantAdmin(registry.catalogue)
+    tenant, _ = await admin.create("t", 1, Quota())
+
+    def reset(own):
+        own.cache_epoch += 1
+
+    async def own_change():
+        await admin.change_own(tenant.id, AuditedAction(tenant.keys[0].id, "reset"), reset)
+
+    before, flood = watches(redis), asyncio.gather(*(own_change() for _ in range(40)))
+    await admin.add_key("t", "generate", "")
+    await flood
+    assert (await admin.get("t")).cache_epoch == 40
+    assert watches(redis) - before <= 4 * 40
