@@ -1,6 +1,6 @@
 """The base class and the field types that the bodies of all calls share."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -12,6 +12,8 @@ _IDLE: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "verbosity": ("medium",),
     "suffix": ("",),
+    "stream": (False,),
+    "speed": ("standard", "fast"),
     "truncation_side": ("left",),
     "routed_experts_prompt_start": (0,),
     "return_mm_kwargs": (True, False),
@@ -37,6 +39,26 @@ class Body(BaseModel):
 
 class CallBody(Body):
     """The body of a call to a model. An unknown field that asks for nothing is accepted."""
+
+    priority: Literal[0] = 0  # clients send it at its default, and no other value is served
+    # These name the caller or the call, or hint at caching and speed. Gateways add them to every
+    # call, whatever its route. Those of `session` keep a caller on one version of a canary.
+    user: str | None = None
+    safety_identifier: str | None = None
+    request_id: str | None = None
+    rid: str | list[str] | None = None
+    session_id: str | None = None
+    metadata: dict[str, Any] | None = None
+    store: bool = False
+    service_tier: str = "auto"
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    cache_control: dict[str, Any] | None = None
+
+    @property
+    def session(self) -> str | None:
+        return self.prompt_cache_key or self.user
 
     @model_validator(mode="before")
     @classmethod

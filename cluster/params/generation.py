@@ -85,21 +85,6 @@ class Options(Formats, CallBody):
     best_of: Literal[1] = 1
     use_beam_search: Literal[False] = False
     length_penalty: float = Field(1, ge=1, le=1)
-    priority: Literal[0] = 0
-    # These name the caller or the call, or hint at caching and speed. `user` and `prompt_cache_key`
-    # keep a caller on one version of a canary, and the others do nothing.
-    user: str | None = None
-    safety_identifier: str | None = None
-    request_id: str | None = None
-    rid: str | list[str] | None = None
-    session_id: str | None = None
-    metadata: dict[str, Any] | None = None
-    store: bool = False
-    service_tier: str = "auto"
-    prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    prompt_cache_options: dict[str, Any] | None = None
-    cache_control: dict[str, Any] | None = None
     prediction: Prediction | None = None
 
     @model_validator(mode="after")

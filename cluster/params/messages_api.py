@@ -148,6 +148,7 @@ class CustomTool(_Cacheable):
     input_schema: Json
     strict: bool = False
     eager_input_streaming: bool = True
+    defer_loading: Literal[False] = False
 
 
 class ToolChoice(Body):
@@ -186,19 +187,13 @@ class OutputConfig(Body):
     effort: str | None = None
 
 
-class Caller(Body):
-    """Names the end user, who then stays on one version of a canary."""
-
-    user_id: str | None = None
-
-
 class MessagesChat(ChatBody):
     """The chat that a request is translated into. Clients must guess a `max_tokens`."""
 
     stops_at_context_end = True
 
 
-class CountBody(Translated, _Cacheable):
+class CountBody(Translated):
     """A conversation, with all that goes into its prompt."""
 
     messages: list[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
@@ -215,6 +210,7 @@ class CountBody(Translated, _Cacheable):
         effort = _EFFORTS.get(self.thinking.type)
         return super().chat() | {
             "messages": messages,
+            "user": self.user or (self.metadata or {}).get("user_id"),
             "continue_final_message": last["role"] == "assistant" and "tool_calls" not in last,
             "tools": [
                 translated.function_tool(own.name, own.description, own.input_schema, own.strict)
@@ -233,9 +229,7 @@ class MessagesBody(CountBody):
 
     max_tokens: int = Field(ge=0, lt=1 << 31)
     stop_sequences: list[str] = Field([], max_length=32)
-    metadata: Caller = Caller()
     thread: Json | None = None  # refused with the code at which Anthropic's clients do without
 
     def chat(self) -> Json:
-        own = {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
-        return super().chat() | own | {"user": self.metadata.user_id}
+        return super().chat() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}

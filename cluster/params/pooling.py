@@ -23,12 +23,6 @@ class PoolingBody(Conversation, CallBody):
     add_generation_prompt: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     cache_salt: Salt = ""
-    priority: Literal[0] = 0
-    # These keep a caller on one version of a canary, or do nothing.
-    user: str | None = None
-    prompt_cache_key: str | None = None
-    request_id: str | None = None
-    rid: str | list[str] | None = None
     truncation_side: Literal["right"] = "right"
 
     @model_validator(mode="after")

@@ -89,6 +89,7 @@ class OutputItem(_Item):
     type: Literal["function_call_output"]
     call_id: str
     output: _Content
+    name: str | None = None  # of the function, which `call_id` tells too
 
 
 class ReasoningItem(_Item):
@@ -120,6 +121,7 @@ class FunctionTool(Body):
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
+    defer_loading: Literal[False] = Field(False, exclude=True)
 
 
 class ChosenFunction(Body):
@@ -172,8 +174,6 @@ class ResponsesBody(Translated):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    user: str | None = None
-    prompt_cache_key: str | None = None
     # Clients send these at their defaults, and no other value is served.
     truncation: Literal["disabled"] = "disabled"
     top_logprobs: Literal[0] = 0
@@ -181,10 +181,7 @@ class ResponsesBody(Translated):
     # These cannot change the answer.
     include: list[Literal["reasoning.encrypted_content"]] = Field([])
     metadata: dict[str, Annotated[str, Field(max_length=512)]] = Field({}, max_length=16)
-    store: bool = False
     stream_options: Json | None = None
-    safety_identifier: str | None = None
-    prompt_cache_retention: str | None = None
     max_tool_calls: int | None = None  # it counts only built-in tools
 
     @model_validator(mode="before")
@@ -213,8 +210,6 @@ class ResponsesBody(Translated):
             if form.type == "json_schema"
             else {"type": form.type},
             "reasoning_effort": self.reasoning.effort,
-            "user": self.user,
-            "prompt_cache_key": self.prompt_cache_key,
         }
 
     def _messages(self) -> list[Json]:

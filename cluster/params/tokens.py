@@ -4,11 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.params.fields import CallBody, Token
 from lorafleet.cluster.params.generation import Alternatives, Options, Salt, StreamOptions
 
 # SGLang's names for sampling parameters, where they differ.
 _SGLANG = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
+
+_RequestId = Annotated[str, Field(max_length=256)]  # every chunk of a stream repeats it
 
 
 class SamplingParams(Options):
@@ -18,6 +21,7 @@ class SamplingParams(Options):
     return_sampling_mask: bool = True
     output_kind: Literal[0, 1, 2] = 2  # `stream` decides
     detokenize: bool = True
+    request_id: _RequestId | None = None
 
     @property
     def alternatives(self) -> int | None:
@@ -39,8 +43,7 @@ class GenerateBody(CallBody):
     cache_salt: Salt | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    request_id: str | None = Field(None, max_length=256)
-    priority: Literal[0] = 0
+    request_id: _RequestId | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> "GenerateBody":
@@ -51,8 +54,7 @@ class GenerateBody(CallBody):
         return self
 
     def options(self, base: str) -> SamplingParams:
-        outer = self.model_fields_set & {"cache_salt", "stream", "stream_options", "request_id"}
-        update = {name: getattr(self, name) for name in outer}
+        update = _outer(self, "stream", "stream_options", "request_id")
         model = base if self.model is None else self.model
         return self.sampling_params.model_copy(update=update | {"model": model})
 
@@ -85,7 +87,7 @@ class SglangBody(CallBody):
     logprob_start_len: int = Field(-1, ge=-1)
     top_logprobs_num: Alternatives = 0
     return_text_in_logprobs: bool = False
-    rid: str | list[str] | None = None
+    cache_salt: Salt | None = None
     # Clients send these at their defaults, and no other value is served.
     stream: Literal[False] = False
     return_routed_experts: Literal[False] = False
@@ -105,7 +107,17 @@ class SglangBody(CallBody):
         scored = self.top_logprobs_num if self.return_logprob else None
         update = {"model": base, "lora_path": self.lora_path, "logprobs": scored}
         update["prompt_logprobs"] = None if self.logprob_start_len < 0 else scored
-        return self.sampling_params.model_copy(update=update)
+        return self.sampling_params.model_copy(update=update | _outer(self))
+
+
+def _outer(body: GenerateBody | SglangBody, *more: str) -> dict[str, Any]:
+    """Returns the options that stand beside `sampling_params`. None may contradict one in there."""
+    names = body.model_fields_set & {"cache_salt", "user", "prompt_cache_key", *more}
+    for name in sorted(names & body.sampling_params.model_fields_set):
+        if getattr(body, name) != getattr(body.sampling_params, name):
+            message = f"{name} and sampling_params.{name} differ. Give one."
+            raise ApiError(400, "invalid_request", message, name)
+    return {name: getattr(body, name) for name in names}
 
 
 def _set_among(params: SamplingParams, *names: str) -> str | None:

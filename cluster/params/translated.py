@@ -24,13 +24,12 @@ class Translated(CallBody):
     ignore_eos: bool | None = None
     chat_template_kwargs: Json | None = None
     cache_salt: str | None = None
-    service_tier: str | None = None
-    request_id: str | None = None
-    prompt_cache_options: Json | None = None
 
     def chat(self) -> Json:
         """Returns the body of the chat completion that means the same. Null stands for absent."""
-        return {name: getattr(self, name) for name in Translated.model_fields}
+        names = Translated.model_fields.keys() - CallBody.model_fields.keys()
+        shared = {name: getattr(self, name) for name in names}
+        return shared | {"user": self.user, "prompt_cache_key": self.prompt_cache_key}
 
 
 def function_tool(name: str, description: str | None, schema: Json | None, strict: bool) -> Json:

@@ -75,7 +75,7 @@ async def count_tokens(request: Request) -> Response:
     body = await _as_chat(await read_json(request, CountBody))
 
     async def work(stack: ExitStack) -> Response:
-        target = await fleet.target(tenant, body.model, stack, session_of(request))
+        target = await fleet.target(tenant, body.model, stack, session_of(request, body.session))
         tokens = (await render(fleet, target, body)).prompt.tokens
         return await json_reply({"input_tokens": len(tokens)}, headers=target.headers)
 

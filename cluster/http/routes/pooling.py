@@ -91,8 +91,7 @@ def _answer(
     fleet, arrived = fleet_of(request), request.scope.get("arrived") or time.monotonic()
 
     async def work(stack: ExitStack) -> Response:
-        session = body.prompt_cache_key or body.user
-        target = await target_of(request, body.model, task, session, stack)
+        target = await target_of(request, body.model, task, body.session, stack)
         inputs = await read_inputs(fleet, target, body, prompt_name)
         tally = UsageTally(target.tenant, target.name, target.version, arrived)
         vectors = await run_pooled(fleet, target, task, inputs, body.cache_salt, tally, stack)

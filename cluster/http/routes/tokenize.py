@@ -18,7 +18,7 @@ from lorafleet.cluster.http.spec.error_codes import MODEL
 from lorafleet.cluster.http.spec.openai_responses import Detokenized, Tokenized
 from lorafleet.cluster.http.spec.operation import Routes, takes
 from lorafleet.cluster.params.conversation import Conversation, Message
-from lorafleet.cluster.params.fields import Body, Token
+from lorafleet.cluster.params.fields import CallBody, Token
 from lorafleet.cluster.serving.chat import render
 from lorafleet.cluster.serving.context import Target
 
@@ -27,7 +27,7 @@ TEXT_CHARACTERS = 1 << 24  # that /detokenize writes, as the vocabulary spells i
 _BLOCK = 4096
 
 
-class TokenizeBody(Conversation):
+class TokenizeBody(Conversation, CallBody):
     """A `prompt` or `messages` to tokenize. Without `model`, the base's tokenizer is used."""
 
     model: str | None = None
@@ -41,7 +41,7 @@ class TokenizeBody(Conversation):
         return self
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(CallBody):
     """Token ids to turn into text. Without `model`, the base's tokenizer is used."""
 
     model: str | None = None
@@ -61,7 +61,7 @@ async def tokenize(request: Request) -> Response:
 
     async def work(stack: ExitStack) -> Response:
         model = fleet.settings.base_name if body.model is None else body.model
-        target = await fleet.target(tenant, model, stack, session_of(request))
+        target = await fleet.target(tenant, model, stack, session_of(request, body.session))
         if body.prompt is None:
             tokens = (await render(fleet, target, body)).prompt.tokens
         else:
@@ -90,7 +90,7 @@ async def detokenize(request: Request) -> Response:
 
     async def work(stack: ExitStack) -> Response:
         model = fleet.settings.base_name if body.model is None else body.model
-        target = await fleet.target(tenant, model, stack, session_of(request))
+        target = await fleet.target(tenant, model, stack, session_of(request, body.session))
         dialect, quick = target.dialect, len(body.tokens) < 256
         size = await in_thread(_measure, dialect.tokenizer, dialect.vocab, body.tokens, quick=quick)
         current_call().hold(BODIES, size)

@@ -6,12 +6,16 @@ import pytest
 from openai.types.chat import ChatCompletionMessage, completion_create_params
 from pydantic import ValidationError
 
+from lorafleet.cluster.common.errors import ApiError
+from lorafleet.cluster.http.routes.tokenize import DetokenizeBody, TokenizeBody
 from lorafleet.cluster.params import conversation
+from lorafleet.cluster.params.fields import CallBody
 from lorafleet.cluster.params.generation import ChatBody, CompletionBody
-from lorafleet.cluster.params.messages_api import MessagesBody
-from lorafleet.cluster.params.pooling import ClassifyBody
+from lorafleet.cluster.params.messages_api import CountBody, MessagesBody
+from lorafleet.cluster.params.pooling import ClassifyBody, EmbeddingBody
 from lorafleet.cluster.params.responses_api import ResponsesBody
 from lorafleet.cluster.params.tokens import GenerateBody, SglangBody
+from lorafleet.cluster.params.translated import Translated
 from lorafleet.cluster.text.tokenization import Dialect
 
 ASK = {"role": "user", "content": "Hello."}
@@ -144,3 +148,46 @@ def test_a_schema_or_a_tools_name_is_never_dropped():
         ResponsesBody(model="m", input="a", text={"format": {"schema": {"type": "object"}}})
     with pytest.raises(ValidationError, match="go together"):
         MessagesBody(model="m", messages=[ASK], max_tokens=1, tool_choice={"name": "f"})
+
+
+CALLS = {
+    ResponsesBody: {"model": "m", "input": "a"},
+    MessagesBody: {"model": "m", "messages": [ASK], "max_tokens": 1},
+    CountBody: {"model": "m", "messages": [ASK]},
+    ClassifyBody: {"model": "m", "input": "a"},
+    EmbeddingBody: {"model": "m", "input": "a"},
+    GenerateBody: {"token_ids": [5]},
+    SglangBody: {"text": "a"},
+    TokenizeBody: {"prompt": "a"},
+    DetokenizeBody: {"tokens": [5]},
+}
+LABELS = {"rid": "r", "request_id": "r", "session_id": "s", "cache_control": {"type": "ephemeral"}}
+LABELS |= {name: HARMLESS[name] for name in HARMLESS.keys() & CallBody.model_fields.keys()}
+
+
+@pytest.mark.parametrize("kind", CALLS, ids=lambda kind: kind.__name__)
+def test_a_gateways_labels_and_hints_are_accepted_on_every_route(kind):
+    body = kind.model_validate(CALLS[kind] | LABELS | {"priority": 0, "stream": False})
+    if isinstance(body, Translated):
+        body = ChatBody.model_validate(body.chat())
+    elif isinstance(body, GenerateBody | SglangBody):
+        body = body.options("base")
+    assert (body.user, body.session) == ("u", "k")
+    with pytest.raises(ValidationError, match="priority"):
+        kind.model_validate(CALLS[kind] | {"priority": 1})
+
+
+@pytest.mark.parametrize("kind", [GenerateBody, SglangBody])
+def test_an_option_beside_sampling_params_never_hides_one_in_there(kind):
+    def salt(**more):
+        return kind(**CALLS[kind], cache_salt="a", **more).options("base").cache_salt
+
+    assert salt() == salt(sampling_params={"cache_salt": "a"}) == "a"
+    with pytest.raises(ApiError, match="differ"):
+        salt(sampling_params={"cache_salt": "b"})
+
+
+def test_an_id_that_every_chunk_repeats_is_short():
+    for place in ({"request_id": "a" * 257}, {"sampling_params": {"request_id": "a" * 257}}):
+        with pytest.raises(ValidationError, match="request_id"):
+            GenerateBody(token_ids=[5], **place)
