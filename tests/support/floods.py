@@ -215,6 +215,7 @@ def _responses(context):
     cases = {
         "15 MiB": {"input": prose(15 << 20) + "🙂"},
         "most items": {"input": CHAT * MOST_MESSAGES},
+        "longest echo": {"input": "a", "reasoning": {"summary": "é" * (7 << 20)}, "stream": True},
         "most tools": {"input": "a", "tools": tools, "tool_choice": "required", "stream": True},
     }
     return {name: {"model": BASE, "max_output_tokens": 1} | case for name, case in cases.items()}

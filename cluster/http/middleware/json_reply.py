@@ -40,7 +40,7 @@ async def json_reply(
 
     A list's items must be small. Give large ones as an iterator, which is taken item by item.
     """
-    chunks = _chunks(body)
+    chunks = in_chunks(_encode(body))
     if len(first := await anext(chunks)) < _CHUNK_BYTES:
         await anext(chunks, None)
         return Response(first, status, headers, "application/json")
@@ -60,9 +60,10 @@ class _Chunked(StreamingResponse):
         await self.stream_response(send)
 
 
-async def _chunks(body: object) -> AsyncIterator[bytes]:
+async def in_chunks(blocks: Iterable[bytes | bytearray | memoryview]) -> AsyncIterator[bytes]:
+    """Joins small blocks and cuts large ones, in the tenant's turns."""
     pending = bytearray()
-    for count, block in enumerate(_encode(body), 1):
+    for count, block in enumerate(blocks, 1):
         if len(block) < 64 and count % 256:  # so that an ordinary reply costs little
             pending += block
             continue
@@ -75,7 +76,7 @@ async def _chunks(body: object) -> AsyncIterator[bytes]:
     yield bytes(pending)
 
 
-def _encode(value: object) -> Iterator[bytes | bytearray]:
+def _encode(value: object) -> Iterator[bytes | bytearray | memoryview]:
     if isinstance(value, dict):
         yield b"{"
         for i, (name, item) in enumerate(value.items()):
@@ -92,5 +93,7 @@ def _encode(value: object) -> Iterator[bytes | bytearray]:
         yield from itertools.chain([b"["], value.blocks, [b"]"])
     elif isinstance(value, list) and len(value) > _BATCH:
         yield from _encode(encoded_list(value))
+    elif isinstance(value, msgspec.Raw):
+        yield memoryview(value)
     else:
         yield msgspec.json.encode(value)

@@ -1,7 +1,6 @@
 """What every API's reply is made from, and what it must be able to do."""
 
 import json
-import re
 from collections.abc import AsyncIterator, Callable
 from typing import Protocol, TypeVar
 
@@ -12,7 +11,6 @@ from lorafleet.cluster.serving.generation import Generation, Piece
 from lorafleet.cluster.text.output_parser import ExpectedOutput
 
 SSE = "text/event-stream"
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _Options = TypeVar("_Options")
 
 
@@ -33,5 +31,8 @@ MakeWording = Callable[[_Options, Tokenizer, ExpectedOutput, list[list[int]], st
 def event(body: object, name: str | None = None) -> bytes:
     """Returns a server-sent event in ASCII, since some clients also end a line at U+2028."""
     if not (data := msgspec.json.encode(body)).isascii():
-        data = _NOT_ASCII.sub(lambda run: json.dumps(run[0].decode())[1:-1].encode(), data)
+        # One pass in C, since a text may have millions of runs to escape. It also escapes the
+        # JSON's own backslashes and quotes, which are put back. JSON never holds a raw NUL.
+        twice = json.dumps(data.decode())[1:-1].encode()
+        data = twice.replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")
     return (f"event: {name}\n".encode() if name else b"") + b"data: %s\n\n" % data

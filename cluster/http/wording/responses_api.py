@@ -1,15 +1,16 @@
 """Words a chat's answer as a response of OpenAI's Responses API."""
 
 import itertools
-import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
 
 import msgspec
+from pydantic_core import to_json
 from tokenizers import Tokenizer
 
 from lorafleet.cluster.common.errors import as_api_error
+from lorafleet.cluster.http.middleware.json_reply import in_chunks
 from lorafleet.cluster.http.wording.base import event
 from lorafleet.cluster.http.wording.blocks import Block, Blocks, Change
 from lorafleet.cluster.params.generation import ChatBody
@@ -33,7 +34,10 @@ _NAMES = {
 def echo_of(body: ResponsesBody) -> dict[str, msgspec.Raw]:
     """Returns what a response repeats of its request, encoded once, since that may be large."""
     fields = body.model_dump(include=_ECHOED, by_alias=True)
-    return {name: msgspec.Raw(json.dumps(value)) for name, value in fields.items()}
+    return {
+        name: msgspec.Raw(to_json(value, ensure_ascii=True, inf_nan_mode="null"))
+        for name, value in fields.items()
+    }
 
 
 class ResponsesReply:
@@ -48,22 +52,24 @@ class ResponsesReply:
         prompts: list[list[int]],
         fingerprint: str | None,
     ) -> None:
+        self._echo = echo
         self._blocks, self._numbers = Blocks(options, expected), itertools.count()
-        self._head: Json = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", **echo}
+        self._head: Json = {"id": f"resp_{uuid.uuid4().hex}", "object": "response"}
         self._head |= {"created_at": int(time.time()), "store": False, "error": None}
         self._version = {"system_fingerprint": fingerprint} if fingerprint else {}
         self._head |= self._version
 
     async def whole(self, generation: Generation) -> Json:
         await self._blocks.read(generation.pieces())
-        return self._ended(generation)
+        return self._ended(generation) | self._echo
 
     async def events(
         self, generation: Generation, pieces: AsyncIterator[Piece]
     ) -> AsyncIterator[bytes]:
         begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
         for name in ("created", "in_progress"):
-            yield self._event(name, response=begun)
+            async for chunk in self._event_with_echo(name, begun):
+                yield chunk
         try:
             async for change in self._blocks.changes(pieces):
                 yield b"".join(self._events_of(change))
@@ -72,7 +78,16 @@ class ResponsesReply:
             found = as_api_error(error)
             cause = {"code": found.code, "message": str(found)}
             response = begun | {"status": "failed", "error": cause}
-        yield self._event(response["status"], response=response)
+        async for chunk in self._event_with_echo(response["status"], response):
+            yield chunk
+
+    def _event_with_echo(self, name: str, response: Json) -> AsyncIterator[bytes]:
+        """The echo may be many megabytes, so it is put into the event only as that is sent."""
+        before, brace, after = self._event(name, response=response).partition(b'"response":{')
+        blocks: list[bytes | memoryview] = [before, brace]
+        for field, value in self._echo.items():
+            blocks += f'"{field}":'.encode(), memoryview(value), b","
+        return in_chunks([*blocks, after])
 
     def _ended(self, generation: Generation) -> Json:
         tally, finish = generation.tally, self._blocks.last.finish
