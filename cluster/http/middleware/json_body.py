@@ -1,5 +1,6 @@
 """This module turns a JSON body into a model, at a cost that is bounded whatever the body holds."""
 
+import codecs
 import functools
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,8 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 def parse(body: bytes | bytearray, model: type[_Model]) -> _Model:
     """Returns the body as `model`, or raises a 4xx that names the first fault and its place."""
+    if body.startswith(codecs.BOM_UTF8):  # of a file that was saved on Windows
+        body = body[len(codecs.BOM_UTF8) :]
     if len(body) > JSON_STRUCTURES:
         _refuse_too_many_values(body)
     try:

@@ -3,6 +3,7 @@
 import gc
 import json
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,8 @@ from tokenizers import Tokenizer, processors
 from lorafleet.cluster.common import turns
 from lorafleet.cluster.http.app import operations
 from lorafleet.cluster.http.middleware import body_reader, json_body
-from lorafleet.cluster.http.wording import completions
+from lorafleet.cluster.http.wording import completions, responses_api
+from lorafleet.cluster.http.wording.base import event
 from lorafleet.cluster.text import encoding
 from support import floods
 from support.cluster import BASE, eventually
@@ -306,3 +308,50 @@ def test_request_has_limits_before_it_has_a_tenant(router, sent, words):
         connection.sendall(sent)
         answer = connection.recv(1000)
     assert answer.startswith(b"HTTP/1.1 400") and words in answer
+
+
+def test_what_a_response_repeats_of_its_request_is_sent_in_slices(router, monkeypatch):
+    sizes, real = [], responses_api.ResponsesReply.events
+
+    async def events(*given):
+        async for chunk in real(*given):
+            sizes.append(len(chunk))
+            yield chunk
+
+    monkeypatch.setattr(responses_api.ResponsesReply, "events", events)
+    summary, (_, key) = "é" * (MIB // 4), router.line.new_tenant()
+    body = {"model": BASE, "input": "a", "max_output_tokens": 1, "stream": True}
+    body["reasoning"] = {"summary": summary}
+    lines = router.line.call(key, "POST", "/v1/responses", json=body).text.splitlines()
+    sent = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data")]
+    echoed = [each["response"]["reasoning"]["summary"] for each in sent if "response" in each]
+    assert echoed == [summary] * 3 and max(sizes) <= MIB // 4
+
+
+def test_a_response_is_json_although_its_request_has_a_number_out_of_range(router):
+    tool = '{"type": "function", "name": "f", "parameters": {"maximum": 1e999}}'
+    body = f'"model": "{BASE}", "input": "a", "max_output_tokens": 1, "tool_choice": "none"'
+    reply = router.line.call(
+        ADMIN_KEY, "POST", "/v1/responses", content=f'{{{body}, "tools": [{tool}]}}'
+    )
+    assert reply.json()["tools"][0]["parameters"] == {"maximum": None}
+
+
+def test_an_event_is_made_ascii_in_a_few_calls_however_often_its_script_changes():
+    text, calls = 'é\\é"\\"\\\\\u2028\0\\u00e9\x7f🙂a' * 1000, []
+    sys.setprofile(lambda *call: calls.append(1))
+    try:
+        made = event({"é": [text, "\\"]})
+    finally:
+        sys.setprofile(None)
+    assert made.isascii() and json.loads(made.removeprefix(b"data: ")) == {"é": [text, "\\"]}
+    assert len(calls) < 1000
+
+
+def test_a_body_may_be_a_file_that_windows_saved(router):
+    body = '{\r\n"prompt": "é"\r\n}'
+    plain, marked = (
+        router.line.call(ADMIN_KEY, "POST", "/tokenize", content=body.encode(encoding))
+        for encoding in ("utf-8", "utf-8-sig")
+    )
+    assert marked.json()["tokens"] == plain.json()["tokens"]
