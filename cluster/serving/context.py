@@ -53,6 +53,7 @@ class Target:
     fingerprint: str | None = None  # a reply's `system_fingerprint`
     tasks: Tasks = ("generate", "embed")  # the base's
     trigger: tuple[int, ...] = ()  # of an activated LoRA
+    aborts: int | None = None  # how often its tenant had aborted its calls when this one began
 
 
 def _no_pipeline() -> ApiError:

@@ -121,7 +121,7 @@ class Generation:
             tally.outcome = error.code
             raise
         stack.callback(ticket.close)
-        fleet.pauses.watch(target.tenant, ticket, stack)
+        fleet.pauses.watch(target.tenant, ticket, stack, target.aborts)
         note(pipeline=ticket.pipeline_id, prepare_seconds=round(time.monotonic() - arrived, 4))
         size = 1 if sampling.support else _PIECE_VALUES // (1 + (options.alternatives or 0))
         unpaused = partial(fleet.pauses.wait, target.tenant, running=True)

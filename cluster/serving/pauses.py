@@ -33,9 +33,17 @@ class Pauses:
                 async with asyncio.timeout(seconds):
                     await self._changed[name_of(tenant)].wait()
 
-    def watch(self, tenant: str, ticket: Ticket, stack: ExitStack) -> None:
-        """Cuts a call short if its tenant aborts before `stack` closes."""
-        self._running[name_of(tenant)][ticket] = tenant, self._mirror.known(tenant).aborts
+    def watch(
+        self, tenant: str, ticket: Ticket, stack: ExitStack, since: int | None = None
+    ) -> None:
+        """Cuts a call short if its tenant aborts before `stack` closes.
+
+        `since` is the tenant's `aborts` when the call began, before its prompt was prepared.
+        """
+        aborts = self._mirror.known(tenant).aborts
+        if since is not None and aborts > since:
+            ticket.cut_short()
+        self._running[name_of(tenant)][ticket] = tenant, aborts
         stack.callback(self._end, name_of(tenant), ticket)
 
     def _end(self, name: str, ticket: Ticket) -> None:

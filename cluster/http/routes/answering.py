@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from lorafleet.cluster.common.errors import ApiError
 from lorafleet.cluster.common.turns import pause
-from lorafleet.cluster.http.middleware.auth import fleet_of, session_of, tenant_of
+from lorafleet.cluster.http.middleware.auth import actor_of, fleet_of, session_of, tenant_of
 from lorafleet.cluster.http.middleware.cancel_on_disconnect import CancelOnDisconnect
 from lorafleet.cluster.http.middleware.json_reply import json_reply
 from lorafleet.cluster.http.wording.base import SSE, MakeWording
@@ -21,6 +21,7 @@ from lorafleet.cluster.serving.context import Target
 from lorafleet.cluster.serving.generation import Generation, Piece, check_total
 from lorafleet.cluster.text.images import Prompt
 from lorafleet.cluster.text.output_parser import ExpectedOutput
+from lorafleet.registry.storage.storage_quota import check_actor
 from lorafleet.replicas.messages import Task
 
 _CHOICES_WITH_IMAGES = 4  # the vision tower encodes the images again for each
@@ -94,21 +95,24 @@ async def target_of(
     if fleet.pauses.seconds_left(tenant):
         await fleet.enter(tenant)
         await fleet.pauses.wait(tenant)
+        # It has not begun, and its key may have been revoked in those minutes.
+        check_actor(fleet.mirror.known(tenant), tenant, actor_of(request))
+    aborts = fleet.mirror.known(tenant).aborts
     target = await fleet.target(tenant, model, stack, session_of(request, session))
     if task.value not in target.tasks:
         who = f"{target.name}@{target.version}" if target.name else "The base model"
         routes = ", or ".join(_ROUTES[own] for own in target.tasks)
         raise ApiError(400, "wrong_task", f"{who} does not {task.value}. Call {routes}.", "model")
-    return target
+    return dataclasses.replace(target, aborts=aborts)
 
 
 async def _target(
     request: Request, options: Options, stack: ExitStack, images: bool = False
 ) -> Target:
     """Returns a generation's target, whose dialect tokenizes no more text than the call can use."""
-    fleet, session = fleet_of(request), options.prompt_cache_key or options.user
+    fleet = fleet_of(request)
     model = options.chosen_model(*fleet.settings.base_names)
-    target = await target_of(request, model, Task.GENERATE, session, stack)
+    target = await target_of(request, model, Task.GENERATE, options.session, stack)
     longest, kept = fleet.longest_request(), options.truncate_prompt_tokens
     if kept is None or kept > longest or images:
         dialect = target.dialect.within(longest)

@@ -1,5 +1,6 @@
 """What RL trainers ask for: the distribution that was sampled, tokens as ids, and pauses."""
 
+import asyncio
 import json
 import re
 import time
@@ -12,6 +13,7 @@ from accelerate import PartialState
 from trl.generation.async_vllm_client import AsyncVLLMClient
 
 from lorafleet.cluster.http.routes import trainers
+from lorafleet.cluster.serving import generation
 from support import oracle
 from support.cluster import BASE, eventually
 from support.local_router import local_router
@@ -301,3 +303,25 @@ def test_trls_client_syncs_an_adapter(base, folders, tmp_path):
     assert re.findall(r'kv_cache_size_tokens="(\d+)"', metrics) == [str(16 * pages)]
     assert 'running_lora_adapters="trl-policy-v1,trl-policy-v2,trl-policy-v3"' in metrics
     assert 'vllm:num_requests_waiting{engine="only",model_name="base"} 0' in metrics
+
+
+def test_a_pause_aborts_a_call_whose_prompt_is_still_being_prepared(tenant, monkeypatch):
+    real = generation.token_rules
+
+    async def pausing(*given):
+        await asyncio.to_thread(post, tenant, "/pause")
+        return await real(*given)
+
+    monkeypatch.setattr(generation, "token_rules", pausing)
+    (choice,) = tenant.complete("a", PROMPT).json()["choices"]
+    assert (choice["finish_reason"], choice["token_ids"]) == ("abort", [])
+
+
+def test_a_held_call_does_not_outlive_its_tenant(local):
+    tenant = tenant_on(local)
+    post(tenant, "/pause")
+    with ThreadPoolExecutor() as threads:
+        held = threads.submit(tenant.complete, BASE, PROMPT)
+        eventually(lambda: tenant.name in local.fleet.pauses._changed)
+        assert local.line.admin("DELETE", f"/{tenant.name}").is_success
+        assert code(held.result()) == (401, "invalid_api_key")
