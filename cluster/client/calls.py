@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, SupportsFloat, TypeVar
 
 from pydantic import Field, ValidationError
 from rich.progress import Progress
@@ -87,7 +87,7 @@ class Client(Connection):
         wait: Literal["resident"] | None = None,
     ) -> Pushed:
         """Registers the weighted sum of up to 8 plain LoRA versions, given by their references."""
-        if not all(map(math.isfinite, weights.values())):
+        if not all(isinstance(w, SupportsFloat) and math.isfinite(w) for w in weights.values()):
             raise SetupError("A mix's weights must be finite numbers.")
         query = _wishes(activate, keep_versions, wait, strict, dry_run, require_base)
         body = {"mix": {reference: float(weight) for reference, weight in weights.items()}}
@@ -97,7 +97,7 @@ class Client(Connection):
 
     def pull(self, reference: str, folder: str | os.PathLike[str]) -> str:
         """Downloads a version's files into a new or empty folder, and returns its NAME@VERSION."""
-        path, target = f"{adapter_path(reference)}:download", Path(folder).expanduser()
+        path, target = f"{adapter_path(reference)}:download", Path(os.path.expanduser(folder))
         try:
             if target.exists() and any(target.iterdir()):
                 raise SetupError(f"{brief(str(target))} is not empty. Name a new folder.")

@@ -78,7 +78,10 @@ class Connection:
         """Returns a success's status and body. `slow` is for calls that may fetch or plan."""
         timeout = httpx.Timeout(_SLOW_SECONDS if slow else _QUICK_SECONDS, connect=5)
         if "json" in options:  # as ASCII, since an argument may hold bytes that are no UTF-8
-            options["content"] = json.dumps(options.pop("json"))
+            try:
+                options["content"] = json.dumps(options.pop("json"))
+            except (TypeError, ValueError) as error:
+                raise SetupError(f"Give plain strings and numbers: {error}.") from error
             options["headers"] = {"Content-Type": "application/json"}
         try:
             response = self._http.request(method, path, timeout=timeout, **options)
@@ -121,7 +124,7 @@ class Connection:
         """Yields every entry of a paged list. `cursor` is the field that `after` refers to."""
         query["limit"] = 1000
         while True:
-            page = self.call("GET", path, params=query)
+            page = self._having(self.call("GET", path, params=query), "data", "has_more")
             yield from page["data"]
             if not page["has_more"] or not page["data"]:
                 return
@@ -134,7 +137,13 @@ class Connection:
 
     @cached_property
     def deployment(self) -> dict[str, Any]:
-        return self.call("GET", "/v1/deployment")
+        return self._having(self.call("GET", "/v1/deployment"), "adapter_files")
+
+    def _having(self, body: dict[str, Any], *fields: str) -> dict[str, Any]:
+        """A wrong URL may lead to a service that answers any path with JSON of its own."""
+        if not body.keys() >= {*fields}:
+            raise OutOfReach(f"{self.url} does not answer as lorafleet does: {brief(body)}")
+        return body
 
 
 def adapter_path(reference: str, versioned: bool = True) -> str:

@@ -54,7 +54,7 @@ def register(
 def _multipart(
     client: Connection, source: str, stack: contextlib.ExitStack, bars: Progress | None
 ) -> dict[str, Any]:
-    top = Path(source).expanduser()
+    top = Path(os.path.expanduser(source))  # pathlib's raises if `~old` is no user
     if not source or not top.exists():
         raise SetupError(f"There is no folder or file {brief(source)}.")
     parts: list[tuple[str, tuple[str, IO[bytes]]]] = []
