@@ -2,7 +2,7 @@
 
 import tarfile
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
 from fastapi import Request
@@ -79,9 +79,10 @@ async def download(request: Request, reference: Reference) -> Response:
         """It has a scratch folder for as long as it is being sent."""
 
         async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-            async with registry.download_space(tenant) as space:
-                with ExitStack() as stack:
+            async with AsyncExitStack() as sending:
+                with ExitStack() as stack:  # the version may be deleted while this waits its turn
                     fleet.lease_files(adapter_key(tenant, version.digest), stack)
+                    space = await sending.enter_async_context(registry.download_space(tenant))
                     folder = await copy_out(registry, tenant, version, space)
                 entry, deed = registry.catalogue.redis.pipeline(), (actor_of(request), "download")
                 facts = {"adapter": name, "version": number}

@@ -1,6 +1,7 @@
 """The Python client and the commands on it, from a trainer's push to a judged canary."""
 
 import asyncio
+import contextlib
 import functools
 import http.server
 import logging
@@ -8,17 +9,20 @@ import subprocess
 import sys
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from pathlib import Path
 
+import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from lorafleet.cluster.client import Client, Declined, SetupError
+from lorafleet.cluster.client import Client, Declined, OutOfReach, SetupError
 from lorafleet.cluster.common.logs import request_facts
-from lorafleet.registry.management import dump
-from lorafleet.registry.storage import metadata
+from lorafleet.registry.management import dump, maintenance
+from lorafleet.registry.storage import metadata, redis_keys
 from lorafleet.registry.storage.catalogue import Catalogue
+from lorafleet.registry.storage.store import adapter_key
 from support import oracle
 from support.client import command
 from support.cluster import BASE, eventually
@@ -352,3 +356,39 @@ def test_the_admin_manages_tenants_through_it(local):
         assert [own.id for own in admin.show_tenant("typed").keys] == [made.keys[0].id, key.id]
         assert "typed" in [tenant.name for tenant in admin.tenants()]
         assert [entry.action for entry in admin.audit("typed")][-1] == "add_key"
+
+
+def test_a_download_that_waits_its_turn_keeps_its_files(local, tenant, client, folders, tmp_path):
+    registry, others = local.fleet.registry, contextlib.AsyncExitStack()
+    digest = client.push("a", folders[0]).digest
+    key = adapter_key(tenant.name, digest)
+    for _ in range(2):
+        local.run(others.enter_async_context(registry.download_space(tenant.name)))
+    with ThreadPoolExecutor(1) as threads:
+        pulling = threads.submit(client.pull, "a", tmp_path / "a")
+        try:
+            eventually(lambda: local.redis.client.zscore(redis_keys.LEASES, key))
+            assert tenant.call("DELETE", "/v1/adapters/a").ok
+            local.run(maintenance.collect(registry, grace=0))
+        finally:
+            local.run(others.aclose())
+        assert pulling.result() == "a@1"
+
+
+def test_a_wrong_argument_is_a_setup_error(client):
+    for call in (
+        lambda: client.set("a@1", metadata={"output": Path("out")}),
+        lambda: client.mix("m", {"a": "0.5"}),
+        lambda: client.push("a", "~no-such-user"),
+    ):
+        with pytest.raises(SetupError):
+            call()
+
+
+def test_another_service_at_the_url_is_out_of_reach(folders):
+    with Client("http://127.0.0.1:1") as client:
+        other = httpx.MockTransport(lambda request: httpx.Response(200, json={"status": "ok"}))
+        client._http = httpx.Client(base_url=client.url, transport=other, trust_env=False)
+        for call in (client.adapters, client.audit, lambda: client.push("a", folders[0])):
+            with pytest.raises(OutOfReach, match="does not answer as lorafleet does"):
+                call()
