@@ -3,8 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
 
 from lorafleet.registry import limits
+from lorafleet.registry.adapter.file_names import NOTE
+from lorafleet.registry.adapter.left_out import read_note
 from lorafleet.registry.adapter.tasks import GENERATES
 from lorafleet.registry.errors import Refusal, some
 from lorafleet.registry.management.intake import plan_upload, reading_memory
@@ -16,6 +21,8 @@ from lorafleet.registry.planning.plan import Plan
 from lorafleet.registry.storage.record import Version
 from lorafleet.registry.uploads.sandbox import Sandbox
 from lorafleet.registry.uploads.scratch import Scratch
+
+_NAMES_OF_A_PART = 8  # of files that were left out, which is as many as a warning shows
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,9 @@ async def plan_mix(
     for term, (plan, _) in zip(terms, planned, strict=True):
         _require_plain(term.reference, plan)
     parts, copies = [], dataclasses.replace(space, limit=None)  # the quota has counted those
-    for i, (term, (_, text)) in enumerate(zip(terms, planned, strict=True)):
-        folder = await copy_out(registry, tenant, term.version, copies, f"part-{i}")
+    for i, (term, (plan, text)) in enumerate(zip(terms, planned, strict=True)):
+        warned = any(warning.code == "files_not_applied" for warning in plan.warnings)
+        folder = await copy_out(registry, tenant, term.version, copies, f"part-{i}", warned)
         parts.append(Part(term.reference, term.weight, folder, text == planned[0][1]))
     size = sum(term.version.upload_bytes for term in terms)
     async with registry.turn(tenant):
@@ -74,4 +82,17 @@ def _mix(
         seconds=limits.READ_SECONDS + limits.READ_SECONDS_PER_GIB * size / limits.GIB,
         memory=reading_memory(3 * size, deployment),  # the factors are held in float32
     )
+    _inherit_notes(parts, space.folder("upload"))
     return plan_upload(sandbox, space, deployment, pack)
+
+
+def _inherit_notes(parts: list[Part], upload: Path) -> None:
+    """What was left out of a part is missing from the mix too, which must warn of it as well."""
+    note = read_note(upload)
+    for part in parts:
+        own = read_note(part.folder)
+        note.names += [f"{name} of {part.reference}" for name in own.names[:_NAMES_OF_A_PART]]
+        note.count += own.count
+        note.model_config = note.model_config or own.model_config
+        note.vocabularies = own.vocabularies | note.vocabularies
+    (upload / NOTE).write_bytes(msgspec.json.encode(note))

@@ -57,15 +57,26 @@ async def amend_version(
 
 
 async def copy_out(
-    registry: Registry, tenant: str, version: Version, space: Scratch, into: str = "upload"
+    registry: Registry,
+    tenant: str,
+    version: Version,
+    space: Scratch,
+    into: str = "upload",
+    with_note: bool = False,
 ) -> Path:
-    """Returns a folder in `space` with the version's files, once they have given its digest."""
+    """Returns a folder in `space` with the version's files, once they have given its digest.
+
+    `with_note` adds the server's own note of the files that were left out, if there is one.
+    """
 
     def copy() -> Path:
         space.reserve(version.upload_bytes)
-        folder = space.folder(into)
+        folder, key = space.folder(into), adapter_key(tenant, version.digest)
         try:
-            registry.store.get(upload_folder(adapter_key(tenant, version.digest)), folder)
+            if with_note:
+                registry.store.get_upload(key, folder)
+            else:
+                registry.store.get(upload_folder(key), folder)
             digest = upload_digest(folder, read_object(folder / CONFIG, limits.CONFIG_BYTES))
         except (FileNotFoundError, Refusal):
             digest = None

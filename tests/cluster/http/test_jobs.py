@@ -297,3 +297,14 @@ def test_the_command_mixes_and_says_whose_template_applies(
     )
     assert mixed == first and tokenizer().decode(mixed).startswith("the user")
     assert [mix(*wrong).status for wrong in (["a"], ["a=nan"], ["a=1", "a=2"])] == [2] * 3
+
+
+def test_a_mix_warns_of_the_files_that_were_left_out_of_its_parts(tenant, base, adapter):
+    folder, client = adapter(base, seed=1), Client(tenant.url, tenant.key)
+    (folder / "non_lora_trainables.bin").write_bytes(b"trained")
+    client.push("whole", adapter(base))
+    client.push("lacking", with_config(folder, model_type="other"))
+    (warning,) = client.mix("m", {"whole": 1, "lacking": 1}).warnings
+    assert warning.code == "files_not_applied"
+    assert "'non_lora_trainables.bin' of lacking@1" in warning.message
+    assert "differs from the base's in model_type" in warning.message
