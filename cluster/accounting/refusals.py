@@ -49,10 +49,11 @@ class Refusals:
     def record(self, route: str, name: str | None, facts: Mapping[str, Any]) -> None:
         """Counts a request by the facts of its log line, if it was a tenant's and it failed.
 
-        `name` is the adapter that its path names. Reads are left out, since a page that looks for
-        something and finds nothing is no news.
+        `name` is the adapter that its path names. Reads are left out unless the server was at
+        fault, since a page that looks for something and finds nothing is no news.
         """
-        if "error" in facts and "tenant" in facts and not route.startswith("GET "):
+        is_news = not route.startswith("GET ") or facts.get("status", 0) >= 500
+        if "error" in facts and "tenant" in facts and is_news:
             adapter = f"{facts['adapter']}@{facts['version']}" if "version" in facts else name
             kind = facts["tenant"], route, facts["error"]
             latest = adapter and adapter[:160], facts.get("reason")

@@ -173,6 +173,7 @@ class ClusterView:
             self._store_probe = asyncio.ensure_future(wait_in_thread(self._probe_store))
         location = re.sub(r"://[^/]*@", "://", self._fleet.registry.store.location)
         state = {"location": location, "reachable": False, "seconds": None, "free_bytes": None}
+        state["scratch_free_bytes"] = None
         done, _ = await asyncio.wait([self._store_probe], timeout=STORE_SECONDS)
         silent = {"error": f"It has not answered for {STORE_SECONDS:g} s."}
         return state | (done.pop().result() if done else silent)
@@ -183,10 +184,13 @@ class ClusterView:
             if store.identity() is None:
                 return {"error": "Its store.json is missing, as when a volume is not mounted."}
             free = shutil.disk_usage(store.location).free if store.local else None
+            scratch = self._fleet.registry.scratch_root  # which its first job makes
+            nearest = next(folder for folder in (scratch, *scratch.parents) if folder.exists())
+            room = {"free_bytes": free, "scratch_free_bytes": shutil.disk_usage(nearest).free}
         except (SetupError, OSError) as error:
             return {"error": _sentence(error.__cause__ or error)}
         seconds = round(time.monotonic() - began, 4)
-        return {"reachable": True, "error": None, "seconds": seconds, "free_bytes": free}
+        return {"reachable": True, "error": None, "seconds": seconds} | room
 
 
 def _without_traffic(version: Standing) -> bool:

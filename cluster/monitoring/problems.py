@@ -92,6 +92,10 @@ def _store(view: View) -> _Found:
     if not store["reachable"]:
         effect = "Uploads fail, and so do calls to adapters that are not in memory."
         yield "error", "store_away", f"The store is out of reach. {effect} {store['error']}"
+    elif (free := store.get("scratch_free_bytes")) is not None and free < DISK_FLOOR:
+        left = f"The disk of --state-dir has {free / 1e9:.1f} GB left"
+        advice = f"They need {DISK_FLOOR / 1e9:.1f} GB beside their own size."
+        yield "error", "disk_full", f"{left}, so uploads and downloads fail. {advice}"
     elif store["free_bytes"] is not None and store["free_bytes"] < 2 * DISK_FLOOR:
         left = f"The store's disk has {store['free_bytes'] / 1e9:.1f} GB left"
         yield "warning", "store_nearly_full", f"{left}. Delete versions, or give it more room."

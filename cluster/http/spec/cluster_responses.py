@@ -100,6 +100,8 @@ class StoreState(Service):
     location: str
     free_bytes: int | None
     """Null for a bucket."""
+    scratch_free_bytes: int | None = None
+    """On the disk through which the answering router's uploads and downloads pass."""
 
 
 class BarredVersion(Answer):

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from lorafleet.cluster.dispatch.protocol import PipelineUpdate
 from lorafleet.cluster.dispatch.throughput import Throughput
 from lorafleet.cluster.monitoring import cluster_view
 from lorafleet.cluster.monitoring.problems import problems
+from lorafleet.registry.limits import DISK_FLOOR
 from lorafleet.replicas.counters import Counters
 from support.client import command
 from support.cluster import BASE, eventually
@@ -212,3 +214,22 @@ def test_tokens_a_second_are_of_the_last_ten_seconds_and_end_with_the_beats():
         )
     assert rates.per_second(30) == (0, 40)
     assert rates.per_second(35) == (0, 20) and rates.per_second(41) == (0, 0)
+
+
+def test_a_disk_on_which_uploads_fail_is_an_error(site, adapter, status, monkeypatch):
+    tenant, folder = tenant_on(site), adapter(site.base)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=DISK_FLOOR - 1))
+    assert code(tenant.put("a", folder)) == (507, "no_space")
+    assert problems_of(site)["disk_full"]["severity"] == "error" and status().status == 1
+
+
+def test_a_read_is_listed_only_if_the_server_was_at_fault(site, adapter):
+    tenant = tenant_on(site)
+    store(site, tenant.name, [("a", files_of(adapter(site.base)))])
+    for weights in Path(site.store.location, "adapters", tenant.name).rglob("*.safetensors"):
+        weights.unlink()
+    found = [tenant.call("GET", f"/v1/adapters/{name}:download").status_code for name in "ba"]
+    assert found == [404, 500]
+    eventually(lambda: "adapter_damaged" in problems_of(site))
+    listed = view_of(site)["refusals"]["data"]
+    assert [one["code"] for one in listed if one["tenant"] == tenant.name] == ["adapter_damaged"]
