@@ -46,6 +46,7 @@ async def run_pooled(
     salt = cache_salt(fleet, target, salt)
     vectors: list[Vector] = []
     out: deque[tuple[Ticket, list[Request]]] = deque()
+    sent_tokens = 0
     try:
         batch = max(1, fleet.pipeline_for(target).counters.lanes // _BATCHES_OUT)
         for start in range(0, len(prompts), batch):
@@ -60,11 +61,14 @@ async def run_pooled(
             ticket = fleet.pipelines.submit(fleet.pipeline_for(target), requests)
             stack.callback(ticket.close)
             out.append((ticket, requests))
+            sent_tokens += sum(len(request.prompt) for request in requests)
             while len(out) >= (_BATCHES_OUT if start + batch < len(prompts) else 1):
                 vectors += await _collect(*out.popleft(), tally)
     except ApiError as error:
         tally.outcome = error.code
         raise
+    finally:  # a call that fails or is left halfway does not pay for what no pipeline saw
+        tally.prompt_tokens = sent_tokens
     tally.outcome = OK
     return vectors
 

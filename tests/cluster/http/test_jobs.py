@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lorafleet.cluster.client import Client
+from lorafleet.cluster.common.errors import ApiError
 from support import oracle
 from support.client import command
 from support.cluster import BASE, eventually
@@ -308,3 +309,20 @@ def test_a_mix_warns_of_the_files_that_were_left_out_of_its_parts(tenant, base, 
     assert warning.code == "files_not_applied"
     assert "'non_lora_trainables.bin' of lacking@1" in warning.message
     assert "differs from the base's in model_type" in warning.message
+
+
+def test_a_call_that_fails_halfway_pays_only_for_the_inputs_that_were_sent(
+    local, tenant, monkeypatch
+):
+    sent, real = [], local.fleet.pipelines.submit
+
+    def submit(pipeline, requests):
+        if len(sent) == 2:
+            raise ApiError(503, "no_pipeline", "It has gone.")
+        sent.append(len(requests))
+        return real(pipeline, requests)
+
+    monkeypatch.setattr(local.fleet.pipelines, "submit", submit)
+    body = {"model": BASE, "input": [[5, 6]] * 2048}
+    assert code(tenant.call("POST", "/v1/embeddings", json=body)) == (503, "no_pipeline")
+    assert tenant.call("GET", "/v1/usage").json()["prompt_tokens"] == 2 * sum(sent)
