@@ -28,7 +28,7 @@ redis.call('expire', place, {60 * MINUTES})
 class Refused(msgspec.Struct):
     """Counts one tenant's errors of one code on one route. The other fields are the latest's."""
 
-    tenant: str
+    tenant: str  # its id, since a later tenant may have its name
     route: str
     code: str
     count: int
@@ -46,16 +46,16 @@ class Refusals:
         self._writer = BatchWriter(redis, batches, 3600, _ADD_ROW)
         self._new: dict[str, Refused] = {}
 
-    def record(self, route: str, name: str | None, facts: Mapping[str, Any]) -> None:
-        """Counts a request by the facts of its log line, if it was a tenant's and it failed.
+    def record(self, tenant: str, route: str, name: str | None, facts: Mapping[str, Any]) -> None:
+        """Counts a tenant's request by the facts of its log line, if it failed.
 
         `name` is the adapter that its path names. Reads are left out unless the server was at
         fault, since a page that looks for something and finds nothing is no news.
         """
         is_news = not route.startswith("GET ") or facts.get("status", 0) >= 500
-        if "error" in facts and "tenant" in facts and is_news:
+        if "error" in facts and is_news:
             adapter = f"{facts['adapter']}@{facts['version']}" if "version" in facts else name
-            kind = facts["tenant"], route, facts["error"]
+            kind = tenant, route, facts["error"]
             latest = adapter and adapter[:160], facts.get("reason")
             _add(self._new, Refused(*kind, 1, int(time.time()), *latest))
 

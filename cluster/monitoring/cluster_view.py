@@ -126,7 +126,11 @@ class ClusterView:
             self._names = await self._names_of(resident)
             found["barred"] = await self._barred_versions()
             if found["redis"]["writable"]:
-                refused = msgspec.to_builtins(await fleet.refusals.recent())
+                refused: list[dict[str, Any]] = [
+                    msgspec.structs.asdict(one) | {"tenant": name_of(one.tenant)}
+                    for one in await fleet.refusals.recent()
+                    if fleet.mirror.exists(one.tenant)
+                ]
                 total = sum(one["count"] for one in refused)
                 found["refusals"] = {"minutes": MINUTES, "count": total, "data": refused}
         except RedisError as error:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet.cluster.accounting.refusals import Refusals
 from lorafleet.cluster.common.logs import note, request_facts
+from lorafleet.cluster.http.middleware.auth import Caller
 from lorafleet.cluster.monitoring.traces import Traces
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,10 @@ class RequestLog:
                 note(method=scope["method"], path=scope["path"][:256], status=status)
                 note(seconds=seconds)
                 name = f"{scope['method']} {getattr(scope.get('route'), 'path_format', '')}"
-                if self._refusals and "route" in scope:
-                    self._refusals.record(name, scope["path_params"].get("name"), facts)
+                caller = scope.get("caller")
+                if self._refusals and "route" in scope and isinstance(caller, Caller):
+                    adapter = scope["path_params"].get("name")
+                    self._refusals.record(caller.tenant.id, name, adapter, facts)
                 if self._traces:
                     headers, start = Headers(scope=scope), time.time() - seconds
                     note(trace_id=self._traces.add(name.strip(), headers, start, facts))

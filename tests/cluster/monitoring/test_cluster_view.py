@@ -233,3 +233,17 @@ def test_a_read_is_listed_only_if_the_server_was_at_fault(site, adapter):
     eventually(lambda: "adapter_damaged" in problems_of(site))
     listed = view_of(site)["refusals"]["data"]
     assert [one["code"] for one in listed if one["tenant"] == tenant.name] == ["adapter_damaged"]
+
+
+def test_a_tenant_inherits_no_refusals_with_its_name(site):
+    first = tenant_on(site)
+    assert code(first.complete("absent", [5])) == (404, "model_not_found")
+    assert site.line.admin("DELETE", f"/{first.name}").is_success
+    assert code(tenant_on(site, name=first.name).complete(BASE, [])) == (400, "invalid_request")
+
+    def listed():
+        rows = view_of(site)["refusals"]["data"]
+        return [one["code"] for one in rows if one["tenant"] == first.name]
+
+    eventually(lambda: "invalid_request" in listed())
+    assert listed() == ["invalid_request"]
