@@ -77,6 +77,7 @@ def read_switch(origin: str, value: object) -> bool:
 
 
 _ANY, _ON, _OFF = None, ("true",), ("false",)
+_BY_ADAPTER = "the base both generates and embeds, and each adapter has the task of its config"
 # The names in a row have one reason. A name that ends in "=" takes a value.
 _ROWS: list[tuple[str, tuple[str, ...] | None, str]] = [
     # The model
@@ -99,8 +100,9 @@ _ROWS: list[tuple[str, tuple[str, ...] | None, str]] = [
      "generation_config.json of the base and the adapter, and a request may set its own"),
     ("override-generation-config= preferred-sampling-params=", ("{}",), "change "
      "generation_config.json in a copy of the model's folder, or set the values in requests"),
-    ("task= runner= convert=", ("auto", "generate", "none"), "only generation is served"),
-    ("is-embedding", _OFF, "only generation is served, so leave the flag out"),
+    ("task= runner= convert=", ("auto", "generate", "none", "pooling", "embed", "embedding",
+     "classify"), _BY_ADAPTER),
+    ("is-embedding", _ANY, _BY_ADAPTER),
     ("skip-tokenizer-init", _OFF, "leave it out, and send token ids with return_token_ids"),
     ("limit-mm-per-prompt= limit-mm-data-per-request=", (), "use --max-images"),
     ("mm-processor-kwargs=", ("{}",), "change preprocessor_config.json in a copy of the model's "

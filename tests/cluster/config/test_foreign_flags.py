@@ -159,3 +159,11 @@ def test_an_adapter_is_found_behind_any_of_the_names():
 def test_check_takes_its_adapter_after_the_names(capsys):
     assert main(["check", "--model", "m", "--served-model-name", "a", "/no/such"]) == 2
     assert "no folder or file '/no/such'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags", ["--runner pooling --convert classify", "--task embed", "--is-embedding"]
+)
+def test_a_line_for_embedders_or_classifiers_starts(flags):
+    notes = read(f"org/m {flags}").notes
+    assert notes and all("generates and embeds" in note for note in notes)
