@@ -9,7 +9,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file
 
 from lorafleet.cluster.client.upload import choose
-from lorafleet.registry.adapter.file_names import REPORTED, SHARD
+from lorafleet.registry.adapter.file_names import IN_SUBFOLDERS, REPORTED, SHARD
 from lorafleet.registry.management.backup import back_up, restore
 from lorafleet.registry.planning.planner import make_plan
 from lorafleet.registry.storage.catalogue import Catalogue
@@ -101,6 +101,7 @@ def test_console_sends_what_the_command_sends(base, plain, tmp_path):
     source = (Path(__file__).parents[3] / "cluster/http/ui/files.js").read_text()
     patterns = {"shard": SHARD.pattern, "reported": REPORTED.pattern}
     deployment = {"adapter_files": NEEDED, "adapter_file_patterns": patterns}
+    deployment["adapter_files_in_subfolders"] = [*IN_SUBFOLDERS]
     script = """async ([source, paths, deployment]) => {
         const { choose } = await import(`data:text/javascript,${encodeURIComponent(source)}`);
         const given = paths.map((path) => ({ path: `run/${path}`, file: new Blob(["x"]) }));

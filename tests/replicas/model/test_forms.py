@@ -62,7 +62,8 @@ def test_all_forms_and_the_base_in_one_batch_equal_peft(model, saved, base, shar
 )
 def test_family_equals_transformers_over_three_stages(model, adapter, name):
     folder, tokens = adapter(model(name), target_modules="all-linear"), prompt(150)
-    with Pipeline(deploy(model(name), stages=3)) as pipeline:
+    stages = 2 if name == "gemma4-text" else 3  # half of its layers share a cache, and so a stage
+    with Pipeline(deploy(model(name), stages=stages)) as pipeline:
         for source in (None, folder):
             answer = pipeline.ask(tokens, source and pipeline.add(source), max_tokens=20)
             peft = oracle.load_oracle(model(name), source)
