@@ -46,7 +46,8 @@ class Harmony(JsonArguments):
             return f"({channel} {to} | {to} {channel}) {kind} {rules.marker(MESSAGE)} {arguments}"
 
         channel = f'{rules.marker(CHANNEL)} "commentary"'
-        kind = rules.rule(f'(" "? {rules.marker(CONSTRAIN)}? "json")?')
+        # Something must come before "json", or it would be part of the channel's or tool's name.
+        kind = rules.rule(f'((" " | " "? {rules.marker(CONSTRAIN)}) "json")?')
         call = either(map(one, tools, tools.values()))
         if not free:
             return call

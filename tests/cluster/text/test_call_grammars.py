@@ -137,6 +137,12 @@ def test_the_grammar_takes_what_the_template_writes_if_it_fits_the_schema(name, 
             assert not forced.takes(forced.family.write([("f", arguments)])), arguments
 
 
+@pytest.mark.parametrize("kind", ["", " json", "<|constrain|>json", " <|constrain|>json", "json"])
+def test_harmonys_kind_of_arguments_never_joins_a_tools_name(kind):
+    text = f"<|channel|>commentary to=functions.f{kind}<|message|>{{}}"
+    assert Forced("harmony", {"type": "object"}, "special").takes(text) == (kind != "json")
+
+
 @pytest.mark.parametrize("markers", ["special", "plain", "text"])
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("count", [2, pytest.param(60, marks=pytest.mark.long)])
