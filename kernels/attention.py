@@ -47,7 +47,7 @@ _LAUNCHES = {
 }
 # Where a card has Hopper's shared memory, large 16-bit heads take prompts up to twice as fast.
 _ROOMY = {512: _Launch(128, 64, 8, 2, 16), 1024: _Launch(64, 32, 8, 2, 16)}
-# Prompts on such a card, by the size of a 16-bit head. Triton gives half of the stages to the page
+# Prompts on Hopper, by the size of a 16-bit head. Triton gives half of the stages to the page
 # table, so it takes five for the keys to be on their way while the step before them is computed.
 _PROMPTS = {128: _Launch(128, 128, 8, 5, 1, diagonal=True)}
 # The cards with 99 KiB, such as the A10 and the L4, have no room for the largest heads' tiles.
@@ -65,7 +65,7 @@ _TURING = {
 def _launch_for(head_dim: int, dtype: torch.dtype) -> _Launch:
     numbers = next_power_of_2(head_dim)
     size = numbers * dtype.itemsize
-    shared = _shared()
+    shared = shared_bytes(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     if shared <= TURING_SHARED_BYTES:
         return next(launch for most, launch in _TURING.items() if numbers <= most)
     if size in _TIGHT and shared < A100_SHARED_BYTES:
@@ -77,14 +77,9 @@ def _launch_for(head_dim: int, dtype: torch.dtype) -> _Launch:
 
 @functools.cache
 def _prompt_launch_for(head_dim: int, cached: torch.dtype, window: int) -> _Launch | None:
-    """Returns the settings for prompts, where they are not those for single tokens."""
-    if window or cached.itemsize != 2 or _shared() < HOPPER_SHARED_BYTES:
-        return None
-    return _PROMPTS.get(head_dim)
-
-
-def _shared() -> int:
-    return shared_bytes(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    """Returns the settings for prompts, if they have their own. The interpreter has Hopper's."""
+    on_hopper = not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
+    return _PROMPTS.get(head_dim) if on_hopper and cached.itemsize == 2 and not window else None
 
 
 def prefill_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:

@@ -64,14 +64,11 @@ def card(monkeypatch):
 
     def choose(capability):
         monkeypatch.setattr(attention, "shared_bytes", lambda device: SHARED_KIB[capability] << 10)
-        forget()
-
-    def forget():
+        monkeypatch.setattr(attention, "_prompt_launch_for", lambda *head: None)
         attention._launch_for.cache_clear()
-        attention._prompt_launch_for.cache_clear()
 
     yield choose
-    forget()
+    attention._launch_for.cache_clear()
 
 
 def test_an_h100_keeps_the_tiles_that_it_was_measured_with(card):
