@@ -55,9 +55,10 @@ def test_the_70b_example_fits_four_cards_and_not_two(dry_run):
 
 
 def test_it_says_when_the_pool_is_smaller_than_an_adapter_may_be(dry_run):
-    flags = "qwen3-8b", "--dry-run", "--card-memory-gb", 24
-    assert "1.44 GiB for adapters, and these flags allow one of 2.70" in dry_run(*flags)[2]
-    assert "for adapters" not in dry_run(*flags, "--saved-module-slots", 0)[2]
+    flags = "qwen3-8b", "--dry-run", "--card-memory-gb"
+    assert "0.90 GiB for adapters, and these flags allow one of 2.70" in dry_run(*flags, 22)[2]
+    assert "for adapters" not in dry_run(*flags, 22, "--saved-module-slots", 0)[2]
+    assert "for adapters" not in dry_run(*flags, 24)[2]  # where the default pool grows to hold one
 
 
 def test_a_quantised_checkpoint_is_sized_without_its_weights(dry_run):
