@@ -11,6 +11,7 @@ Work = list[tuple[Sequence, int]]  # each with a count of tokens
 
 _IMAGE_TURN = 8  # one in so many steps begins with the oldest request that waits at an image
 _HEAVIEST, _LIGHT_CONTEXT = 8, 2048  # see `_weight`
+_LEAST_CHARGED = 64  # tokens of a costly chunk, which reads its whole context however short it is
 
 
 def divide(
@@ -37,6 +38,8 @@ def divide(
         if image_turn and (images := [pair for pair in prompts if pair[0].least() > 1]):
             oldest = min(images, key=lambda pair: pair[0].order)
             prompts.sort(key=lambda pair: pair is not oldest)
+    if shared and len(decoding) > budget // _HEAVIEST:
+        decoding = _with_few_scored(decoding, max(1, budget // _HEAVIEST))
     if stages > 1:  # leave work for the steps that keep the other stages busy
         decoding = _split(decoding, math.ceil((running - len(prompts)) / stages))[0]
         if sum(count for _, count in prompts) < stages * budget:
@@ -58,7 +61,8 @@ def divide(
         most = max(budget // weight, min(sequence.least(), budget)) if weight > 1 else budget
         if count := sequence.fit(min(wanted, most)):
             work.append((sequence, count))
-            budget = max(0, budget - count * weight)
+            charged = max(count, _LEAST_CHARGED) * weight if weight > 1 else count
+            budget = max(0, budget - charged)
         if count < wanted:
             wanting.append((sequence, wanted))
             if not budget:
@@ -93,6 +97,13 @@ def _weight(sequence: Sequence) -> int:
     if sequence.scored < len(sequence.request.prompt) - 1:
         return _HEAVIEST
     return min(_HEAVIEST, 1 + sequence.scheduled // _LIGHT_CONTEXT)
+
+
+def _with_few_scored(decoding: Work, most: int) -> Work:
+    """Of those that want log-probabilities, keeps only the `most` that are first in line."""
+    scored = [pair for pair in decoding if pair[0].sampling.logprobs is not None]
+    later = {sequence for sequence, _ in _split(scored, most)[1]}
+    return [pair for pair in decoding if pair[0] not in later]
 
 
 def _split(work: Work, count: int) -> tuple[Work, Work]:

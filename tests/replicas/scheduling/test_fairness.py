@@ -139,3 +139,24 @@ def test_costly_prompt_tokens_shorten_only_the_steps_that_another_tenant_shares(
         rig.turn()
     weights = [1] * 8 if neighbour == "same" else [8] * 8 if scored else range(1, 9)
     assert [*sizes.values()] == [511 // weight for weight in weights]
+
+
+@pytest.mark.parametrize(("neighbour", "most"), [("same", 20), ("other", 8)])
+def test_few_scored_answers_share_a_step_with_another_tenant(neighbour, most):
+    rig = Rig(lanes=32, pages=2000, budget=64, longest=500)
+    rig.submit(None, tokens=400, tenant=neighbour)
+    ids = [rig.submit(None, prompt=[i], tokens=30, tenant="same", logprobs=0) for i in range(20)]
+    steps = [rig.turn() for _ in range(200)]
+    scored = [sum(c.sample.sampling.logprobs is not None for c in step.chunks) for step in steps]
+    assert max(scored) == most and [rig.tokens[one] for one in ids] == [30] * 20
+
+
+@pytest.mark.parametrize(("neighbour", "most"), [("same", 12), ("other", 3)])
+def test_a_short_chunk_pays_for_its_long_context_beside_another_tenant(neighbour, most):
+    rig = Rig(lanes=16, pages=2000, budget=512, longest=20_000)
+    rig.submit(None, tokens=500, tenant=neighbour)
+    rig.until_ended(rig.submit(None, length=4112, tokens=1, tenant="same"))
+    ids = [rig.submit(None, prompt=[7] * 4112 + [i, i], tokens=1, tenant="same") for i in range(12)]
+    steps = [rig.turn() for _ in range(20)]
+    assert max(sum(chunk.start == 4112 for chunk in step.chunks) for step in steps) == most
+    assert [rig.tokens[one] for one in ids] == [1] * 12
