@@ -8,6 +8,7 @@ The embedding is the same with x a one-hot row. A norm has `weight`, and in a vi
 Experts have only `a` and `b`.
 """
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -96,7 +97,7 @@ class _Reducer:
         embeds = self.module.site.kind == "embedding"
         kept_a = self._keep("a", "a", a.T if embeds else a)  # gathered by token, so token-major
         kept_b = self._keep("b", "b", b.T)
-        self.reduced.effect |= bool((kept_a.any(0 if embeds else 1) & kept_b.any(1)).any())
+        self.reduced.effect |= _has_live_rank(kept_a.T if embeds else kept_a, kept_b)
         if "magnitude" in self.module.tensors:
             magnitude, norm = self._float("magnitude").flatten(), self._merged_norm(a, b)
             self._keep("gain", "magnitude", magnitude / norm, torch.float32)
@@ -148,7 +149,7 @@ class _Reducer:
         self, part: Part, role: Role, values: torch.Tensor, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """Casts and keeps a tensor, and refuses it if it is not finite in the served dtype."""
-        served = values.to(self.deployment.dtype)
+        served = values.to(self.deployment.dtype).contiguous()
         if not _is_finite(served):
             candidates = [m.tensors[role] for m in self.module.pieces.values() or [self.module]]
             stored = next((c for c in candidates if not _is_finite(c.read())), candidates[0])
@@ -159,15 +160,20 @@ class _Reducer:
                     "lora_alpha and the size of its values."
                 )
             raise Refusal("non_finite", f"{stored.key} {cause}")
-        self.reduced.parts[part] = kept = (values.to(dtype) if dtype else served).contiguous()
+        self.reduced.parts[part] = kept = values.to(dtype).contiguous() if dtype else served
         return kept
 
 
 _SHIFTS: tuple[Role, ...] = ("bias", "b_bias", "magnitude")
 
 
+def _has_live_rank(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether some row is not all zeros in both factors. Their first column nearly always tells."""
+    return any((a[:, :end].any(1) & b[:, :end].any(1)).any() for end in (1, None))
+
+
 def _is_finite(values: torch.Tensor) -> bool:
-    return all(map(torch.isfinite, values.aminmax()))  # NaN spreads to both
+    return all(map(math.isfinite, values.aminmax()))  # NaN spreads to both
 
 
 def _is_rounded(norm: torch.Tensor, magnitude: torch.Tensor) -> bool:

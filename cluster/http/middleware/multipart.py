@@ -3,6 +3,7 @@
 A length that is only announced holds no room, or a slow sender could keep the disk from others.
 """
 
+from collections.abc import AsyncIterator
 from typing import IO
 
 from python_multipart.exceptions import FormParserError
@@ -20,12 +21,13 @@ from lorafleet.registry.uploads.sources import UploadedFiles
 
 _RESERVE_STEP = 64 * limits.MIB  # the most that is reserved ahead
 _HEADER_BYTES = 8192
+_BLOCK_BYTES = 2 * limits.MIB
 
 
 async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
     """Streams the files of a multipart body into `space`.
 
-    It reads on only once a chunk is written, so a fast sender waits and memory stays flat.
+    It reads on only once a block is written, so a fast sender waits and memory stays flat.
     """
     too_large = Refusal("too_large", f"An upload may have at most {limits.UPLOAD_BYTES} bytes.")
     announced, received = int(request.headers.get("content-length", 0)), 0
@@ -40,10 +42,10 @@ async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
         if not boundary:
             raise FormParserError("Content-Type names no boundary")
         parser = writer.parser(boundary)
-        async for chunk in body_chunks(request):
-            if (received := received + len(chunk)) > limits.UPLOAD_BYTES:
+        async for block in _blocks(request):
+            if (received := received + len(block)) > limits.UPLOAD_BYTES:
                 raise too_large
-            await in_thread(parser.write, chunk)
+            await in_thread(parser.write, block)
         if not writer.ended:
             raise FormParserError("it ends before its last boundary")
     except FormParserError as error:
@@ -53,6 +55,22 @@ async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
     if writer.archive_lost:
         raise space.over_limit()
     return UploadedFiles(writer.names)
+
+
+async def _blocks(request: Request) -> AsyncIterator[bytes]:
+    """Joins the body's chunks, since each turn of a thread takes long in a busy router.
+
+    Blocks grow with the body, so a fault near its start is still told at once.
+    """
+    chunks: list[bytes] = []
+    held = passed = 0
+    async for chunk in body_chunks(request):
+        chunks.append(chunk)
+        if (held := held + len(chunk)) >= min(passed // 8, _BLOCK_BYTES):
+            yield b"".join(chunks)
+            chunks, held, passed = [], 0, passed + held
+    if chunks:
+        yield b"".join(chunks)
 
 
 class _PartWriter:
