@@ -31,6 +31,7 @@ class EngineOptions:
     speculative_tokens: int = 0
     lora_pool_gb: float | None = None  # by memory, or as `max_loras` of the largest adapters take
     exact_num_seqs: bool = False  # `max_num_seqs` was given, even if it equals the default
+    large_step: int | None = None  # tokens while nobody decodes; by device and memory; 0 for none
 
     @property
     def slots(self) -> int:
@@ -80,3 +81,4 @@ class Limits:
     window: Window | None = None  # if sliding layers have a pool of their own
     window_pages: int = 0  # in that pool, with page 0
     drafts: int = 0  # the most that a request may have in a step
+    large_step: int = 0  # tokens in a step of one tenant's prompts alone, if it may have more

@@ -68,6 +68,7 @@ def engine_options(settings: Settings, device_share: float) -> EngineOptions:
     own: dict[str, Any] = {
         "device_share": device_share,
         "exact_num_seqs": "max_num_seqs" in settings.model_fields_set,
+        "large_step": None,
     }
     names = [field.name for field in fields(EngineOptions) if field.name not in own]
     return EngineOptions(**own, **{name: getattr(settings, name) for name in names})

@@ -26,6 +26,7 @@ _CUDA_OVERHEAD = 1.5 * GIB  # what torch cannot see: the context, and the code o
 _NCCL_OVERHEAD = 1 * GIB  # likewise, the buffers of a shard's collectives
 _CPU_CACHE, _CPU_POOL = 4 * GIB, 1 * GIB
 _POOL_PART = 0.15
+_LARGE_STEP, _ROOM_FOR_LARGE_STEPS = 4096, 16 * GIB
 
 
 def longest_request(deployment: Deployment, options: EngineOptions) -> int:
@@ -110,7 +111,8 @@ class StageMemory:
         else:
             self._slots = slot_sizes(deployment, layers, options.slots)
         self._spare -= sum(self._slots)
-        self.options = replace(options, max_num_seqs=self._fit_lanes(options))
+        lanes, large_step = self._fit_lanes(options), self._fit_large_step(options)
+        self.options = replace(options, max_num_seqs=lanes, large_step=large_step)
 
     def count_pages(self, loaded: int = 0, working: float = 0.0, tower: float = 0.0) -> int:
         """Returns how many KV pages fit, with page 0, or raises an error that lists the rest.
@@ -178,6 +180,19 @@ class StageMemory:
         if sum(slots) > 0.8 * spare:
             part, slots = 2 * _POOL_PART * spare, slots[:1] if slots[0] <= 0.8 * spare else []
         return int(max(part, sum(slots))) // 256 * 256
+
+    def _fit_large_step(self, options: EngineOptions) -> int:
+        """Allows large steps on a whole model that has a GPU with room to spare.
+
+        Stages overlap better on small steps, and a window's pages are counted for those.
+        """
+        if self._deployment.stages * options.tensor_parallel_size > 1 or self.split.window:
+            return 0
+        if options.large_step is not None:
+            return options.large_step
+        roomy = self._on_gpu and self._spare >= _ROOM_FOR_LARGE_STEPS
+        useful = self.positions > _LARGE_STEP and not options.max_num_batched_tokens
+        return _LARGE_STEP if roomy and useful else 0
 
     def _count_states(self, options: EngineOptions) -> int:
         return options.max_num_seqs + 1 + count_snapshots(self._deployment, options)

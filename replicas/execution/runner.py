@@ -46,6 +46,8 @@ class Runner:
             True: _up_to(_PREFILL_SIZES, tokens),
             False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
         }
+        if options.large_step and options.large_step > tokens:
+            sizes[True].append(tokens := options.large_step)
         self._buckets = {
             prefill: [shape for size in own for shape in self._shapes(size, prefill)]
             for prefill, own in sizes.items()

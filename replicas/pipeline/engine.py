@@ -119,6 +119,7 @@ class Engine(Worker):
             window=stage.split.window if stage.window_pages else None,
             window_pages=stage.window_pages or 0,
             drafts=options.speculative_tokens,
+            large_step=options.large_step or 0,
         )
         slots = (
             BytePool(options.slots, least.pools)

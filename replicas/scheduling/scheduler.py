@@ -388,6 +388,10 @@ class Scheduler:
                 return work
         if not ready:
             return ready
+        # A pipeline that others have used since it was last idle keeps its steps short for them.
+        if len(self._accounts) == 1 and (work := step_budget.large_step(ready, self.limits)):
+            self._level = max(self._level, work[0][0].account.served)
+            return work
         running, step = len(self.running) - len(probes), self._counters.steps
         shared = len(self._accounts) > 1 and len({s.account for s in self.running}) > 1
         work, self._level = step_budget.divide(

@@ -74,6 +74,15 @@ def divide(
     )
 
 
+def large_step(ready: Work, limits: Limits) -> Work:
+    """Returns a step of `limits.large_step` tokens, if nobody decodes and a prompt can fill it."""
+    if not limits.large_step or any(count == 1 for _, count in ready):
+        return []
+    sequence, wanted = min(ready, key=_priority)
+    fills = wanted >= limits.large_step == sequence.fit(limits.large_step)
+    return [(sequence, limits.large_step)] if fills else []
+
+
 def backlog(running: list[Sequence]) -> dict[TenantAccount, int]:
     """Returns the tokens that each tenant's running requests could have in the next steps."""
     tokens: dict[TenantAccount, int] = defaultdict(int)

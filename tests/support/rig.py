@@ -83,7 +83,8 @@ class Rig:
         self.turns += 1
         scheduler = self.scheduler
         step = scheduler.schedule()
-        assert not step or sum(len(c.tokens) for c in step.chunks) <= scheduler.limits.max_tokens
+        sizes, limits = [len(c.tokens) for c in step.chunks] if step else [], scheduler.limits
+        assert sum(sizes) <= limits.max_tokens or sizes == [limits.large_step]
         self._obey()
         for sequence, chunk in (pair for flight in scheduler.in_flight for pair in flight):
             assert not chunk.coordinates or chunk.coordinates[-1][3] <= 1
