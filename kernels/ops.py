@@ -36,6 +36,7 @@ class Ops:
         self.silu_mul = pick(twins.silu_mul)
         self.activate = pick(twins.activate)
         self.penalise = pick(twins.penalise)
+        self.weigh = pick(twins.weigh)
         self.cutoff = pick(twins.cutoff)
         self.draw = pick(twins.draw)
         self.route = pick(expert_twins.route)

@@ -33,6 +33,27 @@ def _penalise(
     tl.store(row, x - tl.where(count > 1, tl.load(own + 2), 0.0), changes)
 
 
+def weigh(logits: Tensor, temperature: Tensor) -> Tensor:
+    out, temperature = logits.new_empty(logits.shape), temperature.flatten() * 1
+    _weigh[(len(out),)](out, logits.contiguous(), temperature, logits.shape[1], 8192, num_warps=16)
+    return out
+
+
+@triton.jit(do_not_specialize=["width"])  # an adapter may have a vocabulary of its own
+def _weigh(
+    out: tl.tensor, logits: tl.tensor, temperatures: tl.tensor, width: tl.tensor, STEP: tl.constexpr
+) -> None:
+    row, n = tl.program_id(0).to(tl.int64) * width, tl.arange(0, STEP)
+    maxima = tl.full((STEP,), float("-inf"), tl.float32)
+    for start in range(0, width, STEP):
+        x = tl.load(logits + row + start + n, start + n < width, float("-inf"))
+        maxima = tl.maximum(maxima, x)
+    highest, temperature = tl.max(maxima, 0), tl.load(temperatures + tl.program_id(0))
+    for start in range(0, width, STEP):
+        x = tl.load(logits + row + start + n, start + n < width, float("-inf"))
+        tl.store(out + row + start + n, tl.exp((x - highest) / temperature), start + n < width)
+
+
 def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     out = weights.new_empty((len(weights), 1))
     top_k, top_p = top_k.flatten() * 1, top_p.flatten() * 1  # dense, whatever they were cut from
@@ -41,22 +62,52 @@ def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 
 
 @triton.jit
-def _totals(
-    row: tl.tensor, width: tl.tensor, bars: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
-    """Returns, for each of 8 bars, the number or the sum of the weights that reach it."""
-    totals = tl.zeros((8, STEP), tl.float32)
+def _heaviest(
+    row: tl.tensor, width: tl.tensor, STEP: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """Folds a row into STEP columns, and returns the three heaviest weights of each.
+
+    With them come the heaviest weight that is left over, and the sum of the whole row.
+    """
+    first = tl.full((1, STEP), -1.0, tl.float32)
+    second, third, fourth, sums = first, first, first, tl.zeros((1, STEP), tl.float32)
     for start in range(0, width, STEP):
         n = start + tl.arange(0, STEP)[None, :]
-        weights = tl.load(row + n, n < width, -1.0)
-        totals += tl.where(weights >= bars[:, None], 1.0 if COUNT else weights, 0.0)
+        rest = tl.load(row + n, n < width, -1.0)
+        sums += tl.maximum(rest, 0.0)
+        first, rest = tl.maximum(first, rest), tl.minimum(first, rest)
+        second, rest = tl.maximum(second, rest), tl.minimum(second, rest)
+        third, rest = tl.maximum(third, rest), tl.minimum(third, rest)
+        fourth = tl.maximum(fourth, rest)
+    return (first, second, third), tl.max(fourth), tl.sum(sums)
+
+
+@triton.jit
+def _totals(
+    row: tl.tensor, few: tl.tuple, width: tl.tensor, bars: tl.tensor, COUNT: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Returns, for each of 8 bars, the number or the sum of the weights that reach it.
+
+    The weights are the `few` if those are given, and otherwise the row's.
+    """
+    totals = tl.zeros((8, STEP), tl.float32)
+    if few is None:
+        for start in range(0, width, STEP):
+            n = start + tl.arange(0, STEP)[None, :]
+            weights = tl.load(row + n, n < width, -1.0)
+            totals += tl.where(weights >= bars[:, None], 1.0 if COUNT else weights, 0.0)
+    else:
+        for i in tl.static_range(len(few)):
+            totals += tl.where(few[i] >= bars[:, None], 1.0 if COUNT else few[i], 0.0)
     return tl.sum(totals, 1)
 
 
 @triton.jit
 def _highest_bar(
-    row: tl.tensor, width: tl.tensor, goal: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
-) -> tl.tensor:
+    row: tl.tensor, few: tl.tuple, width: tl.tensor, goal: tl.tensor, COUNT: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Returns the highest bar at which the number or sum of the weights still reaches `goal`.
 
     Floats from 0 to 1 are ordered as their 30 low bits are, so it is found 3 bits at a time.
@@ -64,25 +115,42 @@ def _highest_bar(
     bits = tl.zeros((8,), tl.int32)
     for digit in range(10):
         tried = bits + (tl.arange(0, 8) << (27 - 3 * digit))
-        totals = _totals(row, width, tried.to(tl.float32, bitcast=True), COUNT, STEP)
+        totals = _totals(row, few, width, tried.to(tl.float32, bitcast=True), COUNT, STEP)
         bits = tl.maximum(bits, tl.max(tl.where(totals >= goal, tried, 0), 0))
     return bits.to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["width"])  # an adapter may have a vocabulary of its own
+@triton.jit
+def _bars(
+    row: tl.tensor, few: tl.tuple, width: tl.tensor, k: tl.tensor, p: tl.tensor, mass: tl.tensor,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Returns the first bar that is applied, and the last. `mass` is the row's sum."""
+    first = tl.zeros((8,), tl.float32)
+    if k < width:
+        first = _highest_bar(row, few, width, k, True, STEP)
+        mass = tl.max(_totals(row, few, width, first, False, STEP), 0)
+    last = first
+    if p < 1:
+        goal = tl.maximum(p * mass, 1e-30)
+        last = tl.maximum(first, _highest_bar(row, few, width, goal, False, STEP))
+    return tl.max(first if k < width else last, 0), tl.max(last, 0)
+
+
+@triton.jit(do_not_specialize=["width"])
 def _cutoff(
     out: tl.tensor, weights: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, width: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    i = tl.program_id(0)
+    """Searches a row's heaviest weights, and the whole row only if one that counts was left out."""
+    i, bar = tl.program_id(0), 0.0
     row, k, p = weights + i.to(tl.int64) * width, tl.load(top_k + i), tl.load(top_p + i)
-    bar = tl.zeros((8,), tl.float32)
-    if k < width:
-        bar = _highest_bar(row, width, k, True, STEP)
-    if p < 1:
-        goal = tl.maximum(p * tl.max(_totals(row, width, bar, False, STEP), 0), 1e-30)
-        bar = tl.maximum(bar, _highest_bar(row, width, goal, False, STEP))
-    tl.store(out + i, tl.max(bar, 0))
+    if (k < width) | (p < 1):
+        few, left_over, mass = _heaviest(row, width, STEP)
+        lowest, bar = _bars(row, few, width, k, p, mass, STEP)
+        if (left_over >= lowest) & (left_over > 0):
+            lowest, bar = _bars(row, None, width, k, p, mass, STEP)
+    tl.store(out + i, bar)
 
 
 def draw(weights: Tensor, bar: Tensor, uniform: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from lorafleet.kernels.layout import Tiles
 from lorafleet.kernels.mamba import gate_then_norm, selective_scan
 from lorafleet.kernels.quantized import dequantize, keeps_codes, quantized_matmul
 from lorafleet.kernels.recurrent import convolve
-from lorafleet.kernels.sampling import cutoff, draw, penalise
+from lorafleet.kernels.sampling import cutoff, draw, penalise, weigh
 from lorafleet.kernels.shrink import lora_partials, shrink
 from lorafleet.kernels.tuning import lora_tile
 
@@ -25,7 +25,7 @@ __all__ = [
     "cutoff", "delta_rule", "dequantize", "draw", "embed", "expand", "expand_silu", "expert_lora",
     "expert_matmul", "fp8_matmul", "gate_heads", "gate_then_norm", "gated_norm", "keeps_codes",
     "latent_store", "lora_partials", "penalise", "quantized_matmul", "rescale", "rope_store",
-    "round_rows", "route", "selective_scan", "shrink", "silu_mul", "tiles",
+    "round_rows", "route", "selective_scan", "shrink", "silu_mul", "tiles", "weigh",
 ]  # fmt: skip
 
 # The kernels are tuned with fused multiply-adds, which Triton 3.10 leaves out unless it is asked.

@@ -4,6 +4,7 @@ They are the CPU path, and the reference that the Triton kernels must equal. Ari
 float32, rounded once at the end.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -319,6 +320,11 @@ def penalise(logits: Tensor, seen: Tensor, places: Tensor, penalties: Tensor) ->
     repetition, frequency, presence = penalties.split(1, 1)
     own = torch.where(counts > 0, torch.where(own > 0, own / repetition, own * repetition), own)
     logits[rows] = own - frequency * (counts // 2) - presence * (counts > 1)
+
+
+def weigh(logits: Tensor, temperature: Tensor) -> Tensor:
+    """exp((logits - the row's highest) / temperature). A CPU's exp is slow where it underflows."""
+    return (logits - logits.amax(1, keepdim=True)).div_(temperature * math.log(2)).exp2_()
 
 
 def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ batch. The logits do not: rounding differs with the batch and the prefix cache, 
 can change where a draw falls close to the border between two tokens.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,12 +25,10 @@ class Sampler:
 
     def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
         self._device, self._ops = device, ops_for(device)
-        # A CPU's exp is slow where it underflows, and a GPU's exp2 is compiled at run time.
-        on_gpu = device.type == "cuda"
-        self._power, self._log_base = (torch.exp, 1.0) if on_gpu else (torch.exp2, math.log(2))
         one = torch.ones((1, 1), device=device)
         for kernel in (self._ops.cutoff, self._ops.draw):  # compiled before any request waits
             kernel(one.repeat(1, 2), one, one)
+        self._ops.weigh(one.repeat(1, 2), one)
         # For lanes with penalties: twice the times a token was generated, plus 1 if in the prompt.
         self._seen = torch.empty((lanes, vocab), dtype=torch.int32, device=device)
         first = upload([(0, 0)], torch.long, device)
@@ -136,20 +133,18 @@ class Sampler:
 
     def _draw(self, logits: Tensor, rows: Tensor | slice, samples: Sequence[Sample]) -> Tensor:
         options, width = [sample.sampling for sample in samples], logits.shape[1]
-        log_base = self._log_base
         temperature, top_k, top_p, min_p, uniform = self._columns(
             [
-                (o.temperature * log_base, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
+                (o.temperature, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
                 for o, sample in zip(options, samples, strict=True)
             ]
         )
-        own, shown = logits[rows], any(o.processed or o.support for o in options)
-        own.sub_(own.amax(1, keepdim=True)).div_(temperature)
-        weights = self._power(own, out=None if shown else own)  # at most 1
+        weights = self._ops.weigh(own := logits[rows], temperature)  # at most 1
         if any(o.top_k or o.top_p < 1 for o in options):
             min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
-        if shown:
-            logits[rows] = own.mul_(log_base).masked_fill_(weights < min_p, -torch.inf)
+        if any(o.processed or o.support for o in options):
+            own.sub_(own.amax(1, keepdim=True)).div_(temperature)
+            logits[rows] = own.masked_fill_(weights < min_p, -torch.inf)
         return self._ops.draw(weights, min_p, uniform)
 
     def _longs(self, values: Sequence[int]) -> Tensor:

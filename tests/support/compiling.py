@@ -84,6 +84,7 @@ def _warm_up(case, deployment):
     weights = torch.empty(2, deployment.spec.vocab, device=_META)
     each = weights.new_empty(2)
     ops.penalise(weights, weights.int(), weights.long(), weights)
+    ops.weigh(weights, each)
     ops.cutoff(weights, each, each)
     ops.draw(weights, each, each)
 
