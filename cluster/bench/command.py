@@ -21,6 +21,7 @@ _LEVELS = {
     "engine": "engine",
     "http": "http",
     "race": "race",
+    "push": "push",
     "pool": "pool",
     "drafts": "drafts",
     "tasks": "tasks",

@@ -61,13 +61,12 @@ async def serving(rig: Rig, *flags: str, **values: object) -> AsyncIterator["Ser
     command += [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
     command += ["--no-enable-prefix-caching", *flags]
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
-    async with aiohttp.ClientSession(
-        f"http://127.0.0.1:{port}", connector=connector, timeout=timeout
-    ) as session:
+    url = f"http://127.0.0.1:{port}"
+    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
         with log.open("w") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output)
         try:
-            server = Server(rig, session, process, log)
+            server = Server(rig, session, process, log, url)
             await server.wait_until_ready()
             yield server
         finally:
@@ -80,9 +79,14 @@ class Server:
     """A client of a running cluster, which raises WrongOutput for any call that fails."""
 
     def __init__(
-        self, rig: Rig, session: aiohttp.ClientSession, process: subprocess.Popen[bytes], log: Path
+        self,
+        rig: Rig,
+        session: aiohttp.ClientSession,
+        process: subprocess.Popen[bytes],
+        log: Path,
+        url: str = "",
     ) -> None:
-        self.process, self.seconds_to_ready = process, 0.0
+        self.process, self.url, self.seconds_to_ready = process, url, 0.0
         self._rig, self._session, self._log = rig, session, log
 
     async def wait_until_ready(self) -> None:

@@ -26,6 +26,7 @@ H100:
   engine, Zipf, store, % longer p99 step: {at_most: 10}
   engine, Zipf, host cache, % of all resident: {at_least: 90}
   engine, Zipf, host cache, % longer p99 step: {at_most: 10}
+  push, until the first token, s: {at_most: 1}
   pool, all different, added over their floor: {at_most: 1.25}
   pool, Zipf, % of five: {at_least: 95}
   pool, uniform, % of five: {at_least: 88}
