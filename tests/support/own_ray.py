@@ -18,13 +18,14 @@ from pathlib import Path
 from lorafleet.cluster.private_ray import connect_ray
 from lorafleet.cluster.reaper import reaped
 
-folder = Path(sys.argv[1])
+folder, answers = Path(sys.argv[1]), open(os.dup(1), "w", buffering=1)
+os.dup2(2, 1)  # Ray prints its news, such as a node's death, to standard output
 with reaped(), connect_ray(None, folder / "home", folder):
     import ray
     variables = {k: v for k, v in os.environ.items() if k.startswith("RAY_")}
-    print(json.dumps([ray.get_runtime_context().gcs_address, variables]), flush=True)
+    print(json.dumps([ray.get_runtime_context().gcs_address, variables]), file=answers)
     for _ in sys.stdin:
-        print(sum(node["Alive"] for node in ray.nodes()), flush=True)
+        print(sum(node["Alive"] for node in ray.nodes()), file=answers)
 """
 # As ray.cluster_utils adds one. `ray start` wants the setting off that keeps Ray on loopback.
 _NODE = """
