@@ -27,6 +27,9 @@ with reaped(), connect_ray(None, folder / "home", folder):
     for _ in sys.stdin:
         print(sum(node["Alive"] for node in ray.nodes()), file=answers)
 """
+# The head starts as a private Ray, which has one node and waits three minutes or more for it. Ray
+# places replicas on a killed node until it gives that node up, so this one keeps Ray's own limit.
+_MANY_NODES = {"RAY_health_check_failure_threshold": "5"}
 # As ray.cluster_utils adds one. `ray start` wants the setting off that keeps Ray on loopback.
 _NODE = """
 import sys
@@ -54,8 +57,9 @@ class OwnRay:
         self._stack, self.nodes = contextlib.ExitStack(), []
         self._folder = self._stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        command = [sys.executable, "-c", _HEAD, self._folder]
         self.head = self._stack.enter_context(
-            subprocess.Popen([sys.executable, "-c", _HEAD, self._folder], **pipes)
+            subprocess.Popen(command, env=os.environ | _MANY_NODES, **pipes)
         )
         self.address, variables = json.loads(self.head.stdout.readline())
         self.env = os.environ | variables
