@@ -8,6 +8,8 @@ from support.models import prompt
 from support.own_ray import OwnRay
 from support.tenants import OwnRedis
 
+pytestmark = pytest.mark.long
+
 
 def test_a_killed_node_is_given_up_in_time_for_its_replicas_to_be_replaced():
     with OwnRay() as ray:
@@ -17,7 +19,6 @@ def test_a_killed_node_is_given_up_in_time_for_its_replicas_to_be_replaced():
         eventually(lambda: ray.count_nodes() == 1, 30)
 
 
-@pytest.mark.long
 def test_two_deployments_with_other_targets_share_one_redis_and_store(base, adapter, tmp_path):
     folder = adapter(base)
     with OwnRedis() as redis, OwnRay() as ray:
