@@ -115,6 +115,7 @@ class Generation:
         )
         tally.prompt_tokens = total
         await fleet.admit(target, tally, stack)
+        await fleet.pauses.hold_prepared(target.tenant, target.aborts)
         try:
             ticket = fleet.pipelines.submit(fleet.pipeline_for(target), requests)
         except ApiError as error:

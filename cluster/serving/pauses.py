@@ -29,9 +29,20 @@ class Pauses:
 
     async def wait(self, tenant: str, running: bool = False) -> None:
         while seconds := self.seconds_left(tenant, running):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._changed[name_of(tenant)].wait()
+            await self._next_change(tenant, seconds)
+
+    async def hold_prepared(self, tenant: str, since: int | None) -> None:
+        """Holds a call that a pause has overtaken, unless its tenant has aborted it.
+
+        No pipeline has it yet, so a pause that awaits the running calls would not wait for it.
+        """
+        while (seconds := self.seconds_left(tenant)) and self._mirror.known(tenant).aborts == since:
+            await self._next_change(tenant, seconds)
+
+    async def _next_change(self, tenant: str, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed[name_of(tenant)].wait()
 
     def watch(
         self, tenant: str, ticket: Ticket, stack: ExitStack, since: int | None = None

@@ -317,6 +317,22 @@ def test_a_pause_aborts_a_call_whose_prompt_is_still_being_prepared(tenant, monk
     assert (choice["finish_reason"], choice["token_ids"]) == ("abort", [])
 
 
+def test_nothing_is_computed_once_a_pause_has_waited(local, tenant, monkeypatch):
+    real = generation.token_rules
+
+    async def pausing(*given):
+        await asyncio.to_thread(post, tenant, "/pause?mode=wait")
+        return await real(*given)
+
+    monkeypatch.setattr(generation, "token_rules", pausing)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(tenant.complete, "a", PROMPT, max_tokens=2, ignore_eos=True)
+        eventually(lambda: call.done() or tenant.name in local.fleet.pauses._changed)
+        assert not call.done() and not running(local)
+        post(tenant, "/resume")
+    assert call.result().json()["usage"]["completion_tokens"] == 2
+
+
 def test_a_held_call_does_not_outlive_its_tenant(local):
     tenant = tenant_on(local)
     post(tenant, "/pause")
