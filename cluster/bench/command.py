@@ -21,6 +21,7 @@ _LEVELS = {
     "engine": "engine",
     "http": "http",
     "race": "race",
+    "loading": "loading",
     "push": "push",
     "pool": "pool",
     "drafts": "drafts",

@@ -118,6 +118,7 @@ def test_targets_hold_only_on_their_card(path):
     [
         ("llama", "kernels", "kernels, tokens 4, adapters 4, rank 64, base ms"),
         ("llama", "http", "http, stages 2, top-p, tokens/s"),
+        ("llama", "loading", "engine, Zipf, store, a load, ms"),
         ("llama", "push", "push, until the first token, s"),
         ("llama", "pool", "pool, uniform, % of five"),
         ("llama", "drafts", "drafts, verifying over plain"),
