@@ -1,11 +1,11 @@
-"""Times attention on a chunk of a prompt with other launch values, each checked against the twin.
+"""Times attention on a chunk of a prompt by each kernel, checked against the twin.
 
 python benchmarks/tune_attention.py [--heads 32] [--kv-heads 8] [--head-dim 128] [--latent]
 """
 
 import argparse
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from unittest import mock
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.benchmark import Timer
 from triton.runtime.errors import OutOfResources
 
-from lorafleet.kernels import attention
+from lorafleet.kernels import hopper_attention
 from lorafleet.kernels.layout import PAGE, cdiv, latent_group
 from lorafleet.kernels.ops import Ops
 from lorafleet.replicas.execution.batch import Batch
@@ -21,14 +21,6 @@ from lorafleet.replicas.messages import Chunk, Step
 
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float16)
 ROTATED = 64  # numbers at the end of a latent cache's row
-
-
-def launches(sizes: argparse.Namespace) -> Iterator[attention._Launch]:
-    for height, step, stages, diagonal in itertools.product(
-        sizes.heights, sizes.steps, sizes.stages, (False, True)
-    ):
-        warps = 8 if height * sizes.head_dim >= 16384 else 4
-        yield attention._Launch(height, step, warps, stages, 1, diagonal)
 
 
 def chunk(sizes: argparse.Namespace, before: int) -> Callable[[Ops], Callable[[], Tensor]]:
@@ -71,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in {"heads": 32, "kv-heads": 8, "head-dim": 128, "tokens": 2048}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    lists = {"before": [0, 28_000], "heights": [64, 128], "steps": [64, 128], "stages": [3, 5]}
+    lists = {"before": [0, 28_000], "steps": [64, 128], "buffers": [2, 3]}
     for flag, defaults in lists.items():
         parser.add_argument(f"--{flag}", type=int, nargs="+", default=defaults)
     parser.add_argument("--latent", action="store_true")
@@ -83,10 +75,13 @@ def main() -> None:
         flops = pairs * (4 * sizes.head_dim + 2 * ROTATED * sizes.latent)
         print(f"{sizes.tokens} tokens after {before}")
         report("as served", prepare(Ops(triton=True)), expected, flops)
-        for launch in launches(sizes):
-            choose = mock.Mock(return_value=launch)
-            with mock.patch.multiple(attention, _launch_for=choose, _prompt_launch_for=choose):
-                report(launch, prepare(Ops(triton=True)), expected, flops)
+        with mock.patch.dict(hopper_attention.LAUNCHES, clear=True):
+            report("in plain Triton", prepare(Ops(triton=True)), expected, flops)
+        if (head := (sizes.head_dim, ROTATED * sizes.latent)) in hopper_attention.LAUNCHES:
+            for step, buffers in itertools.product(sizes.steps, sizes.buffers):
+                with mock.patch.dict(hopper_attention.LAUNCHES, {head: (step, buffers)}):
+                    name = f"{buffers} buffers of {step} keys"
+                    report(name, prepare(Ops(triton=True)), expected, flops)
 
 
 if __name__ == "__main__":

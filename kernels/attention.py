@@ -2,7 +2,7 @@
 
 One kernel serves both kinds of work. A program takes the query heads of one KV head, for a tile of
 a prompt or for a single token; single tokens also split their keys among several programs.
-benchmarks/tune_attention.py tries other launch values.
+On Hopper most prompts go to hopper_attention.py instead.
 """
 
 import functools
@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorafleet.kernels import hopper_attention
 from lorafleet.kernels.columns import PAGE
 from lorafleet.kernels.layout import Rows, cdiv, latent_group, next_power_of_2
 from lorafleet.kernels.tuning import (
@@ -35,7 +36,6 @@ class _Launch(NamedTuple):
     warps: int  # for the largest tiles
     stages: int
     most_splits: int
-    diagonal: bool = False  # only steps on the diagonal are masked, which a window rules out
 
 
 # By the most bytes that a head has.
@@ -47,9 +47,6 @@ _LAUNCHES = {
 }
 # Where a card has Hopper's shared memory, large 16-bit heads take prompts up to twice as fast.
 _ROOMY = {512: _Launch(128, 64, 8, 2, 16), 1024: _Launch(64, 32, 8, 2, 16)}
-# Prompts on Hopper, by the size of a 16-bit head. Triton gives half of the stages to the page
-# table, so it takes five for the keys to be on their way while the step before them is computed.
-_PROMPTS = {128: _Launch(128, 128, 8, 5, 1, diagonal=True)}
 # The cards with 99 KiB, such as the A10 and the L4, have no room for the largest heads' tiles.
 _TIGHT = {1024: _Launch(32, 16, 8, 2, 16), 2048: _Launch(16, 16, 8, 1, 16)}
 # Turing has 64 KiB, and Triton multiplies in float32 there, so these go by a head's numbers.
@@ -73,13 +70,6 @@ def _launch_for(head_dim: int, dtype: torch.dtype) -> _Launch:
     if dtype.itemsize == 2 and size in _ROOMY and shared >= HOPPER_SHARED_BYTES:
         return _ROOMY[size]
     return next(launch for most, launch in _LAUNCHES.items() if size <= most)
-
-
-@functools.cache
-def _prompt_launch_for(head_dim: int, cached: torch.dtype, window: int) -> _Launch | None:
-    """Returns the settings for prompts, if they have their own. The interpreter has Hopper's."""
-    on_hopper = not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9
-    return _PROMPTS.get(head_dim) if on_hopper and cached.itemsize == 2 and not window else None
 
 
 def prefill_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:
@@ -121,11 +111,10 @@ def _run(
     out, (_, heads, head_dim) = torch.empty_like(q), q.shape
     kv_heads, padded = heads // group, max(16, next_power_of_2(head_dim))
     rotated = 0 if q_rotated is None else q_rotated.shape[2]
-    usual = _launch_for(head_dim, q.dtype)
+    tuned = _launch_for(head_dim, q.dtype)
 
     def launch(work: Tensor, tokens: int, splits: int, partials: Tensor | None) -> None:
         prompts = work is rows.prefill_work
-        tuned = (_prompt_launch_for(head_dim, keys.dtype, window) if prompts else None) or usual
         height = max(min(16, tuned.height), next_power_of_2(tokens * group))
         tiles = max(1, cdiv(rows.prefill_height, tokens)) if prompts else 1
         _attend[(len(work) * tiles, kv_heads, splits)](
@@ -133,15 +122,20 @@ def _run(
             rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
             _LOG2_E.value * scale, window, tiles, tokens,
             kv_heads, group, head_dim, padded, height, tuned.step, splits,
-            rotated, max(16, next_power_of_2(rotated)), tuned.diagonal,
+            rotated, max(16, next_power_of_2(rotated)),
             num_warps=tuned.warps if height * padded >= 16384 else 4, num_stages=tuned.stages,
         )  # fmt: skip
 
     if len(rows.prefill_work):
-        launch(rows.prefill_work, prefill_tile(group, head_dim, q.dtype), 1, None)
+        tokens = prefill_tile(group, head_dim, q.dtype)
+        plain = sinks is None and ahead is None and not window and rows.prefill_height <= tokens
+        if plain and hopper_attention.takes(q, keys, rotated):
+            hopper_attention.attend_prompts(out, q, q_rotated, keys, values, rows, group, scale)
+        else:
+            launch(rows.prefill_work, tokens, 1, None)
     if items := len(rows.decode_work):
         wanted = next_power_of_2(cdiv(_PROGRAMS, items * kv_heads))
-        splits = min(usual.most_splits, wanted)
+        splits = min(tuned.most_splits, wanted)
         if splits == 1:
             launch(rows.decode_work, 1, 1, None)
         else:
@@ -162,7 +156,6 @@ def _attend(
     WINDOW: tl.constexpr, TILES: tl.constexpr, TOKENS: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr,
     STEP: tl.constexpr, SPLITS: tl.constexpr, R: tl.constexpr, R_PADDED: tl.constexpr,
-    DIAGONAL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes flash attention for one work item, one KV head and one split of the keys.
 
@@ -221,18 +214,11 @@ def _attend(
             scores = tl.dot(turned, tl.trans(tail), scores, input_precision="ieee")
         else:
             v = tl.load(values + cached + d, written, 0.0).to(queries.dtype)
-        if DIAGONAL:
-            # A branch, since ptxas would run the products of two loops one at a time.
-            if at + STEP > start + 1:
-                scores = tl.where(n[None, :] <= last[:, None], scores, float("-inf"))
-            higher = tl.maximum(highest, tl.max(scores, 1) * scale)
-            scores *= scale  # after the maximum, so that it fuses with the subtraction
-        else:
-            visible = (n[None, :] <= last[:, None]) & (n < end)[None, :]
-            if WINDOW > 0:
-                visible &= (start + token)[:, None] - n[None, :] < WINDOW
-            scores = tl.where(visible, scores * scale, float("-inf"))
-            higher = tl.maximum(highest, tl.max(scores, 1))
+        visible = (n[None, :] <= last[:, None]) & (n < end)[None, :]
+        if WINDOW > 0:
+            visible &= (start + token)[:, None] - n[None, :] < WINDOW
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        higher = tl.maximum(highest, tl.max(scores, 1))
         fade, weights = tl.exp2(highest - higher), tl.exp2(scores - higher[:, None])
         weight_sum = weight_sum * fade + tl.sum(weights, 1)
         total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from lorafleet.kernels import attention, layout
+from lorafleet.kernels import attention, hopper_attention, layout
 from support.compiling import SHARED_KIB, Case, compiled
 from support.kernels import PADDED, assert_same, both, random, written
 
@@ -44,6 +44,12 @@ def test_attention_fits_a_t4():
     assert "attention._attend" in assert_fit(75, "float16", [Case("qwen3-8b", only="_attend")])
 
 
+def test_this_tritons_gluon_compiles_the_attention_for_hopper():
+    cases = [Case(model, only="hopper") for model in ("qwen3-8b", "deepseek-v2-lite")]
+    names = assert_fit(90, "bfloat16", cases)
+    assert names == {"hopper_attention._grouped", "hopper_attention._latent"}
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("capability", "dtype"),
@@ -54,6 +60,7 @@ def test_every_kernel_fits(capability, dtype):
     names = assert_fit(capability, dtype, CASES + FP8_CACHES * (capability >= 89))
     files = {"attention", "delta_net", "embedding", "expand", "experts", "fused", "latent"}
     files |= {"mamba", "quantized", "recurrent", "sampling", "shrink"}
+    files |= {"hopper_attention"} if capability == 90 else set()
     files |= {"fp8"} if capability >= 89 else set()
     assert {name.partition(".")[0] for name in names} == files
 
@@ -64,7 +71,7 @@ def card(monkeypatch):
 
     def choose(capability):
         monkeypatch.setattr(attention, "shared_bytes", lambda device: SHARED_KIB[capability] << 10)
-        monkeypatch.setattr(attention, "_prompt_launch_for", lambda *head: None)
+        monkeypatch.setattr(hopper_attention, "LAUNCHES", {})
         attention._launch_for.cache_clear()
 
     yield choose
@@ -73,7 +80,7 @@ def card(monkeypatch):
 
 def test_an_h100_keeps_the_tiles_that_it_was_measured_with(card):
     card(90)
-    found = [attention._launch_for(size, torch.bfloat16)[:5] for size in (64, 128, 256, 512)]
+    found = [attention._launch_for(size, torch.bfloat16) for size in (64, 128, 256, 512)]
     assert found == [(128, 64, 8, 3, 32)] * 2 + [(128, 64, 8, 2, 16), (64, 32, 8, 2, 16)]
 
 

@@ -1,40 +1,20 @@
 """Each Triton kernel equals its twin: on a GPU, or without one in Triton's interpreter."""
 
-import dataclasses
-
 import pytest
 import torch
 
 from lorafleet.kernels import layout, triton_ops
 from lorafleet.kernels.layout import PAGE, Gates, Norm, Qkv
-from lorafleet.kernels.ops import Ops
-from lorafleet.replicas.execution.batch import Batch
-from lorafleet.replicas.messages import Chunk, Step
 from support.kernels import (
     CHUNKS,
     DEVICE,
-    LONG_IF_INTERPRETED,
     PADDED,
     TOKENS,
-    TOLERANCES,
     assert_same,
     both,
     make_pool,
     random,
-    written,
 )
-
-
-@pytest.fixture(
-    params=[
-        torch.float32,
-        pytest.param(torch.float16, marks=LONG_IF_INTERPRETED),
-        pytest.param(torch.bfloat16, marks=pytest.mark.gpu),
-    ]
-)
-def dtype(request):
-    torch.manual_seed(0)
-    return request.param
 
 
 @pytest.fixture(params=[16, 32, 64])
@@ -214,80 +194,6 @@ def test_delta_net_reads_no_state_at_a_start_and_changes_no_other_lanes(
         assert_same(found, expected)
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "window"),
-    [
-        (3, 1, 24, 0),
-        (2, 2, 64, 21),
-        pytest.param(32, 8, 128, 0, marks=pytest.mark.gpu),
-        pytest.param(28, 4, 128, 64, marks=pytest.mark.gpu),
-        pytest.param(64, 64, 64, 0, marks=pytest.mark.gpu),
-        pytest.param(4, 2, 256, 0, marks=pytest.mark.gpu),
-    ],
-)
-def test_attend_reads_nothing_of_a_page_that_was_not_written(
-    dtype, heads, kv_heads, head_dim, window
-):
-    q, cache = random(PADDED, heads, head_dim, dtype=dtype), written(kv_heads, head_dim, dtype)
-    assert_same(
-        *both(
-            lambda ops, rows: ops.attend(q, cache, rows, window), heads // kv_heads, head_dim, dtype
-        )
-    )
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "window"),
-    [
-        (8, 1, 16, 9),
-        pytest.param(64, 8, 64, 0, marks=pytest.mark.gpu),
-        pytest.param(16, 2, 512, 0, marks=pytest.mark.gpu),
-    ],
-)
-def test_attend_with_sinks_and_whole_images_on_items_cut_for_other_heads(
-    dtype, heads, kv_heads, head_dim, window
-):
-    q, cache = random(PADDED, heads, head_dim, dtype=dtype), written(kv_heads, head_dim, dtype)
-    sinks, ahead = 2 + random(heads, dtype=torch.float32), torch.zeros(PADDED, device=DEVICE).int()
-    ahead[7:37] = torch.arange(29, -1, -1)  # an image within the chunk of 37 tokens
-
-    def compute(ops, rows):
-        rows = dataclasses.replace(rows, prefill_height=ops.tiles(1, 16, dtype).prefill)
-        return ops.attend(q, cache, rows, window, None, sinks, ahead)
-
-    assert_same(*both(compute, 1, 16, dtype))
-
-
-@pytest.mark.parametrize(
-    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "extras"),
-    [(4, 1, False), (3, 1, True), pytest.param(32, 8, False, marks=pytest.mark.gpu)],
-)
-def test_a_long_prompt_is_masked_wherever_its_diagonal_meets_a_step(dtype, heads, kv_heads, extras):
-    torch.manual_seed(0)
-    spans = [(0, 5), (126, 3), (127, 2), (128, 2), (240, 50), (500, 2)]
-    step = Step([Chunk(lane, 0, at, [0] * count) for lane, (at, count) in enumerate(spans)])
-    pages = torch.randperm(32 * len(spans), device=DEVICE).int().view(-1, 32)
-    cache = torch.full((2, pages.numel() * PAGE, kv_heads, 128), torch.nan, device=DEVICE).to(dtype)
-    for own, span in zip(pages, spans, strict=True):
-        places = (own[:, None] * PAGE + torch.arange(PAGE, device=DEVICE)).flatten()[: sum(span)]
-        cache[:, places] = random(2, len(places), kv_heads, 128, dtype=dtype)
-    q = 2 * random(64, heads, 128, dtype=dtype)
-    sinks, ahead = 2 + random(heads, dtype=torch.float32), torch.zeros(64, device=DEVICE).int()
-    ahead[20:60] = torch.arange(39, -1, -1)  # an image, on both sides of place 256
-
-    def compute(ops):
-        batch = Batch(step, ops.tiles(heads // kv_heads, 128, dtype))
-        rows = batch.shape.rows(torch.from_numpy(batch.pack(batch.shape, 0)).to(DEVICE), pages)
-        return ops.attend(q, cache, rows, 0, None, *((sinks, ahead) if extras else ()))
-
-    tolerance = TOLERANCES[dtype]
-    found, expected = compute(Ops(triton=True)), compute(Ops(triton=False))
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
-
-
 @pytest.mark.parametrize("adapted", [False, True])
 def test_silu_mul(dtype, adapted):
     gate_up, delta = random(2, PADDED, 2 * 1100, dtype=dtype)
@@ -394,6 +300,24 @@ def test_cutoff_keeps_the_same_tokens_as_sorting(width):
     top_k, top_p = torch.tensor(cases, dtype=torch.float32, device=DEVICE).split(1, 1)
     found, expected = both(lambda ops, rows: ops.cutoff(weights, top_k, top_p))
     assert torch.equal(found, expected)
+
+
+def test_cutoff_finds_heavy_weights_that_share_a_column():
+    weights = torch.full((3, 5 * 4096), 2.0**-20, device=DEVICE)
+    weights[:, 7::4096] = torch.tensor([1, 0.5, 0.25, 0.125, 0.0625], device=DEVICE)
+    cases = [(5, 1), (weights.shape[1], 0.95), (5, 0.79)]
+    top_k, top_p = torch.tensor(cases, dtype=torch.float32, device=DEVICE).split(1, 1)
+    for found in both(lambda ops, rows: ops.cutoff(weights, top_k, top_p)):
+        assert found.flatten().tolist() == [0.0625, 0.125, 0.25]
+
+
+def test_weights_are_exactly_1_at_the_top_and_0_where_ruled_out():
+    logits = 5 * random(3, 20_001, dtype=torch.float32) - 40
+    logits[:, -5:] = -torch.inf
+    temperature = torch.tensor([[1e-5], [0.7], [1e3]], device=DEVICE)
+    found, expected = both(lambda ops, rows: ops.weigh(logits, temperature))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-30)
+    assert found.amax(1).tolist() == [1, 1, 1] and not found[:, -5:].any()
 
 
 @pytest.mark.parametrize("width", [20_000, pytest.param(151_937, marks=pytest.mark.gpu)])

@@ -92,7 +92,7 @@ def _warm_up(case, deployment):
 def _settings(kernel, arguments, options):
     """What decides a launch's tiles. Of a kernel without products, one launch is enough."""
     settings = dict(options)
-    tiled = "tl.dot" in kernel.src or {"HEIGHT", "STEPS"} & {*kernel.arg_names}
+    tiled = "tl.dot" in kernel.src or {"HEIGHT", "STEPS", "BUFFERS"} & {*kernel.arg_names}
     for parameter, value in zip(kernel.params, arguments, strict=True):
         if isinstance(value, torch.Tensor):
             settings[parameter.name] = str(value.dtype).removeprefix("torch.")
