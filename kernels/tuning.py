@@ -44,6 +44,8 @@ def tuning(tokens: int, items: int) -> Tuning:
         splits = 2 if tokens <= 1536 else 1
         # One stage: ptxas before 13.3 may miscompile a pipelined wgmma with a register operand.
         return Tuning(splits, step=128, shrink_stages=4, expand_warps=8, expand_stages=1)
+    if tokens == 1:  # small programs find room beside a quantised product's, and end before it
+        return Tuning(16, step=256)
     if items <= 3:
         return Tuning(4, wide=512, expand_warps=8)
     return Tuning(2) if items <= 12 else Tuning(1, wide=512)

@@ -169,15 +169,16 @@ def rounded_like(model, deployment):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "form", "arithmetic"),
+    ("name", "form", "arithmetic", "lanes"),
     [
-        *(("llama", form, False) for form in ("w4a16-zeros", "gptq", "nf4", "nvfp4", "fp8-block")),
-        *(("llama", form, True) for form in ("fp8-channel", "fp8-block")),
-        ("qwen3-moe", "awq", False),
-        ("gpt-oss", "mxfp4", False),
+        *(("llama", f, False, 4) for f in ("w4a16-zeros", "gptq", "nf4", "nvfp4", "fp8-block")),
+        *(("llama", form, True, 4) for form in ("fp8-channel", "fp8-block")),
+        ("llama", "gptq", False, 1),  # a lone token has its own launch of LoRA
+        ("qwen3-moe", "awq", False, 4),
+        ("gpt-oss", "mxfp4", False, 4),
     ],
 )
-def test_in_graphs_in_bfloat16(tmp_path, monkeypatch, name, form, arithmetic):
+def test_in_graphs_in_bfloat16(tmp_path, monkeypatch, name, form, arithmetic, lanes):
     """By medians, since rounding now and then chooses another expert."""
     monkeypatch.setattr(projections, "has_fp8", lambda device: arithmetic)
     quantized, plain = pair_of(name, form, tmp_path)
@@ -185,7 +186,7 @@ def test_in_graphs_in_bfloat16(tmp_path, monkeypatch, name, form, arithmetic):
         deploy(quantized, "bfloat16", max_rank=16),
         [None, *adapters(plain, tmp_path)],
     )
-    options = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 4}
+    options = {"device": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": lanes}
     ratios = []
     for folder, answer in zip(
         folders, answers(deployment, folders, prompt(230), 64, **options), strict=True
