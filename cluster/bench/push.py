@@ -1,4 +1,4 @@
-"""The level `push` times a training loop's push, from its start to the new version's first token."""
+"""The level `push` times a trainer's push, from its start to the new version's first token."""
 
 import asyncio
 import itertools

@@ -43,9 +43,9 @@ async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
             raise FormParserError("Content-Type names no boundary")
         parser = writer.parser(boundary)
         async for block in _blocks(request):
-            if (received := received + len(block)) > limits.UPLOAD_BYTES:
+            if (received := received + sum(map(len, block))) > limits.UPLOAD_BYTES:
                 raise too_large
-            await in_thread(parser.write, block)
+            await in_thread(list, map(parser.write, block))
         if not writer.ended:
             raise FormParserError("it ends before its last boundary")
     except FormParserError as error:
@@ -57,8 +57,8 @@ async def receive_parts(request: Request, space: Scratch) -> UploadedFiles:
     return UploadedFiles(writer.names)
 
 
-async def _blocks(request: Request) -> AsyncIterator[bytes]:
-    """Joins the body's chunks, since each turn of a thread takes long in a busy router.
+async def _blocks(request: Request) -> AsyncIterator[list[bytes]]:
+    """Gathers the body's chunks, since each turn of a thread takes long in a busy router.
 
     Blocks grow with the body, so a fault near its start is still told at once.
     """
@@ -67,10 +67,10 @@ async def _blocks(request: Request) -> AsyncIterator[bytes]:
     async for chunk in body_chunks(request):
         chunks.append(chunk)
         if (held := held + len(chunk)) >= min(passed // 8, _BLOCK_BYTES):
-            yield b"".join(chunks)
+            yield chunks
             chunks, held, passed = [], 0, passed + held
     if chunks:
-        yield b"".join(chunks)
+        yield chunks
 
 
 class _PartWriter:
