@@ -34,12 +34,13 @@ def _penalise(
 
 
 def weigh(logits: Tensor, temperature: Tensor) -> Tensor:
-    out, temperature = logits.new_empty(logits.shape), temperature.flatten() * 1
+    out, temperature = logits.new_empty(logits.shape), temperature.contiguous()
     _weigh[(len(out),)](out, logits.contiguous(), temperature, logits.shape[1], 8192, num_warps=16)
     return out
 
 
-@triton.jit(do_not_specialize=["width"])  # an adapter may have a vocabulary of its own
+# An adapter may have a vocabulary of its own, and a column of settings may start anywhere.
+@triton.jit(do_not_specialize=["width", "temperatures"])
 def _weigh(
     out: tl.tensor, logits: tl.tensor, temperatures: tl.tensor, width: tl.tensor, STEP: tl.constexpr
 ) -> None:
@@ -56,7 +57,7 @@ def _weigh(
 
 def cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     out = weights.new_empty((len(weights), 1))
-    top_k, top_p = top_k.flatten() * 1, top_p.flatten() * 1  # dense, whatever they were cut from
+    top_k, top_p = top_k.contiguous(), top_p.contiguous()
     _cutoff[(len(out),)](out, weights, top_k, top_p, weights.shape[1], 4096, num_warps=16)
     return out
 
@@ -137,7 +138,7 @@ def _bars(
     return tl.max(first if k < width else last, 0), tl.max(last, 0)
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["width", "top_k", "top_p"])
 def _cutoff(
     out: tl.tensor, weights: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, width: tl.tensor,
     STEP: tl.constexpr,
@@ -155,7 +156,7 @@ def _cutoff(
 
 def draw(weights: Tensor, bar: Tensor, uniform: Tensor) -> Tensor:
     out = weights.new_empty(len(weights), dtype=torch.long)
-    bar, uniform = bar.flatten() * 1, uniform.flatten() * 1
+    bar, uniform = bar.contiguous(), uniform.contiguous()
     _draw[(len(out),)](out, weights, bar, uniform, weights.shape[1], 8192, num_warps=16)
     return out
 
@@ -166,7 +167,7 @@ def _kept(row: tl.tensor, n: tl.tensor, width: tl.tensor, bar: tl.tensor) -> tl.
     return tl.where(weights >= bar, weights, 0.0)
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["width", "bars", "uniform"])
 def _draw(
     out: tl.tensor, weights: tl.tensor, bars: tl.tensor, uniform: tl.tensor, width: tl.tensor,
     STEP: tl.constexpr,

@@ -15,6 +15,7 @@ import torch
 from lorafleet.cluster.bench.adapters import RandomAdapter
 from lorafleet.cluster.bench.reference import FORCED, PROMPT, Reference, WrongOutput
 from lorafleet.cluster.bench.rig import Rig
+from lorafleet.cluster.common.memory import tune_collector
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.storage.store import Store
@@ -65,11 +66,13 @@ def driving(
         stage.runner = runner(stage)
     driver = Driver(rig, stage)
     del stage  # so that only the engine holds its memory
-    gc.freeze()  # as a replica does
+    thresholds = gc.get_threshold()
+    tune_collector()
     try:
         yield driver
     finally:
         gc.unfreeze()
+        gc.set_threshold(*thresholds)
         driver.engine.stop()
         del driver.engine
         gc.collect()

@@ -4,7 +4,6 @@ Serve's proxy is not used, because it buffers request bodies without limit.
 """
 
 import asyncio
-import gc
 import logging
 from typing import Any
 
@@ -13,6 +12,7 @@ from redis import RedisError
 
 from lorafleet.cluster.accounting import call_counters, refusals, usage, version_stats
 from lorafleet.cluster.common.logs import configure_logs
+from lorafleet.cluster.common.memory import tune_collector
 from lorafleet.cluster.common.periodic import repeat
 from lorafleet.cluster.common.turns import tune_process
 from lorafleet.cluster.config.blueprint import Blueprint
@@ -92,9 +92,7 @@ class Router:
         self._server = uvicorn.Server(config)
         listener = bind(blueprint.settings.host, blueprint.settings.port, shared=True)
         self._serving = asyncio.create_task(self._server.serve([listener]))
-        # A full collection over all that torch and Ray have imported would stall every stream.
-        gc.collect()
-        gc.freeze()
+        tune_collector()
         tune_process()
 
     async def count_pipelines(self) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 
 import ray
@@ -10,6 +9,7 @@ import torch
 from ray import serve
 
 from lorafleet.cluster.common.logs import configure_logs
+from lorafleet.cluster.common.memory import tune_collector
 from lorafleet.cluster.common.periodic import repeat
 from lorafleet.cluster.config.blueprint import Blueprint
 from lorafleet.cluster.config.settings import PIPELINE_DRAIN_SECONDS
@@ -55,8 +55,7 @@ class StageReplica:
             key = discovery.fatal_key(blueprint.cluster)
             await self._redis.set(key, str(error), ex=60, nx=True)  # later ones may follow from it
             raise
-        gc.collect()
-        gc.freeze()  # or each full collection walks all that was imported, and stalls the streams
+        tune_collector()
         if isinstance(self._worker, Engine):
             server = PipelineServer(self._worker, blueprint.settings.max_queued_requests)
             self._address = await server.open(ray.util.get_node_ip_address())

@@ -14,10 +14,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from lorafleet.kernels.ops import ops_for
-from lorafleet.replicas.messages import COLDEST, Sample
+from lorafleet.replicas.messages import COLDEST, Sample, Sampling
 from lorafleet.replicas.sampling.grammar_matcher import Mask
 from lorafleet.replicas.sampling.support import WORD_BITS
 from lorafleet.replicas.transfers import upload
+
+_NO_TOP_K = 1 << 30
+
+
+class _Settings:
+    """The options by which a step's rows are drawn, each as a column on the device."""
+
+    def __init__(self, options: list[Sampling], device: torch.device) -> None:
+        self.options = options
+        self.cuts = any(o.top_k or o.top_p < 1 for o in options)
+        self.shown = any(o.processed or o.support for o in options)
+        rows = [(o.temperature, o.top_k or _NO_TOP_K, o.top_p, o.min_p) for o in options]
+        columns = upload([*zip(*rows, strict=True)], torch.float32, device)
+        self.temperature, self.top_k, self.top_p, self.min_p = columns[:, :, None]
 
 
 class Sampler:
@@ -25,6 +39,7 @@ class Sampler:
 
     def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
         self._device, self._ops = device, ops_for(device)
+        self._settings: _Settings | None = None
         one = torch.ones((1, 1), device=device)
         for kernel in (self._ops.cutoff, self._ops.draw):  # compiled before any request waits
             kernel(one.repeat(1, 2), one, one)
@@ -68,7 +83,7 @@ class Sampler:
             if warm:
                 drawn = self._longs(warm)
                 tokens[drawn] = self._draw(logits, drawn, [samples[i] for i in warm])
-        tokens = torch.where(finite, tokens, 0)
+        tokens *= finite
         if penalised and drafted:
             counted = 2 * self._follow_right_drafts(tokens[rows], own).int()
             self._seen.index_put_((own_lanes, tokens[rows]), counted, accumulate=True)
@@ -132,29 +147,23 @@ class Sampler:
         return places
 
     def _draw(self, logits: Tensor, rows: Tensor | slice, samples: Sequence[Sample]) -> Tensor:
-        options, width = [sample.sampling for sample in samples], logits.shape[1]
-        temperature, top_k, top_p, min_p, uniform = self._columns(
-            [
-                (o.temperature, o.top_k or width, o.top_p, o.min_p, _uniform(sample))
-                for o, sample in zip(options, samples, strict=True)
-            ]
-        )
-        weights = self._ops.weigh(own := logits[rows], temperature)  # at most 1
-        if any(o.top_k or o.top_p < 1 for o in options):
-            min_p = min_p.maximum(self._ops.cutoff(weights, top_k, top_p))
-        if any(o.processed or o.support for o in options):
-            own.sub_(own.amax(1, keepdim=True)).div_(temperature)
-            logits[rows] = own.masked_fill_(weights < min_p, -torch.inf)
-        return self._ops.draw(weights, min_p, uniform)
+        options, known = [sample.sampling for sample in samples], self._settings
+        if known is None or known.options != options:  # most steps have the last one's requests
+            known = self._settings = _Settings(options, self._device)
+        weights, bar = self._ops.weigh(own := logits[rows], known.temperature), known.min_p
+        if known.cuts:
+            bar = bar.maximum(self._ops.cutoff(weights, known.top_k, known.top_p))
+        if known.shown:
+            own.sub_(own.amax(1, keepdim=True)).div_(known.temperature)
+            logits[rows] = own.masked_fill_(weights < bar, -torch.inf)
+        uniform = upload([*map(_uniform, samples)], torch.float32, self._device)
+        return self._ops.draw(weights, bar, uniform[:, None])
 
     def _longs(self, values: Sequence[int]) -> Tensor:
         return upload(values, torch.long, self._device)
 
-    def _columns(self, rows: Sequence[tuple[float, ...]]) -> tuple[Tensor, ...]:
-        return tuple(upload(rows, torch.float32, self._device).split(1, 1))
-
 
 def _uniform(sample: Sample) -> float:
     """Returns the random number in [0, 1) for a draw, which depends only on its seed and index."""
-    draw = xxhash.xxh3_64_intdigest(f"{sample.sampling.seed}:{sample.index}".encode())
+    draw = xxhash.xxh3_64_intdigest(b"%d:%d" % (sample.sampling.seed, sample.index))
     return (draw >> 40) / (1 << 24)

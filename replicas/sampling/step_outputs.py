@@ -179,7 +179,8 @@ class StepOutputs:
                 own, samples, scores() if scores else (), strict=False
             ):
                 if (count := sample.sampling.logprobs) is not None:
-                    result.scored, scored.top = scored, scored.top[:count]
+                    result.scored = scored
+                    del scored.top[count:]
             if probed is not None:
                 own[0].logits = probed.numpy().tobytes()
 
@@ -225,6 +226,8 @@ def _check_rows(hidden: Tensor, ends: list[int]) -> _Fill:
 
 def _scores(logprobs: Tensor, tokens: Tensor, alternatives: int) -> Callable[[], list[Scored]]:
     own = download(logprobs.gather(1, tokens[:, None])[:, 0])
+    if not alternatives:
+        return lambda: [Scored(logprob, []) for logprob in own.tolist()]
     values, ids = map(download, logprobs.topk(min(alternatives, logprobs.shape[1])))
     return lambda: [
         Scored(logprob, list(zip(top_ids, top_values, strict=True)))
