@@ -28,11 +28,9 @@ async def _measure(rig: Rig) -> None:
         client, pushes, totals = Client(server.url), [], []
         await asyncio.to_thread(client.push, _NAME, first)
         rig.doing(f"Timing pushes beside {rollouts} rollouts")
-        answered, done = asyncio.Event(), asyncio.Event()
-        running = asyncio.gather(*(_roll_out(rig, server, own, answered, done) for own in prompts))
-        await asyncio.wait(
-            [running, asyncio.create_task(answered.wait())], return_when=asyncio.FIRST_COMPLETED
-        )
+        done = asyncio.Event()
+        running = asyncio.gather(*(_roll_out(rig, server, own, done) for own in prompts))
+        await server.complete(_NAME, prompts[0], method.long)  # until they are out of step
         for folder, prompt in zip(later, itertools.cycle(prompts)):
             began = time.perf_counter()
             pushed = await asyncio.to_thread(
@@ -43,6 +41,7 @@ async def _measure(rig: Rig) -> None:
             totals.append(time.perf_counter() - began)
         done.set()
         await running
+        client.close()
         error = await server.check(reference, {_NAME: steps[-1]})
     add("push, error over an adapter's effect", error)
     add("push, MB", sum(file.stat().st_size for file in first.iterdir()) / 1e6)
@@ -51,12 +50,9 @@ async def _measure(rig: Rig) -> None:
     add("push, until the first token, slowest, s", max(totals))
 
 
-async def _roll_out(
-    rig: Rig, server: Server, prompt: list[int], answered: asyncio.Event, done: asyncio.Event
-) -> None:
+async def _roll_out(rig: Rig, server: Server, prompt: list[int], done: asyncio.Event) -> None:
     """Samples from the newest version, one answer after another."""
     draw, long = random.Random(str(prompt)), rig.method.long
     while not done.is_set():
         tokens = draw.randint(long // 2, 3 * long // 2)
         await server.complete(_NAME, prompt, tokens, temperature=1.0, logprobs=0)
-        answered.set()
