@@ -112,7 +112,7 @@ class Settings(BaseSettings):
     enable_prefix_caching: bool = _flag(True, "Reuse the KV cache of a repeated prefix")
     max_num_seqs: _Count = _flag(256, "Requests that a pipeline runs at once", ge=1)
     max_num_batched_tokens: _Count | None = _flag(
-        None, "Tokens in a step: 2048 on a GPU, 512 on a CPU", ge=2
+        None, "Tokens in a step: 512 on a CPU; 2048 on a GPU, or 4096 of a lone prompt", ge=2
     )
     pipeline_parallel_size: int = _flag(1, "Stages in each pipeline", ge=1)
     tensor_parallel_size: int = _flag(1, "Shards in each stage, all on one machine", ge=1)
