@@ -19,7 +19,7 @@ def expand(
     partials: Tensor, delta: Tensor, rows: Rows, pool: Pool, site: int, widths: Sequence[int]
 ) -> None:
     _, sites, splits, ranks = partials.shape
-    tuned = tuning.tuning(len(delta), len(rows.lora_work))
+    tuned = tuning.tuning(len(delta), len(rows.lora_work), rows.dequantizing)
     _expand[(sum(cdiv(width, tuned.wide) for width in widths), len(rows.lora_work))](
         partials, delta, pool.values, pool.table[:, site], pool.table.stride(0), rows.lora_work,
         sites, splits, ranks, *(*widths, 0, 0)[:3], tuned.wide, rows.lora_height,

@@ -80,6 +80,7 @@ class Rows:
     chunk_work: Tensor | None = None
     window_pages: Tensor | None = None  # in place of `pages` for sliding layers
     prefill_height: int = 0  # the highest count in prefill_work, if it suits other heads' tiles
+    dequantizing: bool = False  # the base's products do that, which decides LoRA's launch
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _WARPS = tl.constexpr(4)
 
 def lora_partials(x: Tensor, rows: Rows, pool: Pool, sites: int) -> Tensor:
     # Expand sums the splits, so there is nothing to zero, no atomic, and the same result each time.
-    tuned = tuning.tuning(len(x), len(rows.lora_work))
+    tuned = tuning.tuning(len(x), len(rows.lora_work), rows.dequantizing)
     splits = min(tuned.splits, cdiv(x.shape[1], tuned.step))
     ranks = max(tuning.RANKS, next_power_of_2(pool.max_rank))
     return x.new_empty((len(x), sites, splits, ranks), dtype=torch.float32)
@@ -26,7 +26,7 @@ def lora_partials(x: Tensor, rows: Rows, pool: Pool, sites: int) -> Tensor:
 
 def shrink(x: Tensor, partials: Tensor, rows: Rows, pool: Pool, site: int) -> None:
     (_, sites, splits, ranks), items, height = partials.shape, len(rows.lora_work), rows.lora_height
-    tuned = tuning.tuning(len(x), items)
+    tuned = tuning.tuning(len(x), items, rows.dequantizing)
     longest = min(tuned.step, next_power_of_2(x.shape[1]))
 
     def step(factors: int) -> int:

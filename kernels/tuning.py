@@ -38,13 +38,15 @@ def lora_tile(tokens: int, few_adapters: bool) -> int:
 
 
 @functools.cache
-def tuning(tokens: int, items: int) -> Tuning:
+def tuning(tokens: int, items: int, dequantizing: bool = False) -> Tuning:
     """Returns the settings for a step of so many tokens and LoRA work items."""
     if tokens > layout.FEW_TOKENS:
         splits = 2 if tokens <= 1536 else 1
         # One stage: ptxas before 13.3 may miscompile a pipelined wgmma with a register operand.
         return Tuning(splits, step=128, shrink_stages=4, expand_warps=8, expand_stages=1)
-    if tokens == 1:  # small programs find room beside a quantised product's, and end before it
+    # A product that dequantises has several programs on each multiprocessor, and is soon over.
+    # Small programs fit in between those, where large ones would make it take a second round.
+    if dequantizing and tokens == 1:
         return Tuning(16, step=256)
     if items <= 3:
         return Tuning(4, wide=512, expand_warps=8)

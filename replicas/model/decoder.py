@@ -138,7 +138,8 @@ class Decoder:
         `touched` has a bit for each site on which the step's adapters may act. `latest` has each
         lane's last sampled token, and `received` is the previous stage's output.
         """
-        spec, rows = self.spec, replace(rows, prefill_height=self._prefill_height)
+        spec, dequantizing = self.spec, self.weights.dequantizing
+        rows = replace(rows, prefill_height=self._prefill_height, dequantizing=dequantizing)
         run = ForwardPass(
             self.weights,
             self.ops,

@@ -15,7 +15,7 @@ from lorafleet.registry.models.deployment import Deployment
 from lorafleet.registry.models.sites import PER_LAYER_TABLE, Site
 from lorafleet.replicas.collectives import Collectives
 from lorafleet.replicas.lora.slot_pool import Mode, SlotPool
-from lorafleet.replicas.model.formats import DenseWeight, Weight, hold
+from lorafleet.replicas.model.formats import DenseWeight, QuantizedWeight, Weight, hold
 
 Sum = tuple[Tensor, Tensor | None]  # the base's product, and a delta that the next kernel adds
 
@@ -100,7 +100,9 @@ class Weights:
                 widths = tuple(site.outputs for site in sites)
                 weight = matrix(names, first.inputs)
                 self.projections[group] = Projection(weight, bias, widths, place)
-        self.rounds = any(projection.weight.rounds for projection in self.projections.values())
+        held = [projection.weight for projection in self.projections.values()]
+        self.rounds = any(weight.rounds for weight in held)
+        self.dequantizing = not self.rounds and any(isinstance(w, QuantizedWeight) for w in held)
 
     @property
     def nbytes(self) -> int:
