@@ -47,7 +47,8 @@ class Runner:
             False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
         }
         if options.large_step and options.large_step > tokens:
-            sizes[True].append(tokens := options.large_step)
+            tokens = options.large_step  # which the buffers must then hold
+            sizes[True].append(tokens)
         self._buckets = {
             prefill: [shape for size in own for shape in self._shapes(size, prefill)]
             for prefill, own in sizes.items()

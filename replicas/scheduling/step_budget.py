@@ -76,11 +76,11 @@ def divide(
 
 def large_step(ready: Work, limits: Limits) -> Work:
     """Returns a step of `limits.large_step` tokens, if nobody decodes and a prompt can fill it."""
-    if not limits.large_step or any(count == 1 for _, count in ready):
+    size = limits.large_step
+    if not size or any(count == 1 for _, count in ready):
         return []
     sequence, wanted = min(ready, key=_priority)
-    fills = wanted >= limits.large_step == sequence.fit(limits.large_step)
-    return [(sequence, limits.large_step)] if fills else []
+    return [(sequence, size)] if wanted >= size and sequence.fit(size) == size else []
 
 
 def backlog(running: list[Sequence]) -> dict[TenantAccount, int]:
