@@ -63,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in {"heads": 32, "kv-heads": 8, "head-dim": 128, "tokens": 2048}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    lists = {"before": [0, 28_000], "steps": [64, 128], "buffers": [2, 3]}
+    lists = {"before": [0, 6000, 28_000], "steps": [64, 128], "buffers": [2, 3]}
     for flag, defaults in lists.items():
         parser.add_argument(f"--{flag}", type=int, nargs="+", default=defaults)
     parser.add_argument("--latent", action="store_true")
