@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from lorafleet.cluster.common.turns import metered
-
 
 class CancelOnDisconnect(Response):
     """A response that runs `work` and sends its result, and cancels it if the client hangs up.
@@ -21,28 +19,29 @@ class CancelOnDisconnect(Response):
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer() -> None:
-            with ExitStack() as stack:
-                response = await self._work(stack)
-                if isinstance(response, StreamingResponse):
-                    await response.stream_response(send)
-                else:
-                    await response(scope, receive, send)
+        # The work stays in the request's own task. A new one would wait behind every call of a
+        # burst, and the pipeline would get nothing until the last of them had been parsed.
+        patience = asyncio.timeout(None)
 
         async def hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
+            patience.reschedule(0)
 
-        answering, listening = (
-            asyncio.create_task(metered(answer())),
-            asyncio.create_task(hang_up()),
-        )
+        listening = asyncio.create_task(hang_up())
         try:
-            await asyncio.wait((answering, listening), return_when=asyncio.FIRST_COMPLETED)
+            async with patience:
+                await self._answer(scope, receive, send)
+        except TimeoutError:
+            if not patience.expired():
+                raise
         finally:
             listening.cancel()
-            unfinished = answering.cancel()
-        if unfinished:  # it lets go of what it holds before the call's own stack closes
-            await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as stack:
+            response = await self._work(stack)
+            if isinstance(response, StreamingResponse):
+                await response.stream_response(send)
+            else:
+                await response(scope, receive, send)

@@ -1,10 +1,12 @@
 """What a tenant's large and wrong requests cost a real router, which runs here without Ray."""
 
+import contextlib
 import gc
 import json
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import pytest
 from tokenizers import Tokenizer, processors
@@ -355,3 +357,33 @@ def test_a_body_may_be_a_file_that_windows_saved(router):
         for encoding in ("utf-8", "utf-8-sig")
     )
     assert marked.json()["tokens"] == plain.json()["tokens"]
+
+
+def test_the_first_call_of_a_burst_is_submitted_before_the_last_is_parsed(router, monkeypatch):
+    _, key = router.line.new_tenant()
+    body, seen = json.dumps({"model": BASE, "prompt": [5, 6], "max_tokens": 1}), []
+
+    def record(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: seen.append(name) or real(*given))
+
+    def send():
+        for line in lines:
+            line.request("POST", "/v1/completions", body, bearer(key))
+
+    def statuses():
+        return {(reply := line.getresponse()).read() and reply.status for line in lines}
+
+    async def send_while_the_router_is_busy():
+        send()
+
+    with contextlib.ExitStack() as stack:
+        address = router.url.removeprefix("http://")
+        lines = [stack.enter_context(contextlib.closing(HTTPConnection(address))) for _ in range(8)]
+        send()
+        assert statuses() == {200}
+        record(body_reader, "parse")
+        record(router.fleet.pipelines, "submit")
+        router.run(send_while_the_router_is_busy())
+        assert statuses() == {200}
+    assert seen.count("parse") == 8 and "parse" in seen[seen.index("submit") :]
