@@ -15,6 +15,21 @@ def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -
     return host.to(device, non_blocking=True)
 
 
+class SteadyUpload:
+    """An `upload` of values that most steps share with the last. Nobody may write to the result."""
+
+    _tensor: Tensor
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        self._values: Sequence[object] | None = None
+
+    def __call__(self, values: Sequence[object]) -> Tensor:
+        if values != self._values:
+            self._values, self._tensor = values, upload(values, self._dtype, self._device)
+        return self._tensor
+
+
 def download(tensor: Tensor) -> Tensor:
     """Starts to copy a tensor to the host. Read it only once a later Pending is ready."""
     return tensor.to("cpu", non_blocking=True)

@@ -17,7 +17,7 @@ from lorafleet.kernels.ops import ops_for
 from lorafleet.replicas.messages import COLDEST, Sample, Sampling
 from lorafleet.replicas.sampling.grammar_matcher import Mask
 from lorafleet.replicas.sampling.support import WORD_BITS
-from lorafleet.replicas.transfers import upload
+from lorafleet.replicas.transfers import SteadyUpload, upload
 
 _NO_TOP_K = 1 << 30
 
@@ -40,6 +40,8 @@ class Sampler:
     def __init__(self, lanes: int, vocab: int, device: torch.device) -> None:
         self._device, self._ops = device, ops_for(device)
         self._settings: _Settings | None = None
+        self._places = SteadyUpload(torch.long, device)
+        self._penalties = SteadyUpload(torch.float32, device)
         one = torch.ones((1, 1), device=device)
         for kernel in (self._ops.cutoff, self._ops.draw):  # compiled before any request waits
             kernel(one.repeat(1, 2), one, one)
@@ -142,8 +144,8 @@ class Sampler:
         ]
         options = (sample.sampling for sample in samples)
         values = [(o.repetition_penalty, o.frequency_penalty, o.presence_penalty) for o in options]
-        places = upload(padded, torch.long, self._device)
-        self._ops.penalise(logits, self._seen, places, upload(values, torch.float32, self._device))
+        places = self._places(padded)
+        self._ops.penalise(logits, self._seen, places, self._penalties(values))
         return places
 
     def _draw(self, logits: Tensor, rows: Tensor | slice, samples: Sequence[Sample]) -> Tensor:

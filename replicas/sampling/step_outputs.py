@@ -25,7 +25,7 @@ from lorafleet.replicas.sampling.grammar_masks import GrammarLane, GrammarMasks
 from lorafleet.replicas.sampling.pooler import pool_chunks
 from lorafleet.replicas.sampling.sampler import Sampler
 from lorafleet.replicas.sampling.support import pack_support
-from lorafleet.replicas.transfers import Pending, download, upload
+from lorafleet.replicas.transfers import Pending, SteadyUpload, download, upload
 
 SCORED_AT_ONCE = 256  # rows of a prompt whose logits exist together
 
@@ -50,6 +50,7 @@ class StepOutputs:
         self._soft_cap = soft_cap
         self._head, self._pool, self._sampler, self._latest = head, pool, sampler, latest
         self._device, self._scale, self._masks = head.device, scale, guides
+        self._lanes = SteadyUpload(torch.long, head.device)
 
     def finish(self, step: Step, hidden: Tensor) -> Pending[StepResult]:
         """Launches that work for a step, and returns its result, to be read when it is ready."""
@@ -165,7 +166,7 @@ class StepOutputs:
             for row, lane in rows.items():
                 samples[row], lane.first = lane.first or samples[row], None
         tokens = self._sampler.choose(logits, finite, samples, lanes)
-        self._latest[upload(lanes, torch.long, self._device)] = tokens.int()
+        self._latest[self._lanes(lanes)] = tokens.int()
         scores = None
         if logprobs is not None:
             scores = self._drawn_scores(logprobs, logits, tokens, samples, max(wanted))
