@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -81,8 +80,8 @@ def _traffic(rig: Rig, driver: Driver, stored: Stored) -> None:
         load = draw.choices(refs[: len(weights)], weights, k=len(lengths))
         return sum(lengths) / driver.run(driver.requests(load, lengths), lanes).seconds
 
-    rounds = [[speed(name) for name in popularities] for _ in range(rig.method.repeats)]
-    few, *others = map(statistics.median, zip(*rounds, strict=True))
-    rig.figures.add("pool, five, tokens/s", few)
+    # Each run is long enough to stand alone. The few come before and after, as a card drifts.
+    before, *others, after = map(speed, [*popularities, "five"])
+    few = rig.figures.add("pool, five, tokens/s", (before + after) / 2)
     for name, own in zip([*popularities][1:], others, strict=True):
         rig.figures.add(f"pool, {name}, % of five", 100 * own / few)
