@@ -1,9 +1,11 @@
 """Threads for reading adapters, on which a read that hangs holds up no other tenant.
 
 A thread that is stuck in a read cannot be stopped, so a fixed pool would be used up in time. Here
-each job gets a new thread, and a job stops counting against the limits when it is slow or over.
+a job that finds no thread idle gets a new one, and stops counting against the limits when it is
+slow or over.
 """
 
+import queue
 import threading
 import time
 from collections import Counter
@@ -39,8 +41,10 @@ class JobPool:
     def __init__(self, name: str, width: int, seconds: float) -> None:
         self._name, self._width, self._seconds = name, width, seconds
         self._waiting: list[Job] = []
-        self._running: dict[Job, threading.Thread] = {}
-        self._lock = threading.Lock()
+        self._running: set[Job] = set()
+        self._handed: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # None ends a thread
+        self._idle, self._most_idle = 0, width  # threads
+        self._lock = threading.Condition(threading.Lock())
         self._timer: threading.Timer | None = None
 
     @property
@@ -70,20 +74,23 @@ class JobPool:
             self._dispatch()
 
     def join(self, seconds: float) -> None:
-        """Waits up to this long for the running jobs."""
-        until = time.monotonic() + seconds
+        """Waits up to this long for the running jobs, and keeps no thread from now on."""
         with self._lock:
-            threads = list(self._running.values())
-        for thread in threads:
-            thread.join(max(0.0, until - time.monotonic()))
+            for _ in range(self._idle):
+                self._handed.put(None)
+            self._idle = self._most_idle = 0
+            self._lock.wait_for(lambda: not self._running, seconds)
 
     def _dispatch(self) -> None:
         while self._waiting and (job := self._next()):
             self._waiting.remove(job)
             job.began = time.monotonic()
-            thread = threading.Thread(target=self._run, args=(job,), name=self._name, daemon=True)
-            self._running[job] = thread
-            thread.start()
+            self._running.add(job)
+            self._handed.put(job)
+            if self._idle:
+                self._idle -= 1
+            else:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
         if self._waiting and self._timer is None:  # a running job may become slow, or overdue
             self._timer = threading.Timer(SLOW_SECONDS / 2, self._look_again)
             self._timer.daemon = True
@@ -104,10 +111,23 @@ class JobPool:
             self._timer = None
             self._dispatch()
 
-    def _run(self, job: Job) -> None:
+    def _serve(self) -> None:
+        while self._run(self._handed.get()):
+            pass
+
+    def _run(self, job: Job | None) -> bool:
+        """Returns whether this thread is to take another job."""
+        if job is None:
+            return False
+        stays = False
         try:
             job.work(job)
+            stays = True
         finally:
             with self._lock:
-                del self._running[job]
+                self._running.remove(job)
+                stays &= self._idle < self._most_idle
+                self._idle += stays
                 self._dispatch()
+                self._lock.notify_all()
+        return stays

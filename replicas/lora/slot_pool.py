@@ -244,9 +244,9 @@ class SlotPool:
                 values = self._arena[start + offset + placed.offset :]
                 values = values.view(part_dtype(part, self._dtype))
                 parts[part] = values[: math.prod(placed.shape)].view(placed.shape)
-        self.view.table[slot].copy_(torch.from_numpy(table))
-        self.contents[slot] = contents
         in_table = int((table[:, layout.A :] != layout.ABSENT).any(1).sum())
+        self.view.table[slot].copy_(torch.from_numpy(table))  # which waits for the share's copy
+        self.contents[slot] = contents
         return in_table + (SCORE in contents.eager)
 
     def _map(self, share: AdapterShare) -> _Map:

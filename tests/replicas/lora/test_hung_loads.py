@@ -1,11 +1,13 @@
 """Reads and writes that hang, in a real engine: they fail their own requests and nothing else."""
 
+import math
 import threading
 
 import pytest
 from msgspec.structs import replace
 
 from lorafleet.replicas.lora import loader
+from lorafleet.replicas.lora.job_pool import Job, JobPool
 from lorafleet.replicas.lora.slot_pool import SlotPool
 from support import oracle
 from support.cluster import eventually
@@ -23,7 +25,7 @@ def hang(monkeypatch):
 
     def read_share(store, deployment, layers, key, readers):
         if key.startswith("hung/") and layers == deployment.stage_layers[-1]:
-            go_on.reads.append(threading.current_thread())
+            go_on.reads.append(key)
             go_on.wait(120)
         return read(store, deployment, layers, key, readers)
 
@@ -48,7 +50,7 @@ def test_late_load_does_not_write_into_the_slot_that_it_lost(model, adapter, han
         assert f"stage {stages - 1} timed out after 1.5 s" in failure.message
         before = pipeline.ask(PROMPT, other)
         hang.set()
-        hang.reads[0].join()
+        eventually(lambda: not pipeline.workers[-1].stage.loader._loads._running)
         assert pipeline.ask(PROMPT, other) == before
         assert pipeline.workers[-1].stage.loader.cache.keys() == [other.key]
         retried = pipeline.ask(PROMPT, late, tenant="hung")
@@ -110,8 +112,18 @@ def test_read_ahead_does_not_bring_back_an_adapter_that_was_deleted(model, adapt
         own.forget(ref.key)
         assert not own.busy
         hang.set()
-        hang.reads[0].join()
+        eventually(lambda: not own._fetches._running)
         assert own.cache.keys() == []
+
+
+def test_a_thread_takes_one_job_after_another_and_ends_with_its_pool():
+    pool, threads = JobPool("loader", 4, 60), []
+    for _ in range(3):
+        pool.submit(Job("t/a", lambda job: threads.append(threading.current_thread()), math.inf))
+        eventually(lambda: not pool.busy)
+    assert threads == [threads[0]] * 3
+    pool.join(10)
+    eventually(lambda: not threads[0].is_alive())
 
 
 def complaint(worker):
