@@ -28,6 +28,8 @@ _PREFILL_SIZES = (
 _EVERY_SITE = -1
 _USUAL_ADAPTERS = 33  # in one step, with the base
 
+_Runs = list[tuple[int, int, list[int]]]  # of pages, each after its lane and its first place
+
 
 class Runner:
     """Owns the buffers that the decoder reads, and the CUDA graphs that were recorded on them.
@@ -118,7 +120,8 @@ class Runner:
         if self._graphs:
             shape = self._bucket(shape)
         self._send(batch, shape)
-        _map(self._pages, [(c.lane, c.first_page, c.pages) for c in step.chunks if c.pages])
+        due, early = _new_pages(step)
+        _map(self._pages, due)
         if self._window_pages is not None:
             new = [(c.lane, c.first_window_page, c.window_pages) for c in step.chunks]
             _map(self._window_pages, new)
@@ -132,6 +135,7 @@ class Runner:
         else:
             touched = (self._pool.contents[chunk.slot].touched for chunk in step.chunks)
             self._forward(shape, mode, functools.reduce(operator.or_, touched))
+        _map(self._pages, early)
         if self._recurrence:
             self._recurrence.after(step, self._hidden[:, : self._width])
         return self._hidden[:count, : self._width]
@@ -214,8 +218,19 @@ class Runner:
         self._buffer[: len(host)].copy_(host, non_blocking=True)
 
 
-def _map(table: Tensor, new: list[tuple[int, int, list[int]]]) -> None:
-    """Writes runs of pages, each with its lane and first place, into a page table."""
+def _new_pages(step: Step) -> tuple[_Runs, _Runs]:
+    """Returns the new pages that a step reads, and those that can wait until it is launched."""
+    due: _Runs = []
+    early: _Runs = []
+    for chunk in step.chunks:
+        if chunk.pages:
+            is_read = chunk.first_page * PAGE < chunk.start + len(chunk.tokens)
+            (due if is_read else early).append((chunk.lane, chunk.first_page, chunk.pages))
+    return due, early
+
+
+def _map(table: Tensor, new: _Runs) -> None:
+    """Writes runs of pages into a page table."""
     width = table.shape[1]
     entries = [
         (lane * width + place, page)

@@ -145,6 +145,7 @@ class Engine(Worker):
         step = self._schedule()
         if step:
             self._run(step)
+            self._report()
         self._give_orders()
         self._postprocess(launched=step is not None)
 
@@ -156,7 +157,8 @@ class Engine(Worker):
             time.sleep(pacer.seconds_left)
         for _ in range(self._inbox.qsize()):
             self._receive(self._next(0))
-        self._report()
+        if not pacer.launch_first:
+            self._report()
         if not scheduler.in_flight:
             self._beat = time.monotonic()
         step = scheduler.schedule() if len(scheduler.in_flight) < pacer.depth else None

@@ -36,7 +36,9 @@ class DraftBudget:
             share = -(-spare // (len(able) - place))
             most, drafter = min(share, sequence.left_after_next), sequence.drafter
             if most > 0 and drafter and (drafts := drafter.draft(most, sequence.pending)):
-                if sequence.scheduled + len(drafts) >= sequence.cache.room:
+                # The next step's page comes now, since the device waits while that one is sent.
+                reach = min(2 * len(drafts) + 1, sequence.left_after_next)
+                if sequence.scheduled + reach >= sequence.cache.room:
                     self._cache.grow(sequence)  # nobody is preempted for a guess
                 if drafts := drafts[: sequence.cache.room - sequence.scheduled - 1]:
                     chosen[sequence], spare = drafts, spare - len(drafts)

@@ -58,7 +58,7 @@ def ahead(monkeypatch):
     class Pacer(engine.StepPacer):
         def __init__(self, stage):
             super().__init__(stage)
-            self.depth = max(self.depth, 2)
+            self.depth, self._verifies = max(self.depth, 2), stage.deployment.stages == 1
 
         def collect(self, just_launched):
             return None if just_launched and len(self._launched) < 2 else super().collect(False)
