@@ -50,6 +50,8 @@ def tuning(tokens: int, items: int, dequantizing: bool = False) -> Tuning:
         return Tuning(16, step=256)
     if items <= 3:
         return Tuning(4, wide=512, expand_warps=8)
+    if items > 64:  # shrink then takes several rounds, and smaller programs share a multiprocessor
+        return Tuning(1, step=256, shrink_stages=4, wide=512)
     return Tuning(2) if items <= 12 else Tuning(1, wide=512)
 
 
