@@ -88,3 +88,20 @@ def s3():
         files.mkdir("bucket")
         yield files
     server.stop()
+
+
+@pytest.fixture
+def ahead(monkeypatch):
+    """Has a lone stage plan a step ahead of its results, as it does with CUDA graphs."""
+    from lorafleet.replicas.pipeline import engine
+
+    class Pacer(engine.StepPacer):
+        def __init__(self, stage):
+            super().__init__(stage)
+            self.depth = max(self.depth, 2)
+            self._verifies = stage.deployment.stages == 1 and stage.options.speculative_tokens > 0
+
+        def collect(self, just_launched):
+            return None if just_launched and len(self._launched) < 2 else super().collect(False)
+
+    monkeypatch.setattr(engine, "StepPacer", Pacer)

@@ -81,7 +81,8 @@ def full_step_seconds(driver: Driver, load: Load, tokens: int) -> float:
     replayed = runner.replays
     times = driver.run(driver.requests(load, [tokens])).times.values()
     first_end = min(own[-1] for own in times)
-    together = [moment for moment in max(times)[1:] if moment <= first_end]
+    # The last full step is reported only after the slow launch of the next, which has no graph.
+    together = [moment for moment in max(times)[1:] if moment < first_end]
     steps = len(together) - 1
     if steps < 1 or (driver.engine.stage.has_graphs and runner.replays - replayed < steps):
         raise WrongOutput("The requests did not decode together, so their steps cannot be timed.")

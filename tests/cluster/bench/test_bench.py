@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -10,7 +11,10 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
+from lorafleet.cluster.bench import driver
 from lorafleet.cluster.bench.figures import Figures, Target, read_targets
+from lorafleet.cluster.bench.full_batch_runner import FullBatchRunner
+from lorafleet.cluster.bench.rig import QUICK
 from lorafleet.cluster.bench.server import Timing
 from lorafleet.cluster.bench.workloads import WORKLOADS, draw_calls
 from lorafleet.cluster.cli import main
@@ -66,6 +70,26 @@ def test_shard_level_counts_only_its_own_part(small, tmp_path):
     for kind, most in (("weights and cache", 0.55), ("adapters", 0.8)):
         whole, half = (values[f"shard of {n}, MB of {kind} in a step"] for n in (1, 2))
         assert whole / 2 <= half < most * whole
+
+
+def test_a_full_step_is_timed_without_the_slow_launch_of_a_smaller_one(
+    small, tmp_path, ahead, monkeypatch
+):
+    """On this clock, launching a full batch's graph takes 1 ms, and any other step 100."""
+    clock, run = SimpleNamespace(now=0.0), FullBatchRunner.run
+
+    def timed(runner, step, *more):
+        full = [len(chunk.tokens) for chunk in step.chunks] == [1] * QUICK.batches[2]
+        clock.now += 0.001 if full else 0.1
+        return run(runner, step, *more)
+
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(driver, "time", clock)
+    monkeypatch.setattr(FullBatchRunner, "run", timed)
+    staggered = replace(QUICK, prompt=200, long=32)  # so that the requests end in different steps
+    monkeypatch.setattr("lorafleet.cluster.bench.rig.QUICK", staggered)
+    _, values = bench(small, tmp_path, "--levels", "shard", "--shards", 2)
+    assert [values[f"shard of 2, {own}, step ms"] for own in ("base", "adapters")] == [1, 1]
 
 
 def test_nothing_is_timed_when_a_slot_holds_the_wrong_adapter(model, tmp_path, monkeypatch, capsys):

@@ -8,7 +8,6 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from lorafleet.replicas.pipeline import engine
 from lorafleet.replicas.sampling import grammar_masks
 from lorafleet.replicas.sampling.grammar_matcher import GrammarSpec
 from support import oracle, vision
@@ -49,21 +48,6 @@ def assert_same(found, expected, name=None):
 @pytest.fixture(autouse=True)
 def _masks_come_in_time(monkeypatch):
     monkeypatch.setattr(grammar_masks, "PATIENCE", 5.0)
-
-
-@pytest.fixture
-def ahead(monkeypatch):
-    """Has a lone stage plan a step ahead of its results, as it does with CUDA graphs."""
-
-    class Pacer(engine.StepPacer):
-        def __init__(self, stage):
-            super().__init__(stage)
-            self.depth, self._verifies = max(self.depth, 2), stage.deployment.stages == 1
-
-        def collect(self, just_launched):
-            return None if just_launched and len(self._launched) < 2 else super().collect(False)
-
-    monkeypatch.setattr(engine, "StepPacer", Pacer)
 
 
 def every_way(base, folder, stages, device="cpu", **options):

@@ -121,7 +121,7 @@ def test_preempted_requests_end_as_they_would_have(base, adapter, stages):
         assert pipeline.engine.scheduler.preemptions > 0
 
 
-def test_running_ahead_of_the_host_changes_no_answer(base, monkeypatch):
+def test_running_ahead_of_the_host_changes_no_answer(base, request):
     """On a GPU the next step is queued before the last one's token is back."""
     sampling = {"max_tokens": 60, "temperature": 1.0, "seed": 5, "frequency_penalty": 0.5}
 
@@ -131,7 +131,7 @@ def test_running_ahead_of_the_host_changes_no_answer(base, monkeypatch):
             return [answer.tokens for answer in map(pipeline.answer, asked)]
 
     in_step = answers()
-    monkeypatch.setattr("lorafleet.replicas.transfers.Pending.ready", lambda self: False)
+    request.getfixturevalue("ahead")
     assert answers() == in_step
 
 
