@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorafleet.kernels import layout, triton_ops
+from lorafleet.kernels import layout, triton_ops, tuning
 from lorafleet.kernels.layout import PAGE, Gates, Norm, Qkv
 from support.kernels import (
     CHUNKS,
@@ -54,6 +54,12 @@ def test_lora_reads_only_each_sites_true_rank(dtype, inputs, widths, every_heigh
     by_hand = x[4:42].float() @ first[layout.A].float().T @ first[layout.B].float()
     assert_same(found[4:42, : widths[0]], by_hand.to(dtype))
     assert not found[:4, : sum(widths)].any()
+
+
+def test_and_with_the_launch_for_a_hundred_adapters(dtype, monkeypatch):
+    launch = tuning.tuning(128, 128)
+    monkeypatch.setattr(tuning, "tuning", lambda *load: launch)
+    test_lora_reads_only_each_sites_true_rank(dtype, 1100, (520, 520), None)
 
 
 def test_rescale(dtype):
