@@ -174,7 +174,7 @@ class Turns:
         try:
             with call.stack:
                 await tenant.let_in(call.stack)
-                return await metered(answer())
+                return await _metered(answer(), call)
         finally:
             CURRENT.reset(token)
             tenant.calls -= 1
@@ -192,13 +192,9 @@ class Turns:
                     del self._active[name]
 
 
-async def metered(work: Coroutine[Any, Any, _T]) -> _T:
-    """Awaits `work`, and charges its long steps. A task that a request starts is wrapped in it."""
-    return await _steps(work, current_call())
-
-
 @types.coroutine
-def _steps(work: Coroutine[Any, Any, _T], call: Call) -> Generator[Any, Any, _T]:
+def _metered(work: Coroutine[Any, Any, _T], call: Call) -> Generator[Any, Any, _T]:
+    """Awaits `work`, and charges the call for its long steps."""
     resume: Callable[[Any], Any] = work.send
     given: Any = None
     while True:
