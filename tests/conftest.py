@@ -99,7 +99,6 @@ def ahead(monkeypatch):
         def __init__(self, stage):
             super().__init__(stage)
             self.depth = max(self.depth, 2)
-            self._verifies = stage.deployment.stages == 1 and stage.options.speculative_tokens > 0
 
         def collect(self, just_launched):
             return None if just_launched and len(self._launched) < 2 else super().collect(False)

@@ -26,7 +26,7 @@ class StepPacer:
         self._plan_at = 0.0
         self._least_seconds = 0.0  # that any step takes, as far as is known
         alone = stages == stage.options.tensor_parallel_size == 1  # shards must hear of it early
-        self._verifies = stages == 1 and stage.has_graphs and stage.options.speculative_tokens > 0
+        self._verifies = stages == 1 and stage.options.speculative_tokens > 0
         if alone and stage.has_graphs and stage.options.device_share == 1:
             self._least_seconds = min(stage.runner.time_smallest() for _ in range(5))
 
@@ -41,7 +41,7 @@ class StepPacer:
 
         A step after drafts cannot be planned ahead, so the device stands idle until then.
         """
-        return self._verifies and not self._launched
+        return self._verifies and self.depth > 1 and not self._launched
 
     @property
     def early(self) -> bool:
