@@ -1,7 +1,7 @@
 """Paged, grouped-query attention in Triton. twins.py states its equation.
 
 One kernel serves both kinds of work. A program takes the query heads of one KV head, for a tile of
-a prompt or for a single token; single tokens also split their keys among several programs.
+a prompt or for a token with its drafts. The latter may split their keys among several programs.
 On Hopper most prompts go to hopper_attention.py instead.
 """
 
@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from lorafleet.kernels import hopper_attention
 from lorafleet.kernels.columns import PAGE
@@ -25,6 +26,7 @@ from lorafleet.kernels.tuning import (
 )
 
 _PROGRAMS = 256  # about two for each multiprocessor
+_MERGED = tl.constexpr(8192)  # numbers that a program merges at a time
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -77,6 +79,11 @@ def prefill_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:
     return max(1, _launch_for(head_dim, dtype).height // group)
 
 
+def decode_tile(group: int, head_dim: int, dtype: torch.dtype) -> int:
+    """Likewise for a token with its drafts: as many as fit in the tile that a single token has."""
+    return max(1, min(16, _launch_for(head_dim, dtype).height) // group)
+
+
 def attend(
     q: Tensor,
     cache: Tensor,
@@ -113,57 +120,70 @@ def _run(
     rotated = 0 if q_rotated is None else q_rotated.shape[2]
     tuned = _launch_for(head_dim, q.dtype)
 
-    def launch(work: Tensor, tokens: int, splits: int, partials: Tensor | None) -> None:
-        prompts = work is rows.prefill_work
+    def launch(
+        grid: tuple[int, int, int],
+        work: Tensor,
+        tiles: int,
+        tokens: int,
+        partials: Tensor | None = None,
+        arrivals: Tensor | None = None,
+    ) -> None:
         height = max(min(16, tuned.height), next_power_of_2(tokens * group))
-        tiles = max(1, cdiv(rows.prefill_height, tokens)) if prompts else 1
-        _attend[(len(work) * tiles, kv_heads, splits)](
-            out, partials, q, q_rotated, keys, values, sinks, ahead if prompts else None, work,
+        _attend[grid](
+            out, partials, arrivals, q, q_rotated, keys, values, sinks,
+            ahead if partials is None else None, work,
             rows.positions, rows.lanes, rows.pages, rows.pages.stride(0),
             _LOG2_E.value * scale, window, tiles, tokens,
-            kv_heads, group, head_dim, padded, height, tuned.step, splits,
+            kv_heads, group, head_dim, padded, height, tuned.step,
             rotated, max(16, next_power_of_2(rotated)),
             num_warps=tuned.warps if height * padded >= 16384 else 4, num_stages=tuned.stages,
         )  # fmt: skip
 
-    if len(rows.prefill_work):
+    if items := len(rows.prefill_work):
         tokens = prefill_tile(group, head_dim, q.dtype)
         plain = sinks is None and ahead is None and not window and rows.prefill_height <= tokens
         if plain and hopper_attention.takes(q, keys, rotated):
             hopper_attention.attend_prompts(out, q, q_rotated, keys, values, rows, group, scale)
         else:
-            launch(rows.prefill_work, tokens, 1, None)
+            tiles = max(1, cdiv(rows.prefill_height, tokens))
+            launch((items * tiles, kv_heads, 1), rows.prefill_work, tiles, tokens)
     if items := len(rows.decode_work):
-        wanted = next_power_of_2(cdiv(_PROGRAMS, items * kv_heads))
-        splits = min(tuned.most_splits, wanted)
-        if splits == 1:
-            launch(rows.decode_work, 1, 1, None)
-        else:
-            # Each split leaves its weighted sum, then its highest score and its sum of weights.
-            partials = q.new_empty((items, heads, splits, padded + 16), dtype=torch.float32)
-            launch(rows.decode_work, 1, splits, partials)
-            _merge[(items, heads)](
-                out, partials, rows.decode_work, heads, head_dim, padded, splits, num_warps=2
-            )
+        splits = next_power_of_2(cdiv(_PROGRAMS, items * kv_heads))
+        splits, work, arrivals = min(splits, tuned.most_splits), rows.key_work, rows.arrivals
+        if work is None:
+            work = functional.pad(functional.pad(rows.decode_work, (0, 1)), (0, 1), value=1)
+        if arrivals is None:
+            arrivals = work.new_zeros((len(work), kv_heads))
+        tokens = decode_tile(group, head_dim, q.dtype)
+        # Each split leaves its weighted sum, then its highest score and its sum of weights.
+        size = (len(work), splits, kv_heads, tokens * group, padded + 16)
+        partials = q.new_empty(size, dtype=torch.float32)
+        launch((kv_heads, splits, len(work)), work, 1, tokens, partials, arrivals)
     return out
 
 
 @triton.jit
 def _attend(
-    out: tl.tensor, partials: tl.tensor, q: tl.tensor, q_rotated: tl.tensor, keys: tl.tensor,
-    values: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, work: tl.tensor, positions: tl.tensor,
-    lanes: tl.tensor, pages: tl.tensor, pages_stride: tl.tensor, scale: tl.tensor,
-    WINDOW: tl.constexpr, TILES: tl.constexpr, TOKENS: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, HEIGHT: tl.constexpr,
-    STEP: tl.constexpr, SPLITS: tl.constexpr, R: tl.constexpr, R_PADDED: tl.constexpr,
+    out: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, q: tl.tensor, q_rotated: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, ahead: tl.tensor, work: tl.tensor,
+    positions: tl.tensor, lanes: tl.tensor, pages: tl.tensor, pages_stride: tl.tensor,
+    scale: tl.tensor, WINDOW: tl.constexpr, TILES: tl.constexpr, TOKENS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
+    HEIGHT: tl.constexpr, STEP: tl.constexpr, R: tl.constexpr, R_PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Computes flash attention for one work item, one KV head and one split of the keys.
 
     With R, attention is latent: all heads read one cache row, which ends in R rotated numbers.
     A work item that was cut for smaller heads is taken as several TILES of TOKENS each.
+    With `partials` it decodes, and each part of the keys is split along the grid's second axis.
     """
-    item, kv_head, split = tl.program_id(0) // TILES, tl.program_id(1), tl.program_id(2)
-    first, count = tl.load(work + 2 * item), tl.load(work + 2 * item + 1)
+    if partials is None:
+        item, kv_head, split, splits = work + tl.program_id(0) // TILES * 2, tl.program_id(1), 0, 1
+    else:  # an item's programs start together, and so the largest items are not left for last
+        item, kv_head = work + tl.program_id(2) * 4, tl.program_id(0)
+        split = tl.load(item + 2) * tl.num_programs(1) + tl.program_id(1)
+        splits = tl.load(item + 3) * tl.num_programs(1)
+    first, count = tl.load(item), tl.load(item + 1)
     if TILES > 1:
         skipped = tl.program_id(0) % TILES * TOKENS
         first, count = first + skipped, tl.minimum(count - skipped, TOKENS)
@@ -190,14 +210,16 @@ def _attend(
     if ahead is not None:
         last += tl.load(ahead + first + token, live, 0)
         beyond = tl.max(tl.where(live, last, 0), 0) + 1
-    span = tl.cdiv(beyond - oldest, SPLITS * STEP) * STEP
+    span = tl.cdiv(beyond - oldest, splits * STEP) * STEP
     begin = oldest + split * span
+    if begin >= beyond:
+        return
     end = tl.minimum(begin + span, beyond)
     highest = tl.full((HEIGHT,), -1e30, tl.float32)
     weight_sum = tl.zeros((HEIGHT,), tl.float32)
-    if sinks is not None:  # the splits share it evenly
+    if sinks is not None:  # the first split has it
         highest = tl.load(sinks + head) * _LOG2_E
-        weight_sum += 1 / SPLITS
+        weight_sum += tl.where(begin == oldest, 1.0, 0.0)
     total = tl.zeros((HEIGHT, PADDED), tl.float32)
     for at in range(begin, end, STEP):
         n = at + tl.arange(0, STEP)
@@ -224,30 +246,53 @@ def _attend(
         total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
         highest = higher
 
-    if SPLITS == 1:
+    if partials is None or span >= beyond - oldest:
         tl.store(
             out + place, total / tl.where(live, weight_sum, 1.0)[:, None], live[:, None] & (d < D)
         )
-    else:
-        partial = partials + ((item * KV_HEADS * GROUP + head) * SPLITS + split) * (PADDED + 16)
+    elif partials is not None:  # as in split_sum.py, the last split to arrive merges them all
+        SIZE: tl.constexpr = TOKENS * GROUP * (PADDED + 16)
+        lead = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1) - split
+        shared = partials + (lead * KV_HEADS + kv_head).to(tl.int64) * SIZE
+        partial = shared + split * KV_HEADS * SIZE + m * (PADDED + 16)
         tl.store(partial[:, None] + d, total, live[:, None])
         tl.store(partial + PADDED, highest, live)
         tl.store(partial + PADDED + 1, weight_sum, live)
+        counter = arrivals + lead // tl.num_programs(1) * KV_HEADS + kv_head
+        used = tl.cdiv(beyond - oldest, span)
+        tl.debug_barrier()
+        if tl.atomic_add(counter, 1, sem="acq_rel") == used - 1:
+            heads = out + (first.to(tl.int64) * KV_HEADS + kv_head) * GROUP * D
+            if TOKENS == 1 or count == 1:  # a low tile has room for more splits at a time
+                _merge(heads, shared, used, 1, SIZE, KV_HEADS, GROUP, D, PADDED, 1)
+            else:
+                _merge(heads, shared, used, count, SIZE, KV_HEADS, GROUP, D, PADDED, TOKENS)
+            tl.store(counter, 0)
 
 
 @triton.jit
 def _merge(
-    out: tl.tensor, partials: tl.tensor, work: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr,
-    PADDED: tl.constexpr, SPLITS: tl.constexpr,
+    out: tl.tensor, partials: tl.tensor, splits: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Combines the splits of one token's head into its softmax-weighted sum."""
-    item, head = tl.program_id(0), tl.program_id(1)
-    if tl.load(work + 2 * item + 1) == 0:
-        return
-    d = tl.arange(0, PADDED)
-    partial = partials + ((item * HEADS + head) * SPLITS + tl.arange(0, SPLITS)) * (PADDED + 16)
-    highest = tl.load(partial + PADDED)
-    share = tl.exp2(highest - tl.max(highest, 0))
-    total = tl.sum(tl.load(partial[:, None] + d[None, :]) * share[:, None], 0)
-    total /= tl.sum(tl.load(partial + PADDED + 1) * share, 0)
-    tl.store(out + (tl.load(work + 2 * item).to(tl.int64) * HEADS + head) * D + d, total, d < D)
+    """Combines the splits of up to TOKENS tokens' heads into their softmax-weighted sums."""
+    HEIGHT: tl.constexpr = triton.next_power_of_2(TOKENS * GROUP)
+    AT_ONCE: tl.constexpr = max(1, min(16, _MERGED // (HEIGHT * PADDED)))
+    m, d = tl.arange(0, HEIGHT)[:, None], tl.arange(0, PADDED)[None, :]
+    live = m < tokens * GROUP
+    highest = tl.full((HEIGHT, 1), -1e30, tl.float32)
+    weight_sum, total = tl.zeros_like(highest), tl.zeros((HEIGHT, PADDED), tl.float32)
+    for at in range(0, splits, AT_ONCE):
+        for i in tl.static_range(AT_ONCE):  # unrolled, so that their loads wait together
+            partial = partials + (at + i) * KV_HEADS * SIZE + m * (PADDED + 16)
+            stored = at + i < tl.where(live, splits, 0)
+            sums = tl.load(partial + d, stored, 0.0, cache_modifier=".cg")
+            score = tl.load(partial + PADDED, stored, -1e30, cache_modifier=".cg")
+            weight = tl.load(partial + PADDED + 1, stored, 0.0, cache_modifier=".cg")
+            higher = tl.maximum(highest, score)
+            fade, share = tl.exp2(highest - higher), tl.exp2(score - higher)
+            weight_sum = weight_sum * fade + weight * share
+            total, highest = total * fade + sums * share, higher
+    place = (m // GROUP * KV_HEADS * GROUP + m % GROUP) * D + d
+    tl.store(out + place, total / tl.where(live, weight_sum, 1.0), live & (d < D))

@@ -81,6 +81,10 @@ class Rows:
     window_pages: Tensor | None = None  # in place of `pages` for sliding layers
     prefill_height: int = 0  # the highest count in prefill_work, if it suits other heads' tiles
     dequantizing: bool = False  # the base's products do that, which decides LoRA's launch
+    # The rows of decode_work as attention takes them, [items, 4]: first row, count, and which of
+    # how many parts of their keys. A token's drafts share its items. Without it, nothing is parted.
+    key_work: Tensor | None = None
+    arrivals: Tensor | None = None  # a counter for each of those and each head; zero between uses
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,8 @@ class Tiles:
 
     lora: Callable[[int, bool], int]  # by the tokens, and whether they decode on FEW_ADAPTERS
     prefill: int
+    decode: int = 1  # a token with its drafts
+    filling: int = 64  # how many decoding items fill the card
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from lorafleet.kernels.attention import attend, attend_latent, prefill_tile
+from lorafleet.kernels.attention import attend, attend_latent, decode_tile, prefill_tile
 from lorafleet.kernels.delta_net import delta_rule, gated_norm
 from lorafleet.kernels.embedding import embed
 from lorafleet.kernels.expand import expand, expand_silu, rescale
@@ -33,4 +33,5 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 def tiles(group: int, head_dim: int, dtype: torch.dtype) -> Tiles:
-    return Tiles(lora=lora_tile, prefill=prefill_tile(group, head_dim, dtype))
+    geometry = group, head_dim, dtype
+    return Tiles(lora_tile, prefill_tile(*geometry), decode_tile(*geometry))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from lorafleet.kernels.layout import PAGE
 
 LOAD_SECONDS = 60.0
+# A stage has measured its memory for a row of logits in each lane, and has room for this many.
+LEAST_DRAFT_ROWS = 64
 MOST_SLOTS = 4096  # in a pool by bytes, since each has a row in the kernels' table
 
 
@@ -46,6 +48,11 @@ class EngineOptions:
     def may_lower_lanes(self) -> bool:
         """Whether `max_num_seqs` is only the default, which a stage fits to its memory."""
         return not self.exact_num_seqs and self.max_num_seqs == EngineOptions.max_num_seqs
+
+    @property
+    def decoding_rows(self) -> int:
+        """The most tokens of one step that are not a prompt's. Drafts are among them."""
+        return max(self.max_num_seqs, LEAST_DRAFT_ROWS if self.speculative_tokens else 0)
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Returns the token budget of one step."""

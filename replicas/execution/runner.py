@@ -42,11 +42,11 @@ class Runner:
     ) -> None:
         self._decoder, self._pool, self._options = decoder, pool, options
         spec, device = decoder.spec, decoder.device
-        self._tiles = decoder.ops.tiles(*spec.attention.geometry, decoder.dtype)
+        self._tiles = decoder.tiles
         lanes, tokens = options.max_num_seqs, options.step_tokens(device.type == "cuda")
         sizes = {
             True: _up_to(_PREFILL_SIZES, tokens),
-            False: _up_to(_DECODE_SIZES, min(lanes, tokens)),
+            False: _up_to(_DECODE_SIZES, min(options.decoding_rows, tokens)),
         }
         if options.large_step and options.large_step > tokens:
             tokens = options.large_step  # which the buffers must then hold
@@ -205,10 +205,10 @@ class Runner:
         most = min(sequences, self._options.slots + 1)
         usual = {min(most, _USUAL_ADAPTERS), most}
         tiles = items(self._tiles.prefill, min(sequences, size // 2)) if prefill else 0
-        shapes = []
+        decode, shapes = min(size, self._options.decoding_rows), []
         for runs in sorted(usual if prefill else {1, min(most, FEW_ADAPTERS), *usual}):
             height = self._tiles.lora(size, not prefill and runs <= FEW_ADAPTERS)
-            shapes.append(BatchShape(size, items(height, runs), sequences, tiles, height))
+            shapes.append(BatchShape(size, items(height, runs), decode, tiles, height))
         return shapes
 
     def _send(self, batch: Batch, shape: BatchShape) -> None:

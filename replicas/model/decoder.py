@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lorafleet.kernels.layout import PAGE, Norm, Rows
+from lorafleet.kernels.layout import PAGE, Norm, Rows, Tiles, cdiv
 from lorafleet.kernels.ops import Ops
 from lorafleet.registry.models.blocks import Attention, PagedAttention
 from lorafleet.registry.models.deployment import Deployment
@@ -20,6 +20,8 @@ from lorafleet.replicas.model import blocks
 from lorafleet.replicas.model.projections import ForwardPass, Weights, total
 from lorafleet.replicas.model.split_vocabulary import embed_split
 from lorafleet.replicas.model.states import States
+
+_ATTENTION_PROGRAMS = 512  # that a card runs at once while it decodes: four on each multiprocessor
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,17 @@ def cache_shape(spec: ModelSpec, pages: int) -> tuple[int, ...]:
     return spec.attention.cache_shape(pages * PAGE)
 
 
+def _tiles(spec: ModelSpec, ops: Ops, dtype: torch.dtype) -> Tiles:
+    """Returns the first attention block's tiles, but with decoding items that fit every block."""
+    first = spec.attention
+    geometries = {s.mixer.geometry for s in spec.stack if isinstance(s.mixer, PagedAttention)}
+    return replace(
+        ops.tiles(*first.geometry, dtype),
+        decode=min(ops.tiles(*geometry, dtype).decode for geometry in geometries),
+        filling=cdiv(_ATTENTION_PROGRAMS * first.geometry[0], first.heads),
+    )
+
+
 class Decoder:
     """A stage's layers with their weights, caches and states. The slot pool's sites say which."""
 
@@ -100,7 +113,8 @@ class Decoder:
         axes = vision.rope_axes if vision and vision.merge else None
         self._axes = None if axes is None else torch.tensor(axes, device=self.device)
         self._per_layer_site = pool.index.get(f"{self.spec.prefix}.{PER_LAYER_TABLE}", 0)
-        self._prefill_height = ops.tiles(*self.spec.attention.geometry, self.dtype).prefill
+        self.tiles = _tiles(self.spec, ops, self.dtype)
+        self._heads = max((block.heads for block in self._attention.values()), default=0)
         self._sees_ahead = any(isinstance(m, Attention) and m.whole_images for m in mixers.values())
         self._stand_ins = None
         if self.spec.stand_ins:
@@ -138,8 +152,13 @@ class Decoder:
         `touched` has a bit for each site on which the step's adapters may act. `latest` has each
         lane's last sampled token, and `received` is the previous stage's output.
         """
-        spec, dequantizing = self.spec, self.weights.dequantizing
-        rows = replace(rows, prefill_height=self._prefill_height, dequantizing=dequantizing)
+        spec, keys = self.spec, rows.key_work
+        rows = replace(
+            rows,
+            prefill_height=self.tiles.prefill,
+            dequantizing=self.weights.dequantizing,
+            arrivals=None if keys is None else keys.new_zeros((len(keys), self._heads)),
+        )
         run = ForwardPass(
             self.weights,
             self.ops,

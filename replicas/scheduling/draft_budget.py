@@ -1,7 +1,7 @@
 """Spends what a step has to spare on drafts, after every request has been given its own tokens."""
 
 from lorafleet.replicas.messages import Task
-from lorafleet.replicas.options import Limits
+from lorafleet.replicas.options import LEAST_DRAFT_ROWS, Limits
 from lorafleet.replicas.scheduling.drafting import Drafter, Habits
 from lorafleet.replicas.scheduling.fairness import priority
 from lorafleet.replicas.scheduling.kv_cache import KvCache
@@ -10,8 +10,6 @@ from lorafleet.replicas.scheduling.step_budget import Work
 
 # Up to about so many tokens a step takes as long as reading the weights does, and drafts are free.
 _FREE_TOKENS = 256
-# A stage has measured its memory for a row of logits in each lane, and has room for this many.
-_LEAST_ROWS = 64
 _NEW_DRAFTERS = 8  # in one step, since each reads its prediction for up to half a millisecond
 
 
@@ -20,7 +18,8 @@ class DraftBudget:
 
     def __init__(self, limits: Limits, cache: KvCache) -> None:
         self._most, self._cache, self._habits = limits.drafts, cache, Habits()
-        self._tokens = min(limits.max_tokens, _FREE_TOKENS, max(limits.max_sequences, _LEAST_ROWS))
+        rows = max(limits.max_sequences, LEAST_DRAFT_ROWS)
+        self._tokens = min(limits.max_tokens, _FREE_TOKENS, rows)
 
     def drafts_for(self, work: Work) -> dict[Sequence, list[int]]:
         """Returns the drafts of the requests that have any. The least served tenant goes first."""

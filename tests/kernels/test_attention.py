@@ -77,25 +77,71 @@ def test_attend_with_sinks_and_whole_images_on_items_cut_for_other_heads(
 def test_a_long_prompt_is_masked_wherever_its_diagonal_meets_a_step(
     dtype, heads, kv_heads, head_dim
 ):
+    chunks = [Chunk(lane, 0, at, [0] * count) for lane, (at, count) in enumerate(SPANS)]
+    assert_equals_twin(chunks, dtype, heads, kv_heads, head_dim)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window", "short"),
+    [
+        (6, 2, 24, 0, 6),
+        (2, 1, 16, 300, 1),
+        *(
+            pytest.param(*own, marks=pytest.mark.gpu)
+            for own in [(32, 8, 128, 0, 40), (32, 8, 128, 0, 2), (64, 8, 64, 128, 40)]
+        ),
+        pytest.param(16, 4, 256, 0, 70, marks=pytest.mark.gpu),
+        pytest.param(32, 0, 512, 0, 6, marks=pytest.mark.gpu),  # latent
+    ],
+)
+def test_long_contexts_and_drafts_among_short_ones_are_split_and_merged(
+    dtype, heads, kv_heads, head_dim, window, short
+):
+    spans = [(1000, 1), (639, 11), (126, 5), *((7 * i % 50, 1) for i in range(short))]
+    chunks = [
+        Chunk(lane, 0, at, [0] * count, drafts=count - 1) for lane, (at, count) in enumerate(spans)
+    ]
+    rows = assert_equals_twin(chunks, dtype, heads, kv_heads, head_dim, window)
+    assert not len(rows.prefill_work)
+    assert rows.key_work[:, 3].max() > 1
+    assert not rows.arrivals.any()
+
+
+def test_rows_without_key_work_are_attended_whole(dtype):
+    q, cache = random(PADDED, 4, 16, dtype=dtype), written(2, 16, dtype)
+
+    def compute(ops, rows):
+        return ops.attend(q, cache, dataclasses.replace(rows, key_work=None), 0)
+
+    assert_same(*both(compute, 2, 16, dtype))
+
+
+def assert_equals_twin(chunks, dtype, heads, kv_heads, head_dim, window=0):
+    """Without KV heads attention is latent. Returns the rows that the kernel had."""
     torch.manual_seed(0)
-    step = Step([Chunk(lane, 0, at, [0] * count) for lane, (at, count) in enumerate(SPANS)])
-    pages = torch.randperm(64 * len(SPANS), device=DEVICE).int().view(-1, 64)
+    pages = torch.randperm(64 * len(chunks), device=DEVICE).int().view(-1, 64)
     row = (kv_heads, head_dim) if kv_heads else (head_dim + ROTATED,)
     cache = torch.full((2, pages.numel() * PAGE, *row), torch.nan, device=DEVICE).to(dtype)
-    for own, span in zip(pages, SPANS, strict=True):
-        places = (own[:, None] * PAGE + torch.arange(PAGE, device=DEVICE)).flatten()[: sum(span)]
+    for own, chunk in zip(pages, chunks, strict=True):
+        places = (own[:, None] * PAGE + torch.arange(PAGE, device=DEVICE)).flatten()
+        places = places[: chunk.start + len(chunk.tokens)]
         cache[:, places] = random(2, len(places), *row, dtype=dtype)
-    tokens = sum(count for _, count in SPANS)
+    tokens = sum(len(chunk.tokens) for chunk in chunks)
     q, turned = (2 * random(tokens, heads, size, dtype=dtype) for size in (head_dim, ROTATED))
 
     def compute(ops):
         group = heads // kv_heads if kv_heads else latent_group(heads)
-        batch = Batch(step, ops.tiles(group, head_dim, dtype))
+        batch = Batch(Step(chunks), ops.tiles(group, head_dim, dtype))
         rows = batch.shape.rows(torch.from_numpy(batch.pack(batch.shape, 0)).to(DEVICE), pages)
+        rows = dataclasses.replace(rows, arrivals=pages.new_zeros((batch.shape.keys, heads)))
         if kv_heads:
-            return ops.attend(q, cache, rows, 0)
-        return ops.attend_latent(q, turned, cache[0], rows, head_dim**-0.5)
+            return ops.attend(q, cache, rows, window), rows
+        return ops.attend_latent(q, turned, cache[0], rows, head_dim**-0.5), rows
 
     tolerance = TOLERANCES[dtype]
-    found, expected = compute(Ops(triton=True)), compute(Ops(triton=False))
+    (found, rows), (expected, _) = compute(Ops(triton=True)), compute(Ops(triton=False))
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+    return rows

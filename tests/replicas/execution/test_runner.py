@@ -13,7 +13,7 @@ from lorafleet.replicas.execution.batch import Batch
 from lorafleet.replicas.execution.stage import Stage
 from lorafleet.replicas.lora.slot_pool import Mode
 from lorafleet.replicas.messages import Chunk, Step
-from lorafleet.replicas.options import EngineOptions
+from lorafleet.replicas.options import LEAST_DRAFT_ROWS, EngineOptions
 from support import oracle
 from support.models import deploy, prompt
 from support.pipeline import Pipeline
@@ -23,8 +23,9 @@ from support.site_kinds import save_on, site_kinds
 @pytest.fixture(scope="module")
 def runner_for(model):
     @functools.cache
-    def build(sequences, tokens, slots):
-        options = EngineOptions(64, sequences, tokens, slots, kv_cache_tokens=64)
+    def build(sequences, tokens, slots, drafts=0):
+        sizes = sequences, tokens, slots
+        options = EngineOptions(64, *sizes, kv_cache_tokens=64, speculative_tokens=drafts)
         deployment = deploy(model("qwen3"), max_rank=1, saved_module_slots=0)
         return Stage(deployment, 0, options, None, torch.device("cpu"), Ops(triton=True)).runner
 
@@ -41,7 +42,24 @@ def test_every_step_fits_a_recorded_shape(runner_for, limits, data):
         if count := min(budget, draw.randint(1, longest)):
             chunks.append(Chunk(lane, draw.choice(used), 0, [0] * count))
             budget -= count
-    runner = runner_for(*limits)
+    assert_fits(runner_for(*limits), chunks)
+
+
+@settings(max_examples=200, deadline=None)
+@given(st.sampled_from([(256, 2048, 32), (4, 2048, 1), (20, 40, 4)]), st.data())
+def test_so_does_every_step_with_drafts(runner_for, limits, data):
+    (sequences, budget, slots), draw = limits, data.draw(st.randoms(use_true_random=True))
+    budget, chunks = min(budget, max(sequences, LEAST_DRAFT_ROWS)), []
+    prompts = draw.choice([0, 0, 1])
+    for lane in range(draw.randint(1, sequences)):
+        if count := min(budget, draw.randint(1, 17)):
+            drafts = 0 if lane < prompts else count - 1
+            chunks.append(Chunk(lane, draw.randint(0, slots), 0, [0] * count, drafts=drafts))
+            budget -= count
+    assert_fits(runner_for(*limits, 16), chunks)
+
+
+def assert_fits(runner, chunks):
     needed = Batch(Step(sorted(chunks, key=lambda chunk: chunk.slot)), runner._tiles).shape
     shape = runner._bucket(needed)
     assert shape in dict(runner._variants())
