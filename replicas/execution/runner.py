@@ -90,13 +90,19 @@ class Runner:
             self._rehearse(shapes[-1], self._pool.modes[-1])
 
     def capture(self, only: Iterable[Step] = ()) -> None:
-        """Warms up, and records a graph for each size and mode, or `only` for these steps."""
+        """Records a graph for each shape and mode, or `only` for these steps.
+
+        cuBLAS and NCCL must first see each size outside a graph. Triton compiles as it is recorded.
+        """
         stream, memory = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         wanted = {(self._bucket(Batch(s, self._tiles).shape), self._mode(s)): None for s in only}
+        rehearsed: set[int] = set()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for shape, mode in wanted or self._variants():
-                self._rehearse(shape, mode)
+                if shape.tokens not in rehearsed:
+                    rehearsed.add(shape.tokens)
+                    self._rehearse(shape, mode)
                 self._graphs[shape, mode] = graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")
                 self._forward(shape, mode)
