@@ -102,7 +102,9 @@ class Weights:
                 self.projections[group] = Projection(weight, bias, widths, place)
         held = [projection.weight for projection in self.projections.values()]
         self.rounds = any(weight.rounds for weight in held)
-        self.dequantizing = not self.rounds and any(isinstance(w, QuantizedWeight) for w in held)
+        routed = {site.path for site in pool.sites if site.experts}  # whose LoRA has its own launch
+        dense = (own.weight for group, own in self.projections.items() if group not in routed)
+        self.dequantizing = not self.rounds and any(isinstance(w, QuantizedWeight) for w in dense)
 
     @property
     def nbytes(self) -> int:
