@@ -187,9 +187,8 @@ def save_mxfp4(folder):
     """gpt-oss as it is published. Any bytes are valid codes, and transformers reads them."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    base = save_model(
-        "gpt-oss", folder / "base", **SIZES | {"intermediate_size": 96, "layer_types": None}
-    )
+    changes = {"intermediate_size": 96, "layer_types": None, "swiglu_limit": 7.0}
+    base = save_model("gpt-oss", folder / "base", **SIZES | changes)
     values = load_file(base / "model.safetensors")
     stored = dict(values)
     for key in [
