@@ -94,6 +94,16 @@ def test_unsloths_gpt_oss_in_nf4_with_a_module_for_each_expert(tmp_path, kept):
     assert_equals_peft(deploy(quantized), plain, tmp_path, ops=ops)
 
 
+@pytest.mark.parametrize(
+    ("name", "form", "dense"), [("llama", "gptq", True), ("gpt-oss", "mxfp4", False)]
+)
+def test_only_dense_products_decide_loras_launch(tmp_path, name, form, dense):
+    deployment, ops = deploy(pair_of(name, form, tmp_path)[0]), Ops(triton=False)
+    ops.keeps_codes = lambda: True
+    with Pipeline(deployment, ops=ops) as pipeline:
+        assert pipeline.engine.stage.decoder.weights.dequantizing is dense
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's own tests cover it")
 @pytest.mark.parametrize(
     ("name", "form"),
