@@ -29,22 +29,25 @@ class BatchShape:
         """The length of `Rows.key_work`, which has some items to spare for long contexts."""
         return self.decode + min(self.decode // 4, _MOST_SPARE_ITEMS)
 
+    def _work_lists(self) -> list[tuple[int, int]]:
+        """Returns the items and the width of each work list, in the buffer's order."""
+        return [(self.lora, 3), (self.decode, 2), *[(self.prefill, 2)] * 2, (self.keys, 4)]
+
     def borders(self) -> list[int]:
         """Returns where each list starts in the buffer, and where the last ends.
 
         Each starts on 16 bytes, because Triton compiles a kernel again for another alignment.
         """
-        sizes = [self.tokens] * 4 + [3 * self.lora, 2 * self.decode] + [2 * self.prefill] * 2
-        return [0, *itertools.accumulate(size + -size % 4 for size in [*sizes, 4 * self.keys])]
+        sizes = [self.tokens] * 4 + [items * width for items, width in self._work_lists()]
+        return [0, *itertools.accumulate(size + -size % 4 for size in sizes)]
 
     def rows(self, buffer: Tensor, pages: Tensor, window_pages: Tensor | None = None) -> Rows:
         """Returns views of the lists in a buffer that `Batch.pack` has filled."""
         starts = self.borders()
         tokens, positions, lanes, slots = (buffer[at : at + self.tokens] for at in starts[:4])
-        sizes = (self.lora, 3), (self.decode, 2), *[(self.prefill, 2)] * 2, (self.keys, 4)
         lora, decode, prefill, whole, keys = (
             buffer[at : at + items * width].view(items, width)
-            for at, (items, width) in zip(starts[4:], sizes, strict=False)
+            for at, (items, width) in zip(starts[4:], self._work_lists(), strict=False)
         )
         work = lora, self.lora_height, decode, prefill, pages, whole, window_pages
         return Rows(tokens, positions, lanes, slots, *work, key_work=keys)
