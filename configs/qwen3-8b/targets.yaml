@@ -20,8 +20,8 @@ H100:
   engine, rank 8, % more under 128 than 8: {at_least: -2, at_most: 2}
   engine, first token, base, ms: {vllm: 13.6}
   engine, first token, resident, ms: {vllm: 19, at_most: 18}
-  engine, first token, host cache over resident, ms: {at_most: 4}
-  engine, first token, store, ms: {vllm: 65, at_most: 45}
+  engine, first token, host cache over resident, ms: {at_most: 3}
+  engine, first token, store, ms: {vllm: 65, at_most: 35}
   engine, Zipf, store, % of all resident: {at_least: 90}
   engine, Zipf, store, % longer p99 step: {at_most: 10}
   engine, Zipf, host cache, % of all resident: {at_least: 90}
@@ -45,16 +45,18 @@ H100:
   soak, GPU memory, % grown: {at_most: 1}
   eager, first token, % more without the flag: {at_most: 2}
   eager, a token, % more without the flag: {at_most: 2}
-  race, 1 request, s: {vllm: 1.086}
-  race, 32 on 32, s: {vllm: 2.888}
-  race, 256 on the base, s: {vllm: 3.553}
-  race, 256 on 32, s: {vllm: 6.268}
-  race, 256 on 1, s: {vllm: 5.096}
-  race, chat, s: {vllm: 26.74}
-  race, rollouts, s: {vllm: 5.251}
-  race, penalties, s: {vllm: 4.286}
-  race, 8k on the base, s: {vllm: 0.246}
-  race, 8k, s: {vllm: 0.337}
-  race, 30k on the base, s: {vllm: 1.207}
-  race, 30k, s: {vllm: 1.478}
-  race, documents, s: {vllm: 6.076}
+  # No workload may be slower than in release 0.1.0. Each must also reach a multiple of vLLM's speed:
+  # 0.97 on the base, 2.3 for "32 on 32", 1.45 for "documents", and 1.15 for the rest.
+  race, 1 request, s: {vllm: 1.086, at_most: 0.833}
+  race, 32 on 32, s: {vllm: 2.888, at_most: 1.255}
+  race, 256 on the base, s: {vllm: 3.553, at_most: 3.274}
+  race, 256 on 32, s: {vllm: 6.268, at_most: 3.827}
+  race, 256 on 1, s: {vllm: 5.096, at_most: 3.577}
+  race, chat, s: {vllm: 26.74, at_most: 15.58}
+  race, rollouts, s: {vllm: 5.251, at_most: 3.823}
+  race, penalties, s: {vllm: 4.286, at_most: 2.619}
+  race, 8k on the base, s: {vllm: 0.246, at_most: 0.253}
+  race, 8k, s: {vllm: 0.337, at_most: 0.285}
+  race, 30k on the base, s: {vllm: 1.207, at_most: 1.244}
+  race, 30k, s: {vllm: 1.478, at_most: 1.285}
+  race, documents, s: {vllm: 6.076, at_most: 4.19}

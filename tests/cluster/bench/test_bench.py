@@ -181,7 +181,9 @@ def test_workloads_are_the_calls_that_vllm_was_timed_on():
     assert len({call.adapter for call in chat}) == 51
     assert {call.adapter for call in drawn["256 on 32"]} == set(range(1, 33))
     targets = read_targets(CONFIGS / "qwen3-8b", "H100")
-    assert all(targets[f"race, {name}, s"].vllm for name in drawn)
+    for name in drawn:
+        target = targets[f"race, {name}, s"]
+        assert target.vllm / target.at_most >= (0.97 if name.endswith("base") else 1.15), name
 
 
 def test_a_named_workload_that_the_model_is_too_short_for_is_refused(small, tmp_path, capsys):
